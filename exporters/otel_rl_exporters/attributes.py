@@ -1,0 +1,49 @@
+"""Attribute names. docs/attributes.md says what each one means."""
+
+RUN_ID = "rl.run.id"
+LAUNCH_ID = "rl.launch.id"
+
+ROLLOUT_ID = "rl.rollout.id"
+ROLLOUT_UID = "rl.rollout.uid"
+SESSION_UID = "rl.rollout.session_uid"
+GROUP_ID = "rl.rollout.group_id"
+STATUS = "rl.rollout.status"
+TASK_NAME = "rl.task.name"
+TRAIN_STEP = "rl.train_step"
+MODEL_STEP = "rl.model_step"
+PRODUCER_FUTURE_STEP = "rl.producer_future_step"
+PRODUCE_BATCH_ID = "rl.produce_batch_id"
+STALENESS = "rl.staleness"
+WORKER_RANK = "rl.worker.rank"
+REWARD = "rl.reward"
+OUTCOME = "rl.outcome"
+
+INPUT_TOKENS = "gen_ai.usage.input_tokens"
+OUTPUT_TOKENS = "gen_ai.usage.output_tokens"
+ERROR_TYPE = "error.type"
+
+SERVICE_NAME = "service.name"
+HOST_NAME = "host.name"
+PROCESS_PID = "process.pid"
+RAY_JOB_ID = "ray.job.id"
+RAY_NODE_ID = "ray.node.id"
+RAY_WORKER_ID = "ray.worker.id"
+RAY_ACTOR_ID = "ray.actor.id"
+RAY_ACTOR_CLASS = "ray.actor.class"
+
+# The fields of a rollout that are ids or text, and those that are integers.
+TEXT_FIELDS = {
+    "uid": ROLLOUT_UID,
+    "session_uid": SESSION_UID,
+    "group_id": GROUP_ID,
+    "status": STATUS,
+    "task_name": TASK_NAME,
+    "produce_batch_id": PRODUCE_BATCH_ID,
+}
+INTEGER_FIELDS = {
+    "train_step": TRAIN_STEP,
+    "model_step": MODEL_STEP,
+    "producer_future_step": PRODUCER_FUTURE_STEP,
+    "worker_rank": WORKER_RANK,
+}
+ROLLOUT_FIELDS = TEXT_FIELDS | INTEGER_FIELDS

@@ -1,0 +1,60 @@
+"""How tracing tells of its own trouble: a log line, once, and never an exception."""
+
+import logging
+from contextlib import suppress
+from types import TracebackType
+
+from otel_rl_exporters.values import describe_error
+
+# Not `warnings`: under `-W error` that would raise into the training code.
+logger = logging.getLogger("otel_rl_trace")
+
+_MAX_REMEMBERED = 1000
+_warned: set[str] = set()
+_faults = 0
+
+
+def warn_once(message: str, *, key: str | None = None) -> None:
+    """Log `message` unless one with the same key (by default its text) was logged before."""
+    key = key or message
+    if key in _warned or len(_warned) >= _MAX_REMEMBERED:
+        return
+    _warned.add(key)
+    with suppress(Exception):
+        logger.warning("otel-rl-trace: %s", message)
+
+
+class Guard:
+    """A reusable `with` block that turns an exception into a counted fault and one warning."""
+
+    __slots__ = ("_doing",)
+
+    def __init__(self, doing: str) -> None:
+        self._doing = doing
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool:
+        if kind is None or not isinstance(error, Exception):
+            return False
+        global _faults
+        _faults += 1
+        warn_once(
+            f"failed while {self._doing} ({describe_error(error)}). Your code goes on; "
+            "trace_stats() counts further failures.",
+            key=f"{self._doing}:{kind.__name__}",
+        )
+        return True
+
+
+def fault_count() -> int:
+    return _faults
+
+
+def forget_warnings() -> None:
+    global _faults
+    _faults = 0
+    _warned.clear()

@@ -1,0 +1,217 @@
+"""From an SDK span to the lines that record it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct
+from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.trace import SpanKind, StatusCode
+
+from otel_rl_exporters import attributes as names
+from otel_rl_exporters.schema import (
+    FAILED_OUTCOMES,
+    FORMAT_VERSION,
+    Line,
+    Link,
+    Otel,
+    OtherLine,
+    Rollout,
+    RolloutLine,
+    SpanEvent,
+    build_produce_batch_id,
+    build_trace_id,
+)
+from otel_rl_exporters.values import (
+    MAX_ITEMS,
+    MAX_NAME_BYTES,
+    Attributes,
+    clean_attributes,
+    clean_error,
+    clean_id,
+    clean_integer,
+    clean_text,
+)
+
+
+class Details(Struct, gc=False):
+    """What a line needs beyond the SDK's fields, already cleaned.
+
+    Spans made by otel_rl_trace carry one as `.details`. For any other it is read from the attributes.
+    """
+
+    name: str
+    rollout: Rollout | None
+    attrs: Attributes  # replaced, never changed: the spans of one call share it
+    subject: str | None = None  # what a span that is not a rollout's belongs to: "step", "refit", "other"
+    train_step: int | None = None  # of such a span
+    kind: str = "span"  # or "point", or "end" for a span whose rollout was unknown until it ended
+    within: int | None = None  # our nearest span, where the parent is another library's
+    call: int | None = None
+    loop: int | None = None
+    more: bool = False  # another span of this call follows at once, so the write can wait for it
+    outcome: str | None = None
+    error_msg: str | None = None
+    timestamp_s: float | None = None  # these two are given by the user, for a point
+    elapsed_s: float | None = None
+    library: str | None = None
+    plain: bool = True  # no links, events, status or span kind: the usual case, which skips the SDK's locks
+
+
+def details_of(span: ReadableSpan) -> Details:
+    details: Details | None = getattr(span, "details", None)
+    if type(details) is Details:
+        return details
+    attrs = dict(span.attributes or {})
+    rollout = _take_rollout(attrs)
+    scope = span.instrumentation_scope
+    return Details(
+        clean_text(span.name, MAX_NAME_BYTES),
+        rollout,
+        clean_attributes(attrs),
+        subject=None if rollout else "other",
+        train_step=clean_integer(attrs.get(names.TRAIN_STEP)),
+        library=clean_text(scope.name, MAX_NAME_BYTES) if scope else None,
+        plain=False,
+    )
+
+
+def start_line(span: ReadableSpan, details: Details) -> Line:
+    otel = _otel("start", span, details)
+    otel.loop = details.loop
+    return _line(details, details.name + ".start", (span.start_time or 0) // 1000 / 1e6, None, None, otel)
+
+
+def end_line(span: ReadableSpan, details: Details) -> Line:
+    """Holds the whole span, so that it can be rebuilt when its start is in another shard or lost."""
+    end_us = (span.end_time or 0) // 1000
+    if details.kind == "point":
+        timestamp_s = end_us / 1e6 if details.timestamp_s is None else details.timestamp_s
+        otel = _otel("point", span, details)
+        return _line(details, details.name, timestamp_s, details.elapsed_s, details.error_msg, otel)
+    otel = _otel("end", span, details)
+    outcome, error_msg = details.outcome or "ok", details.error_msg
+    if not details.plain and error_msg is None and span.status.status_code is StatusCode.ERROR:
+        outcome, error_msg = "error", clean_error(span.status.description or "error")
+    otel.outcome = outcome
+    stage = details.name + (".error" if outcome in FAILED_OUTCOMES else ".end")
+    elapsed_s = max(end_us - (span.start_time or 0) // 1000, 0) / 1e6
+    return _line(details, stage, end_us / 1e6, elapsed_s, error_msg, otel)
+
+
+def _line(
+    details: Details,
+    stage: str,
+    timestamp_s: float,
+    elapsed_s: float | None,
+    error_msg: str | None,
+    otel: Otel,
+) -> Line:
+    rollout = details.rollout
+    if rollout is None:
+        otel.subject = details.subject
+        return OtherLine(
+            stage=stage,
+            timestamp_s=timestamp_s,
+            train_step=details.train_step,
+            elapsed_s=elapsed_s,
+            error_msg=error_msg,
+            otel=otel,
+        )
+    if rollout.group_id is not None:
+        otel.group = str(rollout.group_id)
+    return rollout_line(rollout, stage, timestamp_s, elapsed_s, error_msg, otel)
+
+
+def rollout_line(
+    rollout: Rollout,
+    stage: str,
+    timestamp_s: float,
+    elapsed_s: float | None,
+    error_msg: str | None,
+    otel: Otel | None,
+) -> RolloutLine:
+    return RolloutLine(
+        rollout.id,
+        stage,
+        timestamp_s,
+        rollout.status,
+        rollout.task_name,
+        rollout.uid,
+        rollout.session_uid,
+        rollout.train_step,
+        rollout.model_step,
+        rollout.producer_future_step,
+        rollout.produce_batch_id,
+        rollout.worker_rank,
+        elapsed_s,
+        error_msg,
+        otel,
+    )
+
+
+def _otel(kind: str, span: ReadableSpan, details: Details) -> Otel:
+    context, parent = span.context, span.parent
+    otel = Otel(FORMAT_VERSION, kind, None, None, f"{context.trace_id:032x}", f"{context.span_id:016x}")
+    if parent is not None:
+        otel.parent = f"{parent.span_id:016x}"
+    if details.within is not None:
+        otel.within = f"{details.within:016x}"
+    if details.call is not None:
+        otel.call = f"{details.call:016x}"
+    if not context.trace_flags & 1:
+        otel.unsampled = True
+    if details.attrs:
+        otel.attrs = details.attrs
+    if not details.plain:
+        _add_rare_parts(otel, span, details)
+    return otel
+
+
+def _add_rare_parts(otel: Otel, span: ReadableSpan, details: Details) -> None:
+    # Links and events share one allowance of attributes, which bounds the size of a line.
+    allowance = MAX_ITEMS
+
+    def attrs(values: Mapping[str, Any] | None) -> Attributes | None:
+        nonlocal allowance
+        cleaned = clean_attributes(values, allowance)
+        allowance -= len(cleaned)
+        return cleaned or None
+
+    otel.library = details.library
+    if span.kind is not SpanKind.INTERNAL:
+        otel.span_kind = span.kind.name.lower()
+    otel.links = [
+        Link(f"{link.context.trace_id:032x}", f"{link.context.span_id:016x}", attrs(link.attributes))
+        for link in span.links[:MAX_ITEMS]
+    ] or None
+    otel.events = [
+        SpanEvent(clean_text(e.name, MAX_NAME_BYTES), e.timestamp // 1000 / 1e6, attrs(e.attributes))
+        for e in span.events[:MAX_ITEMS]
+    ] or None
+
+
+def _take_rollout(attrs: dict[str, Any]) -> Rollout | None:
+    """Move the `rl.*` attributes that have a key of their own out of `attrs`."""
+    uid = clean_id(attrs.get(names.ROLLOUT_UID))
+    if uid is None:
+        return None
+    attrs.pop(names.ROLLOUT_ID, None)
+    raw = {field: attrs.pop(name, None) for field, name in names.ROLLOUT_FIELDS.items()}
+    task_name, status, batch = (
+        None if raw[field] is None else clean_text(raw[field])
+        for field in ("task_name", "status", "produce_batch_id")
+    )
+    train, model, future, rank = (clean_integer(raw[field]) for field in names.INTEGER_FIELDS)
+    return Rollout(
+        build_trace_id(task_name, uid) or "",
+        uid,
+        task_name,
+        status,
+        clean_id(raw["session_uid"]),
+        clean_id(raw["group_id"]),
+        train,
+        model,
+        future,
+        batch or build_produce_batch_id(train, model, future),
+        rank,
+    )

@@ -1,0 +1,67 @@
+"""Keeps background workers right across `fork` and at exit."""
+
+import atexit
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Protocol
+
+from otel_rl_exporters.guard import Guard
+
+
+class Resident(Protocol):
+    def after_fork(self) -> None:
+        """Forget the parent's queue, locks and thread."""
+
+    def close(self) -> bool: ...
+
+
+_residents: "weakref.WeakSet[Resident]" = weakref.WeakSet()
+_guard = Guard("shutting down or forking")
+_finalizer_pid = 0
+
+
+def adopt(resident: Resident) -> None:
+    _residents.add(resident)
+
+
+def start_thread(name: str, target: Callable[[], None]) -> threading.Thread | None:
+    """A daemon thread, or None where none can be made (at interpreter exit, or over a limit)."""
+    _close_at_child_exit()
+    thread = threading.Thread(target=target, name=name, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:
+        return None
+    return thread
+
+
+def _close_at_child_exit() -> None:
+    """A `multiprocessing` child leaves through `os._exit`, which skips `atexit`."""
+    global _finalizer_pid
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing and multiprocessing.parent_process() and _finalizer_pid != os.getpid():
+        from multiprocessing.util import Finalize
+
+        _finalizer_pid = os.getpid()
+        Finalize(None, _close_all, exitpriority=0)
+
+
+def _close_all() -> None:
+    # Files last, so that their closing record counts what OTLP lost.
+    for resident in sorted(_residents, key=lambda resident: hasattr(resident, "folder")):
+        with _guard:
+            resident.close()
+
+
+def _after_fork() -> None:
+    for resident in list(_residents):
+        with _guard:
+            resident.after_fork()
+
+
+atexit.register(_close_all)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

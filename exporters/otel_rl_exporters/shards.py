@@ -1,0 +1,140 @@
+"""One writer's numbered files of one kind: rotation, the free-space floor, and failed writes."""
+
+import errno
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+SHARD_BYTES = 256 * 2**20
+_DEFAULT_FLOOR_BYTES = 2 * 2**30
+_DEFAULT_FLOOR_SHARE = 0.05  # so that the default still leaves a small volume usable
+_BYTES_BETWEEN_CHECKS = 4 * 2**20
+_NETWORK_TYPES = re.compile(
+    r"nfs\d?|cifs|smb.*|lustre|gpfs|ceph|beegfs|glusterfs|wekafs|panfs|pvfs2|afs|fuse|fuse\.(?!fuse-overlayfs).*"
+)
+
+
+def on_network_disk(folder: Path, mounts: Path = Path("/proc/self/mounts")) -> bool:
+    """Whether `folder` is on a network or FUSE file system. False where the system does not say."""
+    try:
+        table = [line.split() for line in mounts.read_text(errors="replace").splitlines()]
+        folder = Path(os.path.realpath(folder))
+    except OSError:
+        return False
+    kind, depth = "", -1
+    for _, escaped, candidate, *_ in table:
+        point = Path(re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), escaped))
+        if folder.is_relative_to(point) and len(point.parts) >= depth:
+            kind, depth = candidate, len(point.parts)
+    return _NETWORK_TYPES.fullmatch(kind) is not None
+
+
+class Shards:
+    """Appends whole lines. After an `OSError` nothing of that append is left, and the next opens a new file."""
+
+    def __init__(
+        self,
+        folder: Path,
+        stem: str,
+        *,
+        shard_bytes: int,
+        min_free_bytes: int | None,
+        header: Callable[[], bytes] = bytes,
+    ) -> None:
+        self._folder, self._stem, self._header = folder, stem, header
+        self._shard_bytes, self._min_free_bytes = shard_bytes, min_free_bytes
+        self._number = 0
+        self._fd: int | None = None
+        self._size = 0
+        self._checked_at_size = 0
+        self._events = 0
+
+    def append(self, data: bytes, events: int) -> None:
+        try:
+            if self._size >= self._shard_bytes:
+                self.close()
+            fd = self._fd
+            if fd is None:
+                fd = self._open()
+                data = self._header() + data
+            elif self._size - self._checked_at_size > _BYTES_BETWEEN_CHECKS:
+                self._check_space()
+            done = os.write(fd, data)
+            while done < len(data):
+                done += os.write(fd, data[done:])
+        except OSError:
+            self._undo()
+            raise
+        self._size += len(data)
+        self._events += events
+
+    def inspect(self) -> int:
+        """Let go of a file that was deleted, and return how many events went with it.
+
+        Writes to a deleted file succeed, so nothing else would notice.
+        """
+        if self._fd is None:
+            return 0
+        try:
+            os.stat(self._path())
+        except FileNotFoundError:
+            lost = self._events if _is_unlinked(self._fd) else 0
+            self.close()
+            return lost
+        except OSError:
+            self.close()
+            return 0
+        try:
+            self._check_space()
+        except OSError:
+            self.close()  # the next append checks again, and reports it
+        return 0
+
+    def close(self) -> None:
+        if self._fd is not None:
+            with suppress(OSError):
+                os.close(self._fd)
+            self._number += 1
+        self._fd, self._size, self._events = None, 0, 0
+
+    def _path(self) -> Path:
+        return self._folder / f"{self._stem}_{self._number:06d}.jsonl"
+
+    def _open(self) -> int:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._check_space()
+        self._fd = os.open(self._path(), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        return self._fd
+
+    def _check_space(self) -> None:
+        self._checked_at_size = self._size
+        disk = os.statvfs(self._folder)
+        free, total = disk.f_bavail * disk.f_frsize, disk.f_blocks * disk.f_frsize
+        floor = self._min_free_bytes
+        if floor is None:
+            floor = min(_DEFAULT_FLOOR_BYTES, int(total * _DEFAULT_FLOOR_SHARE))
+        # Some object-store mounts report a size of zero.
+        if total and free < floor:
+            raise OSError(errno.ENOSPC, f"{free >> 20} MiB free, under min_free_mb={floor >> 20}")
+
+    def _undo(self) -> None:
+        """Cut off a half-written line, on which XTuner's readers would fail."""
+        if self._fd is None:
+            return
+        with suppress(OSError):
+            os.ftruncate(self._fd, self._size)
+        path, empty = self._path(), self._size == 0
+        self.close()
+        if empty:
+            with suppress(OSError):
+                path.unlink()
+                self._number -= 1
+
+
+def _is_unlinked(fd: int) -> bool:
+    try:
+        return os.fstat(fd).st_nlink == 0
+    except OSError:
+        return True
