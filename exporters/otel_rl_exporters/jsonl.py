@@ -28,7 +28,7 @@ class LineProcessor(SpanProcessor):
 
     def __init__(self, writer: JsonlWriter | None) -> None:
         self.writer = writer
-        self.on_rollout_event: Callable[[bytes], None] | None = None
+        self.on_rollout_event: Callable[[str, bytes], None] | None = None
         self.on_sampled_span: Callable[[bytes], None] | None = None
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
@@ -52,7 +52,7 @@ class LineProcessor(SpanProcessor):
     def emit(self, line: Line, more: bool = False) -> bytes:
         data = encode_line(line) if self.writer is None else self.writer.write(line, more)
         if self.on_rollout_event is not None and type(line) is RolloutLine:
-            self.on_rollout_event(data)
+            self.on_rollout_event(line.trace_id, data)
         return data
 
     def force_flush(self, timeout_millis: int = 30000) -> bool:

@@ -23,6 +23,7 @@ SEND_DELAY_S = 0.25
 PATIENCE_S = 1.4  # at exit, for a collector that does not answer
 LONGEST_WAIT_S = 30.0  # at exit, for one that does
 _LAST_CHANCE_S = 0.25
+_LINGER_S = 0.5  # so that a steady trickle of spans is one backlog, not four a second
 
 _guard = Guard("sending OTLP")
 
@@ -61,6 +62,7 @@ class OtlpSender:
         self._arrived, self._hurry = threading.Event(), threading.Event()
         self._starting = threading.Lock()
         self._unanswered_since: float | None = None
+        self.gave_up = False
 
     @property
     def pending(self) -> int:
@@ -101,6 +103,7 @@ class OtlpSender:
         self._closed = True
         self._arrived.set()
         if self.pending:
+            self.gave_up = True
             self._drop(self.pending, "it did not answer before this process closed")
         if self._client is not None and not self._forked:
             # In a thread, since some versions wait for a request in flight.
@@ -148,6 +151,9 @@ class OtlpSender:
             with _guard:
                 self.backlog.waiting()
             self._send_until_idle()
+            while not self._closed and self._arrived.wait(_LINGER_S):
+                self._arrived.clear()
+                self._send_until_idle()
             with _guard:
                 self.backlog.cleared()
 

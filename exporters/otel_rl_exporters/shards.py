@@ -32,7 +32,7 @@ def on_network_disk(folder: Path, mounts: Path = Path("/proc/self/mounts")) -> b
 
 
 class Shards:
-    """Appends whole lines. After an `OSError` nothing of that append is left, and the next opens a new file."""
+    """Appends whole lines. An append that raises `OSError` leaves nothing, and the next opens a new file."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class Shards:
             fd = self._fd
             if fd is None:
                 fd = self._open()
-                data = self._header() + data
+                data = data if self._size else self._header() + data
             elif self._size - self._checked_at_size > _BYTES_BETWEEN_CHECKS:
                 self._check_space()
             done = os.write(fd, data)
@@ -93,11 +93,18 @@ class Shards:
         return 0
 
     def close(self) -> None:
+        """Be done with this file: the next append starts another."""
+        if self._fd is not None or self._size:
+            self._number += 1
+        self.release()
+        self._size = self._events = 0
+
+    def release(self) -> None:
+        """Give back the descriptor. The next append goes on in the same file."""
         if self._fd is not None:
             with suppress(OSError):
                 os.close(self._fd)
-            self._number += 1
-        self._fd, self._size, self._events = None, 0, 0
+        self._fd = None
 
     def _path(self) -> Path:
         return self._folder / f"{self._stem}_{self._number:06d}.jsonl"
@@ -106,6 +113,7 @@ class Shards:
         self._folder.mkdir(parents=True, exist_ok=True)
         self._check_space()
         self._fd = os.open(self._path(), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        self._size = os.fstat(self._fd).st_size
         return self._fd
 
     def _check_space(self) -> None:

@@ -55,9 +55,9 @@ def clean_integer(value: object) -> int | None:
     """A step or a rank, or None if `value` is not a whole number that fits 64 bits."""
     if type(value) is not int:
         value = None if value is None else _unboxed(value)
-        if isinstance(value, float) and value.is_integer():
-            value = int(value)
-        elif isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 20:
+        if (isinstance(value, float) and value.is_integer()) or (
+            isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 20
+        ):
             value = int(value)
         if not isinstance(value, int) or isinstance(value, bool):
             return None

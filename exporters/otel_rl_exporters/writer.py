@@ -61,7 +61,11 @@ class JsonlWriter:
         self.resource: Callable[[], Mapping[str, Any]] = dict
         self.other_drops: Callable[[], Mapping[str, int]] = dict
         self._wanted_mode, self._heartbeat_interval_s = mode, heartbeat_interval_s
-        self._min_free_bytes, self._shard_bytes, self._buffer_bytes = min_free_bytes, shard_bytes, buffer_bytes
+        self._min_free_bytes, self._shard_bytes, self._buffer_bytes = (
+            min_free_bytes,
+            shard_bytes,
+            buffer_bytes,
+        )
         self._network_disk = mode == "auto" and on_network_disk(folder)
         self._closed = False
         self._become_new_writer()
@@ -73,7 +77,10 @@ class JsonlWriter:
         self.events = self.written = self.open_spans = 0
         self.dropped = {"disk": 0, "buffer": 0, "closed": 0}
         self._seq = itertools.count(1)
-        rollouts, others = self._shards(ROLLOUT_PREFIX, bytes), self._shards(OTHER_PREFIX, self._resource_line)
+        rollouts, others = (
+            self._shards(ROLLOUT_PREFIX, bytes),
+            self._shards(OTHER_PREFIX, self._resource_line),
+        )
         self._rollouts, self._others = _Lane(rollouts, events=True), _Lane(others, events=True)
         self._records = _Lane(others, events=False)
         self._queued_bytes = 0
@@ -106,9 +113,9 @@ class JsonlWriter:
         otel.writer, otel.seq = self.id, next(self._seq)
         data = encode_line(line)
         self.events += 1
+        lane = self._rollouts if type(line) is RolloutLine else self._others
         if self._closed:
-            self.dropped["closed"] += 1
-            warn_once("a span outlived close_trace(), so its end is not in the trace files.")
+            self._write_late(lane, data, otel.kind)
             return data
         if not self._started:
             self._start()
@@ -118,7 +125,7 @@ class JsonlWriter:
             warn_once(f"{self.folder} cannot keep up and the buffer is full. Events are dropped and counted.")
             return data
         self._queued_bytes += len(data)
-        (self._rollouts if type(line) is RolloutLine else self._others).queue.append(data)
+        lane.queue.append(data)
         if self.mode.direct and (full or not more):
             self._drain(STALLED_WRITE_S if self.mode.adaptive else -1)
         return data
@@ -149,6 +156,18 @@ class JsonlWriter:
         self._rollouts.shards.close()
         self._others.shards.close()
         self._become_new_writer()
+
+    def _write_late(self, lane: _Lane, data: bytes, kind: str) -> None:
+        """A span that was open at `close` still gets its end, or it would look stuck for ever."""
+        if kind != "end" or not self._started or not self._lock.acquire(timeout=STALLED_WRITE_S):
+            self.dropped["closed"] += 1
+            return
+        try:
+            self._queued_bytes += len(data)
+            lane.queue.append(data)
+            self._finish()
+        finally:
+            self._lock.release()
 
     def _start(self) -> None:
         with self._lock:
@@ -272,5 +291,5 @@ class JsonlWriter:
         self._record("close", self._counts())
         self._drain()
         with self._lock:
-            self._rollouts.shards.close()
-            self._others.shards.close()
+            self._rollouts.shards.release()
+            self._others.shards.release()

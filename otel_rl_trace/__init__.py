@@ -1,0 +1,86 @@
+"""OpenTelemetry tracing for reinforcement-learning jobs on Ray."""
+
+from otel_rl_exporters.schema import build_produce_batch_id, build_trace_id
+from otel_rl_trace import integrations as _integrations
+from otel_rl_trace.integrations.ray.env import merge_trace_runtime_env, trace_runtime_env
+from otel_rl_trace.tracing.config import (
+    TRACE_VIEWER_SCOPE_ALL,
+    TRACE_VIEWER_SCOPE_LATEST_PRODUCE_BATCH,
+    TraceConfig,
+    TraceViewerScope,
+)
+from otel_rl_trace.tracing.decorator import trace_function
+from otel_rl_trace.tracing.environment import (
+    TRACE_ENV_ENABLED,
+    TRACE_ENV_MAX_EVENTS,
+    TRACE_ENV_MAX_EVENTS_PER_TRACE,
+    TRACE_ENV_OUTPUT_DIR,
+)
+from otel_rl_trace.tracing.event import TraceEvent
+from otel_rl_trace.tracing.handle import SpanHandle, current_span
+from otel_rl_trace.tracing.propagation import inject_context, use_context
+from otel_rl_trace.tracing.recorder import NoopTraceRecorder, TraceRecorder, build_trace_event
+from otel_rl_trace.tracing.runtime import (
+    close_trace,
+    configure_trace,
+    current_trace_recorder,
+    flush_trace,
+    get_trace_env_vars,
+    get_tracer,
+    reset_trace_for_test,
+    use_trace_recorder,
+)
+from otel_rl_trace.tracing.spans import trace_event, trace_span, trace_step
+from otel_rl_trace.tracing.stats import trace_stats
+from otel_rl_trace.tracing.store import InMemoryTraceStore
+from otel_rl_trace.tracing.targets import (
+    TRACE_EXTRA_MODEL_STEP,
+    TRACE_EXTRA_PRODUCE_BATCH_ID,
+    TRACE_EXTRA_PRODUCER_FUTURE_STEP,
+    TRACE_EXTRA_TRAIN_STEP,
+    register_sample_type,
+)
+
+__all__ = [
+    "TRACE_ENV_ENABLED",
+    "TRACE_ENV_MAX_EVENTS",
+    "TRACE_ENV_MAX_EVENTS_PER_TRACE",
+    "TRACE_ENV_OUTPUT_DIR",
+    "TRACE_EXTRA_MODEL_STEP",
+    "TRACE_EXTRA_PRODUCER_FUTURE_STEP",
+    "TRACE_EXTRA_PRODUCE_BATCH_ID",
+    "TRACE_EXTRA_TRAIN_STEP",
+    "TRACE_VIEWER_SCOPE_ALL",
+    "TRACE_VIEWER_SCOPE_LATEST_PRODUCE_BATCH",
+    "InMemoryTraceStore",
+    "NoopTraceRecorder",
+    "SpanHandle",
+    "TraceConfig",
+    "TraceEvent",
+    "TraceRecorder",
+    "TraceViewerScope",
+    "build_produce_batch_id",
+    "build_trace_event",
+    "build_trace_id",
+    "close_trace",
+    "configure_trace",
+    "current_span",
+    "current_trace_recorder",
+    "flush_trace",
+    "get_trace_env_vars",
+    "get_tracer",
+    "inject_context",
+    "merge_trace_runtime_env",
+    "register_sample_type",
+    "reset_trace_for_test",
+    "trace_event",
+    "trace_function",
+    "trace_runtime_env",
+    "trace_span",
+    "trace_stats",
+    "trace_step",
+    "use_context",
+    "use_trace_recorder",
+]
+
+_integrations.register()

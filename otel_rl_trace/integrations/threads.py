@@ -1,0 +1,72 @@
+"""Carries the current span into threads, which Python starts with an empty context."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from opentelemetry.context import Context, attach, get_current
+
+from otel_rl_trace.integrations.patches import Patches
+from otel_rl_trace.tracing import runtime
+from otel_rl_trace.tracing.pipeline import Pipeline
+from otel_rl_trace.tracing.scope import current_scope
+
+_patches = Patches()
+
+
+def start(pipeline: Pipeline) -> None:
+    if pipeline.config.propagate_threads:
+        from concurrent.futures import ThreadPoolExecutor
+
+        _patches.wrap(threading.Thread, "start", _start)
+        _patches.wrap(ThreadPoolExecutor, "submit", _submit)
+
+
+def stop(pipeline: Pipeline) -> None:
+    _patches.undo()
+
+
+def _bound(function: Callable[..., Any]) -> Callable[..., Any]:
+    context, recorder = get_current(), runtime.override.get()
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        before, recorder_before = get_current(), runtime.override.get()
+        attach(context)
+        runtime.override.set(recorder)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            attach(before)
+            runtime.override.set(recorder_before)
+
+    return run
+
+
+def _start(start: Callable[..., None], thread: threading.Thread, /, *args: Any, **kwargs: Any) -> None:
+    # Not our own threads, which would keep the span alive for the whole run.
+    if current_scope() is not None and thread.ident is None and not thread.name.startswith("otel-rl-trace"):
+        own = vars(thread).get("run")
+        run = _bound(thread.run)
+
+        def run_once() -> None:
+            if own is None:
+                del vars(thread)["run"]
+            else:
+                vars(thread)["run"] = own
+            run()
+
+        vars(thread)["run"] = run_once
+    start(thread, *args, **kwargs)
+
+
+def _submit(submit: Callable[..., Any], pool: Any, /, *args: Any, **kwargs: Any) -> Any:
+    # Python 3.14's pool of interpreters is a subclass, and pickles the function.
+    if current_scope() is None or not args or type(pool).__name__ == "InterpreterPoolExecutor":
+        return submit(pool, *args, **kwargs)
+    function, context = _bound(args[0]), get_current()
+    # The pool may start a thread here, which will go on to serve other rollouts.
+    attach(Context())
+    try:
+        return submit(pool, function, *args[1:], **kwargs)
+    finally:
+        attach(context)

@@ -1,0 +1,1 @@
+"""Spans for rollouts and steps, and the per-process runtime that records them."""

@@ -1,0 +1,254 @@
+"""One traced call: a span for each of its rollouts, started and ended together."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from opentelemetry.context import Context
+from opentelemetry.trace import Span, SpanContext, Status, StatusCode
+
+from otel_rl_exporters import attributes as names
+from otel_rl_exporters.guard import Guard
+from otel_rl_exporters.lines import Details
+from otel_rl_exporters.schema import Rollout
+from otel_rl_exporters.values import MAX_NAME_BYTES, clean_text, describe_error
+from otel_rl_trace.tracing import clock, ids, targets
+from otel_rl_trace.tracing.fields import Fields, as_attributes, split
+from otel_rl_trace.tracing.pipeline import Pipeline
+from otel_rl_trace.tracing.scope import SCOPE_KEY, SPAN_KEY, Scope
+from otel_rl_trace.tracing.span import AnySpan, RlSpan
+
+# By name, since concurrent.futures, asyncio and Ray each have their own.
+_CANCELLATIONS = {"CancelledError", "TaskCancelledError", "KeyboardInterrupt", "SystemExit"}
+
+_starting, _ending, _reading = Guard("starting a span"), Guard("ending a span"), Guard("reading a sample")
+
+
+class Call:
+    __slots__ = (
+        "_attrs",
+        "_context",
+        "_fields",
+        "_forks",
+        "_given",
+        "_id",
+        "_name",
+        "_offset",
+        "_outer",
+        "_pipeline",
+        "_start_ns",
+        "_target",
+        "scope",
+        "spans",
+    )
+
+    def __init__(
+        self, pipeline: Pipeline, name: object, keywords: Mapping[str, Any], context: Context
+    ) -> None:
+        self._pipeline, self._context = pipeline, context
+        self._name = clean_text(name, MAX_NAME_BYTES)
+        self._fields, self._given, self._attrs = split(keywords)
+        self._outer: Scope | None = context.get(SCOPE_KEY)  # type: ignore[assignment]
+        self._start_ns, self._offset = clock.start()
+        if self._given and "timestamp_s" in self._given:
+            shift = round(self._given["timestamp_s"] * 1e6) * 1000 - self._start_ns
+            self._start_ns, self._offset = self._start_ns + shift, self._offset + shift
+        self._forks = ids.forks
+        self._id: int | None = None
+        self._target: Any = None
+        self.spans: list[RlSpan] = []
+        self.scope: Scope | None = None
+
+    def start(self, target: Any, kind: str = "span") -> None:
+        """Start a span for each rollout of `target`. None stands for what is current."""
+        outer, fields = self._outer, self._fields
+        frame = None if outer is None else outer.frame
+        if target is not None or "uid" in fields:
+            self._target = target
+            found = targets.collect(target, fields)
+            if not found:
+                targets.explain_no_rollout(target)
+            self._name_call(len(found))
+            for sample, rollout in found.values():
+                self.spans.append(self._rollout_span(sample, rollout, fields, kind))
+        elif outer is not None and outer.rollouts:
+            self._inherit(outer, kind)
+        elif frame is not None:
+            self._phase_of(frame, kind)
+            return
+        rollouts: dict[str, AnySpan] = {span.details.rollout.id: span for span in self.spans}  # type: ignore[union-attr]
+        if rollouts:
+            self.scope = Scope(rollouts, frame, outer)
+            self._start(self.spans)
+
+    def start_trace(self, subject: str, key: object) -> None:
+        """Start a root span of the trace of a step, a refit or a trial."""
+        pipeline = self._pipeline
+        frame = None if self._outer is None else self._outer.frame
+        details = self._frame_details(subject, "span", frame)
+        links = [frame.anchor] if frame is not None and frame.anchor is not None else []
+        span = pipeline.new_span(
+            details, pipeline.trace_ids.of(subject, key), pipeline.sample_ratio > 0, None, links
+        )
+        span.anchor = span.context
+        self._start_frame(span)
+
+    def end(self, error: BaseException | None = None, result: Any = None) -> None:
+        """End every span that was started. Samples in `result` say how their rollouts stand now."""
+        if self._forks != ids.forks:
+            return  # the parent process will end them
+        end_ns = clock.now(self._offset)
+        if self._given and "elapsed_s" in self._given:
+            end_ns = self._start_ns + round(self._given["elapsed_s"] * 1e6) * 1000
+        spans = self.spans
+        with _reading:
+            spans = spans + self._read_again(result)
+        if error is not None:
+            with _ending:
+                _mark(spans, error)
+        self._end(spans, end_ns)
+
+    def point(self, target: Any) -> None:
+        """Record an event: a span of no length."""
+        self.start(target, "point")
+        self._end(self.spans, self._start_ns)
+
+    def _inherit(self, outer: Scope, kind: str) -> None:
+        self._name_call(len(outer.rollouts))
+        for parent in outer.rollouts.values():
+            known = parent.details.rollout
+            assert known is not None
+            sample = known if parent.sample is None else parent.sample
+            fields = {**parent.fields, **self._fields, "uid": known.uid, "task_name": known.task_name}
+            rollout = targets.read(sample, fields)
+            assert rollout is not None
+            self.spans.append(self._rollout_span(sample, rollout, fields, kind))
+
+    def _rollout_span(self, sample: Any, rollout: Rollout, fields: Fields, kind: str) -> RlSpan:
+        pipeline, outer = self._pipeline, self._outer
+        frame = None if outer is None else outer.frame
+        step = None if frame is None else frame.details.train_step
+        details = self._details(rollout, kind)
+        details.call = self._id
+        ours = None if outer is None else outer.find(rollout.id)
+        if ours is not None:
+            known = ours.details.rollout
+            assert known is not None
+            targets.complete(rollout, step if known.train_step is None else known.train_step, known.group_id)
+            span = self._child_of(ours, details)
+        else:
+            targets.complete(rollout, step)
+            trace_id = pipeline.trace_ids.of("rollout", rollout.id)
+            parent = self._foreign_parent(trace_id)
+            deciding = parent or (None if frame is None else frame.get_span_context())
+            sampled = pipeline.samples(rollout) and (deciding is None or deciding.trace_flags.sampled)
+            anchor = None if frame is None or parent is not None else frame.anchor
+            span = pipeline.new_span(details, trace_id, sampled, parent, () if anchor is None else (anchor,))
+        span.sample, span.fields = sample, fields
+        return span
+
+    def _phase_of(self, frame: AnySpan, kind: str) -> None:
+        span = self._child_of(frame, self._frame_details(frame.details.subject, kind, frame))
+        span.anchor = frame.anchor
+        self._start_frame(span)
+
+    def _start_frame(self, span: RlSpan) -> None:
+        span.fields = {}
+        self.spans.append(span)
+        self.scope = Scope({}, span, self._outer)
+        self._start(self.spans)
+
+    def _child_of(self, ours: AnySpan, details: Details) -> RlSpan:
+        context = ours.get_span_context()
+        parent = None if self._context.get(SPAN_KEY) is ours else self._foreign_parent(context.trace_id)
+        if parent is not None:
+            details.within = context.span_id
+        return self._pipeline.new_span(
+            details, context.trace_id, bool(context.trace_flags & 1), parent or context
+        )
+
+    def _foreign_parent(self, trace_id: int) -> SpanContext | None:
+        """Another library's current span, if it is in this trace and will be exported."""
+        span: Span | None = self._context.get(SPAN_KEY)  # type: ignore[assignment]
+        if span is None or (context := span.get_span_context()).trace_id != trace_id:
+            return None
+        return context if context.is_remote or span.is_recording() else None
+
+    def _details(self, rollout: Rollout | None, kind: str) -> Details:
+        details = Details(self._name, rollout, self._attrs, None, None, kind)
+        if given := self._given:
+            details.error_msg, details.elapsed_s = given.get("error_msg"), given.get("elapsed_s")
+            details.timestamp_s = given.get("timestamp_s")
+        return details
+
+    def _frame_details(self, subject: str | None, kind: str, frame: AnySpan | None) -> Details:
+        details = self._details(None, kind)
+        details.subject, details.attrs = subject, as_attributes(self._fields) | self._attrs
+        details.train_step = self._fields.get(
+            "train_step", None if frame is None else frame.details.train_step
+        )
+        return details
+
+    def _name_call(self, rollouts: int) -> None:
+        if rollouts > 1 and self._id is None:
+            self._id = ids.new_span_id()
+
+    def _read_again(self, result: Any) -> list[RlSpan]:
+        """Bring each span's rollout up to date. Returns spans for rollouts that were unknown at the start."""
+        latest: targets.Found = {}
+        if result is not None and targets.holds_samples(result):
+            latest = targets.collect(result, self._fields)
+        elif self._target is not None:
+            latest = targets.collect(self._target, self._fields)
+        for span in self.spans:
+            known = span.details.rollout
+            if known is None:
+                continue
+            sample, rollout = latest.pop(known.id, (span.sample, None))
+            if rollout is None or span.fields is not self._fields:
+                rollout = targets.read(sample, span.fields | {"uid": known.uid, "task_name": known.task_name})
+                assert rollout is not None
+            span.details.rollout = targets.complete(rollout, known.train_step, known.group_id)
+        if not latest:
+            return []
+        self._name_call(len(latest))
+        late = [
+            self._rollout_span(sample, rollout, self._fields, "end") for sample, rollout in latest.values()
+        ]
+        if self.spans:
+            for span in late:
+                span.add_attributes(self.spans[0].details.attrs)
+        self._start(late)
+        return late
+
+    def _start(self, spans: list[RlSpan]) -> None:
+        last = spans[-1]
+        for span in spans:
+            span.details.more = span is not last
+            with _starting:
+                span.start(self._start_ns, self._context)
+
+    def _end(self, spans: list[RlSpan], end_ns: int) -> None:
+        for span in spans:
+            span.details.more = span is not spans[-1]
+            span.sample = None
+            with _ending:
+                if span.end_time is None:
+                    span.end(end_ns)
+        if self.scope is not None:
+            self.scope.end()
+
+
+def _mark(spans: list[RlSpan], error: BaseException) -> None:
+    if isinstance(error, GeneratorExit):
+        for span in spans:
+            span.details.outcome = "closed"
+        return
+    cancelled = any(kind.__name__ in _CANCELLATIONS for kind in type(error).__mro__)
+    message = describe_error(error)
+    status = Status(StatusCode.ERROR, message)
+    error_type = clean_text(type(error).__name__, MAX_NAME_BYTES)
+    for span in spans:
+        details = span.details
+        details.outcome, details.error_msg = "cancelled" if cancelled else "error", message
+        details.attrs = details.attrs | {names.ERROR_TYPE: error_type}
+        span.fail(status)

@@ -1,0 +1,67 @@
+"""The settings. docs/configuration.md describes each one."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator
+
+from otel_rl_exporters.modes import WriteMode
+from otel_rl_exporters.otlp import Protocol
+from otel_rl_exporters.writer import HEARTBEAT_INTERVAL_S
+
+TraceViewerScope = Literal["latest-produce-batch", "all"]
+TRACE_VIEWER_SCOPE_LATEST_PRODUCE_BATCH: TraceViewerScope = "latest-produce-batch"
+TRACE_VIEWER_SCOPE_ALL: TraceViewerScope = "all"
+
+# These travel in environment variables, which cannot hold control characters.
+_Name = Annotated[str, Field(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f]*$")]
+_Seconds = Annotated[float, Field(gt=0, le=86400)]
+
+
+class TraceConfig(BaseModel):
+    """Tracing settings. Making one never reads the environment; `configure_trace` fills in what is unset."""
+
+    # Errors hide their input because it may be a header.
+    model_config = ConfigDict(
+        extra="forbid", validate_assignment=True, hide_input_in_errors=True, defer_build=True
+    )
+
+    enabled: bool = False
+    output_dir: str | Path | None = None
+    max_events: int = 100_000
+    max_events_per_trace: int = 256
+
+    viewer_enabled: bool = True
+    viewer_host: str = "127.0.0.1"
+    viewer_port: int = Field(default=0, ge=0, le=65535)
+    viewer_refresh_interval_s: _Seconds = 1.0
+    viewer_scope: TraceViewerScope = TRACE_VIEWER_SCOPE_LATEST_PRODUCE_BATCH
+
+    run_id: _Name | None = None
+    launch_id: _Name | None = None
+    service_name: _Name | None = None
+
+    write_mode: WriteMode = "auto"
+    heartbeat_interval_s: _Seconds = HEARTBEAT_INTERVAL_S
+    min_free_mb: int | None = Field(default=None, ge=0)
+
+    otlp_enabled: bool = True
+    otlp_endpoint: Annotated[str, Field(pattern=r"^[^\x00-\x20]+$")] | None = None
+    otlp_protocol: Protocol | None = None
+    otlp_headers: dict[str, SecretStr] | None = None
+    otlp_sample_ratio: float | None = Field(default=None, ge=0, le=1)
+    forward_otlp_headers: bool = False
+    forward_to_global_provider: bool = False
+
+    propagate_ray: bool = True
+    propagate_threads: bool = True
+
+    @field_validator("output_dir")
+    @classmethod
+    def _check_folder(cls, folder: str | Path | None) -> str | Path | None:
+        if folder == "" or "\0" in str(folder):
+            raise ValueError("must be a folder's path, or None for no files")
+        return folder
+
+    def plain_headers(self) -> dict[str, str]:
+        return {name: value.get_secret_value() for name, value in (self.otlp_headers or {}).items()}

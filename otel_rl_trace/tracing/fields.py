@@ -1,0 +1,72 @@
+"""Sorts a call's keywords into rollout fields, given times and attributes."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from otel_rl_exporters import attributes as names
+from otel_rl_exporters.values import (
+    MAX_ITEMS,
+    MAX_NAME_BYTES,
+    Attributes,
+    clean_error,
+    clean_id,
+    clean_integer,
+    clean_seconds,
+    clean_text,
+    clean_value,
+)
+
+Fields = dict[str, Any]
+
+CLEANERS: dict[str, Callable[[Any], Any]] = {
+    "uid": clean_id,
+    "task_name": clean_text,
+    "status": clean_text,
+    "session_uid": clean_id,
+    "group_id": clean_id,
+    "produce_batch_id": clean_text,
+    **dict.fromkeys(names.INTEGER_FIELDS, clean_integer),
+}
+_GIVEN: dict[str, Callable[[Any], Any]] = {
+    "timestamp_s": clean_seconds,
+    "elapsed_s": clean_seconds,
+    "error_msg": clean_error,
+}
+_SHORT_NAMES = {
+    "reward": names.REWARD,
+    "staleness": names.STALENESS,
+    "input_tokens": names.INPUT_TOKENS,
+    "output_tokens": names.OUTPUT_TOKENS,
+}
+_SPECIAL = {*CLEANERS, *_GIVEN, *_SHORT_NAMES}
+
+
+def split(keywords: Mapping[str, Any]) -> tuple[Fields, Fields, Attributes]:
+    """Rollout fields; `timestamp_s`, `elapsed_s` and `error_msg`; and all else. None means not given."""
+    fields: Fields = {}
+    given: Fields = {}
+    attrs: Attributes = {}
+    for key, value in keywords.items():
+        if value is None:
+            continue
+        if key in _SPECIAL:
+            clean = CLEANERS.get(key) or _GIVEN.get(key)
+            if clean is not None and (cleaned := clean(value)) is not None:
+                (fields if key in CLEANERS else given)[key] = cleaned
+                continue
+            # What cannot be the field, such as `train_step="warm-up"`, is kept as an attribute.
+            key = _SHORT_NAMES.get(key, key)
+        elif not (type(key) is str and len(key) <= MAX_NAME_BYTES and key.isascii()):
+            key = clean_text(key, MAX_NAME_BYTES)
+        if len(attrs) < MAX_ITEMS:
+            attrs[key] = clean_value(value)
+    return fields, given, attrs
+
+
+def as_attributes(fields: Fields) -> Attributes:
+    """Rollout fields on a span that is not a rollout's."""
+    return {
+        names.ROLLOUT_FIELDS[field]: value if field in names.INTEGER_FIELDS else str(value)
+        for field, value in fields.items()
+        if field != "train_step"
+    }

@@ -1,0 +1,56 @@
+"""Trace ids that every process derives alike, and span ids that leave `random` alone."""
+
+import os
+import random
+import time
+from hashlib import blake2b
+
+from opentelemetry.sdk.trace.id_generator import IdGenerator
+
+_random = random.Random()
+forks = 0  # how many forks lie between the first process and this one
+
+
+def new_span_id() -> int:
+    return _random.getrandbits(64) or 1
+
+
+def new_run_id() -> str:
+    return time.strftime("%Y%m%d-%H%M%S-", time.gmtime()) + os.urandom(3).hex()
+
+
+def new_launch_id() -> str:
+    return os.urandom(8).hex()
+
+
+class TraceIds:
+    """The trace ids of one launch of one run."""
+
+    def __init__(self, run_id: str, launch_id: str) -> None:
+        self._seed = f"{run_id}\0{launch_id}\0"
+
+    def of(self, subject: str, key: object) -> int:
+        digest = blake2b(f"{self._seed}{subject}\0{key}".encode(), digest_size=16).digest()
+        return int.from_bytes(digest, "big")
+
+    def share(self, subject: str, key: object) -> float:
+        """A number in [0, 1) to sample by."""
+        return (self.of(subject, key) >> 75) / 2**53
+
+
+class PrivateIdGenerator(IdGenerator):
+    def generate_span_id(self) -> int:
+        return new_span_id()
+
+    def generate_trace_id(self) -> int:
+        return _random.getrandbits(128) or 1
+
+
+def _after_fork() -> None:
+    global forks
+    forks += 1
+    _random.seed()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

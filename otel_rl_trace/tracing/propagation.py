@@ -1,0 +1,181 @@
+"""Carries the current spans to another process: in W3C headers, or as bytes beside a Ray call."""
+
+from collections.abc import Iterable, Mapping, MutableMapping
+from typing import Any, TypeVar, overload
+
+import msgspec
+from msgspec import Struct
+from opentelemetry import baggage, trace
+from opentelemetry.baggage.propagation import W3CBaggagePropagator
+from opentelemetry.context import Context, get_current
+from opentelemetry.trace import SpanContext
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from otel_rl_exporters.guard import Guard, warn_once
+from otel_rl_exporters.lines import Details
+from otel_rl_exporters.schema import Rollout
+from otel_rl_exporters.values import clean_integer, clean_text
+from otel_rl_trace.tracing import targets
+from otel_rl_trace.tracing.handle import current_span
+from otel_rl_trace.tracing.pipeline import FLAGS
+from otel_rl_trace.tracing.scope import Activation, Scope, context_with
+from otel_rl_trace.tracing.span import AnySpan, RemoteSpan
+from otel_rl_trace.tracing.spans import EitherWith
+
+C = TypeVar("C", bound=MutableMapping[str, Any])
+
+_BAGGAGE_KEY = "otel_rl_trace"
+_HEADERS = ("traceparent", "tracestate", "baggage")
+_MOST_UNNAMED = 64  # rollouts carried by a call whose arguments name none of them
+
+_traceparent, _baggage = TraceContextTextMapPropagator(), W3CBaggagePropagator()
+_guard = Guard("carrying the trace context")
+
+
+class _About(Struct, array_like=True, gc=False):
+    """What a child needs to know of its parent, beyond `traceparent`."""
+
+    rollout: Rollout | None = None
+    subject: str | None = "other"
+    train_step: int | None = None
+    anchor: int | None = None
+
+
+class _Carried(Struct, array_like=True, gc=False):
+    trace_id: int
+    span_id: int
+    sampled: bool
+    about: _About
+
+
+_encode = msgspec.json.Encoder().encode
+_decode_spans = msgspec.json.Decoder(list[_Carried]).decode
+
+
+@overload
+def inject_context(carrier: None = None, *, target: Any = None) -> dict[str, str]: ...
+@overload
+def inject_context(carrier: C, *, target: Any = None) -> C: ...
+def inject_context(carrier: Any = None, *, target: Any = None) -> Any:
+    """Add `traceparent` and `baggage` for the current span to `carrier`, or to a new dict, and return it.
+
+    Inside a span over a list, `target` says which sample's span is meant. With no span, nothing is added.
+    """
+    carrier = {} if carrier is None else carrier
+    with _guard:
+        for span in current_span(target).spans[:1]:
+            context = get_current()
+            if trace.get_current_span().get_span_context().trace_id != span.get_span_context().trace_id:
+                context = trace.set_span_in_context(span, context)
+            if "baggage" in carrier:
+                context = _baggage.extract(carrier, context)
+            _traceparent.inject(carrier, context)
+            _baggage.inject(
+                carrier, baggage.set_baggage(_BAGGAGE_KEY, _encode(_about(span)).decode(), context)
+            )
+    return carrier
+
+
+class ContextBlock(EitherWith[None]):
+    __slots__ = ("_activation", "_carrier")
+
+    def __init__(self, carrier: Mapping[Any, Any] | None) -> None:
+        self._carrier = carrier
+        self._activation: Activation | None = None
+
+    def __enter__(self) -> None:
+        with _guard:
+            pairs = ((_header_text(name).lower(), value) for name, value in (self._carrier or {}).items())
+            headers = {name: _header_text(value) for name, value in pairs if name in _HEADERS}
+            parent = trace.get_current_span(_traceparent.extract(headers, Context())).get_span_context()
+            if not parent.is_valid:
+                if "traceparent" in headers:
+                    warn_once("use_context was given a traceparent that is not valid; it is ignored.")
+                return
+            outside = get_current()
+            inside = _baggage.extract(headers, outside)
+            about = _read_baggage(baggage.get_baggage(_BAGGAGE_KEY, _baggage.extract(headers, Context())))
+            scope = _scope_of([_remote(parent, about)])
+            inside = context_with(scope, baggage.remove_baggage(_BAGGAGE_KEY, inside))
+            self._activation = Activation(scope, outside, inside)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._activation is not None:
+            self._activation.leave(error)
+            self._activation = None
+
+
+def use_context(carrier: Mapping[Any, Any] | None) -> ContextBlock:
+    """Within this `with` or `async with` block, the span that `carrier` names is the current one."""
+    return ContextBlock(carrier)
+
+
+def pack(scope: Scope, arguments: Iterable[Any]) -> bytes:
+    """The spans that a call with these arguments may need as parents."""
+    spans = list(scope.rollouts.values()) if len(scope.rollouts) <= _MOST_UNNAMED else []
+    if not _is_one_rollout(scope):
+        # Where a call hands one sample of a list on, the others are not its business.
+        given = [value for value in arguments if targets.holds_samples(value)]
+        spans = [span for value in given for span in current_span(value).spans] or spans
+    if scope.frame is not None:
+        spans.append(scope.frame)
+    contexts = ((span, span.get_span_context()) for span in spans)
+    return _encode([_Carried(c.trace_id, c.span_id, c.trace_flags.sampled, _about(s)) for s, c in contexts])
+
+
+def unpack(data: bytes) -> Context:
+    spans = [
+        _remote(SpanContext(carried.trace_id, carried.span_id, True, FLAGS[carried.sampled]), carried.about)
+        for carried in _decode_spans(data)
+    ]
+    return context_with(_scope_of(spans), Context())
+
+
+def _is_one_rollout(scope: Scope) -> bool:
+    outer: Scope | None = scope
+    while outer is not None:
+        if len(outer.rollouts) > 1 or not outer.rollouts.keys() <= scope.rollouts.keys():
+            return False
+        outer = outer.outer
+    return True
+
+
+def _about(span: AnySpan) -> _About:
+    details = span.details
+    return _About(details.rollout, details.subject, details.train_step, span.anchor and span.anchor.span_id)
+
+
+def _read_baggage(text: object) -> _About:
+    """Anyone can send a header, so clean it like any other input."""
+    try:
+        about = msgspec.json.decode(str(text), type=_About)
+    except ValueError:
+        return _About()
+    rollout = about.rollout and targets.read(about.rollout, {})
+    subject = clean_text(about.subject or "other", 32)
+    anchor = about.anchor if about.anchor and 0 < about.anchor < 2**64 else None
+    return _About(
+        rollout and targets.complete(rollout, None), subject, clean_integer(about.train_step), anchor
+    )
+
+
+def _remote(context: SpanContext, about: _About) -> RemoteSpan:
+    if about.rollout is not None:
+        about.rollout.worker_rank = None  # it is the sender's
+        return RemoteSpan(context, Details("", about.rollout, {}))
+    anchor = about.anchor and SpanContext(context.trace_id, about.anchor, True, context.trace_flags)
+    return RemoteSpan(context, Details("", None, {}, about.subject, about.train_step), anchor or None)
+
+
+def _scope_of(spans: list[RemoteSpan]) -> Scope:
+    scope = Scope({}, None, None)
+    for span in spans:
+        if span.details.rollout is None:
+            scope.frame = span
+        else:
+            scope.rollouts[span.details.rollout.id] = span
+    return scope
+
+
+def _header_text(value: object) -> str:
+    return value.decode("latin-1") if isinstance(value, bytes) else value if isinstance(value, str) else ""

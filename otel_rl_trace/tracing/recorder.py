@@ -1,0 +1,100 @@
+"""XTuner's recorders: thin names over a store's pipeline."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import msgspec
+from opentelemetry.context import get_current
+from opentelemetry.sdk.trace import TracerProvider
+
+from otel_rl_exporters.guard import Guard
+from otel_rl_exporters.lines import end_line, rollout_line
+from otel_rl_exporters.values import MAX_NAME_BYTES, clean_text
+from otel_rl_trace.tracing import clock, targets
+from otel_rl_trace.tracing.call import Call
+from otel_rl_trace.tracing.event import TraceEvent
+from otel_rl_trace.tracing.fields import split
+from otel_rl_trace.tracing.pipeline import Pipeline
+from otel_rl_trace.tracing.span import RlSpan
+from otel_rl_trace.tracing.store import InMemoryTraceStore
+
+_guard = Guard("recording an event")
+
+
+class TraceRecorder:
+    """Records into one store."""
+
+    def __init__(self, store: InMemoryTraceStore) -> None:
+        self.store = store
+        self.pipeline: Pipeline | None = store.pipeline if store.config.enabled else None
+
+    @property
+    def tracer_provider(self) -> TracerProvider:
+        """The SDK provider that our spans are on. Add your own span processors to it."""
+        return self.store.pipeline.provider
+
+    def record(self, target: Any, stage: str, **fields: Any) -> TraceEvent | None:
+        return next(iter(events_of(record_points(self.pipeline, target, stage, fields))), None)
+
+    def record_many(self, targets: Iterable[Any], stage: str, **fields: Any) -> list[TraceEvent]:
+        return events_of(record_points(self.pipeline, list(targets), stage, fields))
+
+    async def mark(self, target: Any, stage: str, **fields: Any) -> TraceEvent | None:
+        return self.record(target, stage, **fields)
+
+    async def mark_many(self, targets: Iterable[Any], stage: str, **fields: Any) -> list[TraceEvent]:
+        return self.record_many(targets, stage, **fields)
+
+
+class NoopTraceRecorder:
+    """Records nothing."""
+
+    pipeline: Pipeline | None = None
+
+    def record(self, *args: Any, **kwargs: Any) -> None:
+        return None
+
+    def record_many(self, *args: Any, **kwargs: Any) -> list[TraceEvent]:
+        return []
+
+    async def mark(self, *args: Any, **kwargs: Any) -> None:
+        return None
+
+    async def mark_many(self, *args: Any, **kwargs: Any) -> list[TraceEvent]:
+        return []
+
+
+Recorder = TraceRecorder | NoopTraceRecorder
+
+
+def record_points(
+    pipeline: Pipeline | None, target: Any, stage: str, fields: Mapping[str, Any]
+) -> list[RlSpan]:
+    if pipeline is not None:
+        with _guard:
+            call = Call(pipeline, stage, fields, get_current())
+            call.point(target)
+            return call.spans
+    return []
+
+
+def events_of(points: list[RlSpan]) -> list[TraceEvent]:
+    lines = (end_line(span, span.details) for span in points if span.details.rollout is not None)
+    return [TraceEvent.from_dict(msgspec.to_builtins(line)) for line in lines]
+
+
+def build_trace_event(target: Any, stage: str, **fields: Any) -> TraceEvent | None:
+    """The event for `target` as it is now, without recording it. None without a uid."""
+    with _guard:
+        own, given, _ = split(fields)
+        if (rollout := targets.read(target, own)) is not None:
+            line = rollout_line(
+                targets.complete(rollout, None),
+                clean_text(stage, MAX_NAME_BYTES),
+                given.get("timestamp_s", clock.start()[0] // 1000 / 1e6),
+                given.get("elapsed_s"),
+                given.get("error_msg"),
+                None,
+            )
+            return TraceEvent.from_dict(msgspec.to_builtins(line))
+    return None

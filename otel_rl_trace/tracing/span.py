@@ -1,0 +1,86 @@
+"""Our span: an SDK span that keeps its attributes in the form that the files need."""
+
+import json
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+from opentelemetry.sdk.trace import ReadableSpan, Span
+from opentelemetry.trace import NonRecordingSpan, SpanContext, Status, StatusCode
+
+from otel_rl_exporters.guard import Guard
+from otel_rl_exporters.lines import Details
+from otel_rl_exporters.rebuild import span_attributes
+from otel_rl_exporters.values import MAX_ITEMS, MAX_NAME_BYTES, Attributes, clean_attributes, clean_text
+from otel_rl_trace.tracing.fields import Fields
+
+_guard = Guard("changing a span")
+
+
+class RlSpan(Span):
+    """The SDK checks and copies every attribute, which is most of what its spans cost. Ours are clean."""
+
+    details: Details
+    sample: Any = None  # until the span ends
+    fields: Fields
+    anchor: SpanContext | None = None  # the step, refit or trial span that this one is a phase of
+
+    @property
+    def attributes(self) -> Mapping[str, Any]:
+        details = self.details
+        found = span_attributes(details.rollout, details.train_step, details.attrs, details.outcome)
+        return MappingProxyType({k: tuple(v) if type(v) is list else v for k, v in found.items()})
+
+    def add_attributes(self, cleaned: Attributes) -> None:
+        if self._end_time is None and cleaned:
+            merged = self.details.attrs | cleaned
+            self.details.attrs = merged if len(merged) <= MAX_ITEMS else dict([*merged.items()][:MAX_ITEMS])
+
+    def set_attributes(self, attributes: Mapping[str, Any]) -> None:
+        with _guard:
+            self.add_attributes(clean_attributes(attributes))
+
+    def set_attribute(self, key: str, value: Any) -> None:
+        self.set_attributes({key: value})
+
+    def add_event(self, name: str, attributes: Any = None, timestamp: int | None = None) -> None:
+        with _guard:
+            self.details.plain = False
+            super().add_event(clean_text(name, MAX_NAME_BYTES), clean_attributes(attributes), timestamp)
+
+    def add_link(self, context: SpanContext, attributes: Any = None) -> None:
+        with _guard:
+            self.details.plain = False
+            super().add_link(context, clean_attributes(attributes))
+
+    def set_status(self, status: Status | StatusCode, description: str | None = None) -> None:
+        self.details.plain = False
+        super().set_status(status, description)
+
+    def fail(self, status: Status) -> None:
+        self._status = status
+
+    def update_name(self, name: str) -> None:
+        """Keep the name: the `.start` line has it, and XTuner's readers pair lines by name."""
+
+    def to_json(self, indent: int | None = 4) -> str:
+        return json.dumps(
+            json.loads(super().to_json()) | {"attributes": dict(self.attributes)}, indent=indent
+        )
+
+    def _readable_span(self) -> ReadableSpan:
+        return self
+
+
+class RemoteSpan(NonRecordingSpan):
+    """A span in another process, with what its children need to know."""
+
+    sample = None
+
+    def __init__(self, context: SpanContext, details: Details, anchor: SpanContext | None = None) -> None:
+        super().__init__(context)
+        self.details, self.anchor = details, anchor
+        self.fields: Fields = {}
+
+
+AnySpan = RlSpan | RemoteSpan

@@ -1,0 +1,29 @@
+"""What this process has recorded, written, sent and dropped."""
+
+from typing import Any
+
+from otel_rl_exporters.guard import fault_count
+from otel_rl_trace.tracing.runtime import active
+
+
+def trace_stats() -> dict[str, Any]:
+    """Counters since tracing started in this process. docs/api.md lists the keys."""
+    pipeline = active()
+    writer, sender = (None, None) if pipeline is None else (pipeline.writer, pipeline.sender)
+    return {
+        "enabled": pipeline is not None,
+        "run_id": pipeline and pipeline.run_id,
+        "launch_id": pipeline and pipeline.launch_id,
+        "output_dir": writer and str(writer.folder),
+        "write_mode": writer and writer.mode.name,
+        "open_spans": writer.open_spans if writer else 0,
+        "events": writer.events if writer else 0,
+        "events_written": writer.written if writer else 0,
+        "events_pending": writer.pending if writer else 0,
+        "events_dropped": sum(writer.dropped.values()) if writer else 0,
+        "otlp_destination": sender and str(sender.destination),
+        "otlp_sent": sender.sent if sender else 0,
+        "otlp_pending": sender.pending if sender else 0,
+        "otlp_dropped": sender.dropped if sender else 0,
+        "faults": fault_count(),
+    }
