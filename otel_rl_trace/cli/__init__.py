@@ -1,0 +1,46 @@
+"""The `otel-rl-trace` command."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from otel_rl_trace.analysis import InputError
+from otel_rl_trace.cli import demo
+from otel_rl_trace.cli.output import printable
+from otel_rl_trace.tracing.pipeline import version
+
+BAD_INPUT = 2
+_INTERRUPTED = 130
+# Typer does not export this class, and which package it comes from depends on the version.
+_UsageError: type[Exception] = typer.BadParameter.__mro__[1]
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+for command in (demo.demo,):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def _top(
+    context: typer.Context,
+    show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Trace reinforcement-learning jobs on Ray, and say what is stuck and why."""
+    if show_version or context.invoked_subcommand is None:
+        print(version() if show_version else context.get_help())
+        raise typer.Exit
+
+
+def main(arguments: list[str] | None = None) -> int:
+    try:
+        return int(app(arguments, prog_name="otel-rl-trace", standalone_mode=False) or 0)
+    except (InputError, _UsageError) as error:
+        message = getattr(error, "format_message", error.__str__)()
+        print(f"otel-rl-trace: {printable(message)}", file=sys.stderr)
+        return BAD_INPUT
+    except (KeyboardInterrupt, typer.Abort):
+        return _INTERRUPTED
+    except BrokenPipeError:  # as in `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0

@@ -210,11 +210,13 @@ class Call:
             span.details.rollout = targets.complete(rollout, known.train_step, known.group_id)
         if not latest:
             return []
-        self._name_call(len(latest))
+        self._name_call(len(latest) + len(self.spans))
         late = [
             self._rollout_span(sample, rollout, self._fields, "end") for sample, rollout in latest.values()
         ]
-        if self.spans:
+        if self.spans and self.spans[0].details.rollout is None:
+            # A sampler inside a step: tell readers that the phase and these are one call, to count it once.
+            self.spans[0].details.call = self._id
             for span in late:
                 span.add_attributes(self.spans[0].details.attrs)
         self._start(late)

@@ -45,7 +45,7 @@ def register_sample_type(cls: type, /, **sources: Source) -> None:
         # Ray sends such a class by value and never runs its module, so only the class can carry this.
         setattr(cls, _ON_CLASS, sources)
     for cache in (_getter, _is_collection):
-        cache.cache_clear()  # type: ignore[attr-defined]
+        cache.cache_clear()  # type: ignore[union-attr]
 
 
 def read(sample: Any, fields: Fields) -> Rollout | None:

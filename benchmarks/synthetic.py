@@ -1,0 +1,108 @@
+"""Writes the files of a large made-up run, far faster than tracing one would."""
+
+import random
+from pathlib import Path
+
+from otel_rl_exporters.schema import Link, Otel, OtherLine, RolloutLine, encode_line
+
+EVENTS_A_ROLLOUT = 10
+STEP_S = 60.0
+EPOCH = 1_790_000_000.0
+
+
+class Writer:
+    def __init__(self, folder, number):
+        self.folder, self.id, self.seq, self.lines = Path(folder), f"{number + 1:016x}", 0, []
+        attrs = {"rl.run.id": "synthetic", "rl.launch.id": "1", "host.name": f"node{number // 8}"}
+        self.record(
+            EPOCH, "resource", {"attrs": attrs | {"process.pid": number}, "heartbeat_interval_s": 5.0}
+        )
+
+    def record(self, at, kind, data):
+        self.lines.append(OtherLine(timestamp_s=at, otel=Otel(1, kind, data=data)))
+
+    def flush(self):
+        self.lines.sort(key=lambda line: line.timestamp_s)
+        for line in self.lines:
+            self.seq += 1
+            line.otel.writer, line.otel.seq = self.id, self.seq
+        for prefix, kind in (("producer_trace_", RolloutLine), ("rl_trace_", OtherLine)):
+            with open(self.folder / f"{prefix}{self.id}_000000.jsonl", "ab") as file:
+                file.writelines(encode_line(line) for line in self.lines if type(line) is kind)
+        self.lines.clear()
+
+
+class Synthetic:
+    """Each rollout has five nested spans over two processes. `step()` appends one more train step."""
+
+    def __init__(self, folder, *, rollouts=8192, writers=16):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        self.writers = [Writer(folder, number) for number in range(writers)]
+        self.rollouts, self.steps, self.random = rollouts, 0, random.Random(0)
+
+    def step(self, hang=0):
+        """With `hang`, that many rollouts are left open in the engine."""
+        step, began, driver = self.steps, EPOCH + self.steps * STEP_S, self.writers[0]
+        self.steps += 1
+        link = Link(self._hex(128), self._hex(64))
+        for stage, at, elapsed in (("start", began, None), ("end", began + STEP_S - 1, STEP_S - 1))[
+            : 1 if hang else 2
+        ]:
+            otel = Otel(1, stage, trace=link.trace, span=link.span, subject="step", outcome=elapsed and "ok")
+            driver.lines.append(
+                OtherLine(
+                    stage=f"train.step.{stage}", timestamp_s=at, train_step=step, elapsed_s=elapsed, otel=otel
+                )
+            )
+        for number in range(self.rollouts):
+            self._rollout(step, number, began, link, number < hang)
+        for writer in self.writers:
+            writer.record(began + STEP_S - 1, "heartbeat", {"events": writer.seq, "open": 0})
+            writer.flush()
+
+    def _hex(self, bits):
+        return f"{self.random.getrandbits(bits):0{bits // 4}x}"
+
+    def _rollout(self, step, number, began, link, hangs):
+        uid, trace = self.random.getrandbits(128), self._hex(128)
+        rank = number % (len(self.writers) - 1)
+        driver, worker = self.writers[0], self.writers[1 + rank]
+        start = began + self.random.random()
+        engine = min(self.random.lognormvariate(1.5, 0.7), 50)
+        batch = f"train_step={step}/model_step={step}/producer_future_step=none"
+
+        def span(writer, name, parent, offset, length, attrs=None):
+            span_id = self._hex(64)
+            for kind, at, elapsed in (("start", offset, None), ("end", offset + length, round(length, 6))):
+                otel = Otel(1, kind, trace=trace, span=span_id, parent=parent, group=f"{step}-{number // 8}")
+                otel.links = None if parent else [link]
+                if elapsed is not None:
+                    otel.outcome, otel.attrs = "ok", attrs
+                if elapsed is None or not hangs:
+                    status = "init" if elapsed is None else "completed"
+                    writer.lines.append(
+                        RolloutLine(
+                            f"gsm8k:{uid}", f"{name}.{kind}", round(start + at, 6), status, "gsm8k", uid,
+                            None, step, step, None, batch, None if writer is driver else rank, elapsed,
+                            None, otel,
+                        )
+                    )  # fmt: skip
+            return span_id
+
+        root = span(driver, "rollout", None, 0, engine + 0.5)
+        request = span(driver, "controller.generate", root, 0.01, engine + 0.2)
+        served = span(worker, "worker.generate", request, 0.1, engine + 0.05)
+        span(
+            worker, "engine.generate", served, 0.11, engine, {"gen_ai.usage.output_tokens": int(engine * 40)}
+        )
+        if not hangs:
+            span(driver, "judge", root, engine + 0.25, 0.2, {"rl.reward": self.random.random()})
+
+
+def write_run(folder, events, *, rollouts=8192, writers=16, hang=1):
+    """About `events` events, ending in a step that hangs."""
+    run = Synthetic(folder, rollouts=rollouts, writers=writers)
+    steps = -(-events // (rollouts * EVENTS_A_ROLLOUT))
+    for step in range(steps):
+        run.step(hang if step == steps - 1 else 0)
+    return run

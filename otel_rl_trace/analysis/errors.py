@@ -1,0 +1,2 @@
+class InputError(ValueError):
+    """Something that the user gave cannot be used. The message is one line that names the cause."""

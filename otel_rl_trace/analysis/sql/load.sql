@@ -1,0 +1,49 @@
+-- A line that is not JSON comes out of read_json as a row of nulls; a field of the wrong type as a null.
+INSERT INTO lines
+SELECT
+    CASE
+        WHEN otel.v > $version THEN 'newer'
+        WHEN timestamp_s BETWEEN 0 AND 9e9 AND (
+            (stage IS NOT NULL AND (trace_id IS NOT NULL OR otel.span IS NOT NULL))
+            OR (stage IS NULL AND otel.kind NOT IN ('start', 'end', 'point'))
+        ) THEN 'ok'
+        WHEN otel.kind = ' ' THEN 'blank'
+        ELSE 'damaged'
+    END,
+    trace_id, stage[:-1 - strlen(edge)], edge, timestamp_s, status, task_name,
+    CASE WHEN uid[1] NOT IN ('[', '{', 'n', 't', 'f') THEN uid END,
+    CASE WHEN session_uid[1] NOT IN ('[', '{', 'n', 't', 'f') THEN session_uid END,
+    train_step, model_step, producer_future_step, produce_batch_id, worker_rank,
+    CASE WHEN elapsed_s BETWEEN 0 AND 9e9 THEN elapsed_s END, error_msg,
+    otel.v, otel.kind, otel.writer, otel.seq, trace, span, try_cast('0x' || otel.parent AS UBIGINT),
+    try_cast('0x' || otel."within" AS UBIGINT), otel.outcome, otel.subject,
+    try_cast('0x' || otel.call AS UBIGINT), otel."group", otel.loop, otel.unsampled,
+    CASE WHEN starts_with(otel.attrs, '{') THEN otel.attrs END, otel.links,
+    CASE
+        WHEN stage IS NULL THEN otel.data
+        WHEN coalesce(otel.events::VARCHAR, otel.span_kind, otel.library) IS NOT NULL
+        THEN json_merge_patch('{}', json_object(
+            'events', otel.events, 'span_kind', otel.span_kind, 'library', otel.library))
+    END,
+    edge <> '' AND (span IS NULL OR trace IS NULL OR otel.kind IS NULL OR otel.kind = 'point')
+FROM (
+    SELECT * REPLACE (uid::VARCHAR AS uid, session_uid::VARCHAR AS session_uid),
+        try_cast(otel.trace AS UUID) AS trace,
+        try_cast('0x' || otel.span AS UBIGINT) AS span,
+        CASE
+            WHEN ends_with(stage, '.start') THEN '.start'
+            WHEN ends_with(stage, '.end') THEN '.end'
+            WHEN ends_with(stage, '.error') THEN '.error'
+            ELSE ''
+        END AS edge
+    FROM read_json($file, format = 'newline_delimited', ignore_errors = true, columns = {
+        trace_id: 'VARCHAR', stage: 'VARCHAR', timestamp_s: 'DOUBLE', status: 'VARCHAR', task_name: 'VARCHAR',
+        uid: 'JSON', session_uid: 'JSON', train_step: 'BIGINT', model_step: 'BIGINT',
+        producer_future_step: 'BIGINT', produce_batch_id: 'VARCHAR', worker_rank: 'BIGINT',
+        elapsed_s: 'DOUBLE', error_msg: 'VARCHAR',
+        otel: 'STRUCT(v INTEGER, kind VARCHAR, writer VARCHAR, seq BIGINT, trace VARCHAR, span VARCHAR,
+            parent VARCHAR, "within" VARCHAR, outcome VARCHAR, subject VARCHAR, "call" VARCHAR,
+            "group" VARCHAR, loop INTEGER, unsampled BOOLEAN, span_kind VARCHAR, library VARCHAR,
+            links JSON, events JSON, attrs JSON, data JSON)'
+    })
+);

@@ -1,0 +1,74 @@
+import logging
+import os
+
+import pytest
+
+import otel_rl_trace as rl
+from otel_rl_trace.testing import capture
+from support.cluster import ray_cluster
+from support.otlp import Receiver
+
+_OUR_VARIABLES = ("OTEL_", "XTUNER_", "MX_REFIT")
+
+# Before any fixture of any scope can start a process that would inherit them.
+for _name in [name for name in os.environ if name.startswith((*_OUR_VARIABLES, "RAY_"))]:
+    del os.environ[_name]
+os.environ["no_proxy"] = "127.0.0.1"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail where a test would be skipped")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        report.outcome, report.longrepr = "failed", f"skipped under --no-skips: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def _fresh_tracing():
+    rl.reset_trace_for_test()
+    yield
+    rl.reset_trace_for_test()
+    for name in [name for name in os.environ if name.startswith(_OUR_VARIABLES)]:
+        del os.environ[name]
+
+
+@pytest.fixture
+def captured():
+    with capture() as found:
+        yield found
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "traces"
+
+
+@pytest.fixture
+def configure(folder):
+    def configure(**settings):
+        defaults = {"enabled": True, "output_dir": folder, "min_free_mb": 0}
+        return rl.configure_trace(rl.TraceConfig(**defaults | settings))
+
+    return configure
+
+
+@pytest.fixture
+def warnings_given(caplog):
+    return lambda: [r.getMessage() for r in caplog.records if r.levelno >= logging.WARNING]
+
+
+@pytest.fixture
+def receiver():
+    with Receiver() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with ray_cluster() as running:
+        yield running
