@@ -14,7 +14,8 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, Spa
 
 import otel_rl_trace as rl
 
-SPANS, ROUNDS, CALLS = 10_000, 9, 300_000
+SPANS, ROUNDS, CALLS = 10_000, 15, 300_000
+SCRATCH = tempfile.TemporaryDirectory()
 
 
 @dataclass
@@ -59,14 +60,14 @@ def bare_sdk(samples):
 
 
 def ours(samples, mode):
-    with tempfile.TemporaryDirectory() as folder:
-        rl.configure_trace(rl.TraceConfig(enabled=True, output_dir=folder, write_mode=mode, min_free_mb=0))
-        for sample in samples:
-            with rl.trace_span(sample, "generate", worker_rank=1, engine="vllm"):
-                pass
-        rl.flush_trace(60)
-        assert rl.trace_stats()["events_written"] == 2 * len(samples)
-        rl.close_trace()
+    folder = tempfile.mkdtemp(dir=SCRATCH.name)
+    rl.configure_trace(rl.TraceConfig(enabled=True, output_dir=folder, write_mode=mode, min_free_mb=0))
+    for sample in samples:
+        with rl.trace_span(sample, "generate", worker_rank=1, engine="vllm"):
+            pass
+    rl.flush_trace(60)
+    assert rl.trace_stats()["events_written"] == 2 * len(samples)
+    rl.close_trace()
 
 
 def calls(function, sample):

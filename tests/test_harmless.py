@@ -41,7 +41,8 @@ def test_random_signals_and_the_global_provider_are_left_alone(folder):
         from opentelemetry import trace
         import otel_rl_trace as rl
         def state():
-            return random.getstate(), [signal.getsignal(s) for s in signal.Signals], trace.get_tracer_provider()
+            handlers = [signal.getsignal(s) for s in signal.Signals]
+            return random.getstate(), handlers, trace.get_tracer_provider()
         random.seed(0)
         before = state()
         with rl.trace_span({"uid": 1}, "x") as span:
@@ -103,6 +104,8 @@ def test_prompts_responses_and_tensors_are_never_recorded(configure, folder):
 def test_a_forked_child_writes_its_own_file_and_leaves_the_parents_spans_alone(folder, receiver):
     code = """
         import multiprocessing, os, sys, otel_rl_trace as rl
+        rl.get_tracer()
+        import concurrent.futures.thread  # after the provider is made: the SDK's own would deadlock at fork
         def child():
             rl.trace_event(None, "in child")
         with rl.trace_span({"uid": 1}, "parent"):

@@ -246,7 +246,7 @@ def test_a_folder_that_is_removed_comes_back(configure, folder):
     configure(heartbeat_interval_s=0.05)
     rl.trace_event(State(), "before")
     assert rl.flush_trace(10)
-    folder.rename(folder.with_name("old")), shutil.rmtree(folder.with_name("old"))
+    shutil.rmtree(folder, ignore_errors=True)  # the writer may be quick enough to put a file back
     eventually(lambda: rl.trace_event(State(), "after") and lines(folder))
     assert rl.flush_trace(10) and balanced() and rl.trace_stats()["events_dropped"] >= 1
 

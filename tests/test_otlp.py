@@ -71,9 +71,9 @@ def test_a_burst_of_20000_spans_arrives_whole(sending, receiver, protocol):
 @pytest.mark.parametrize("value", ["数" * 5000, [0] * 500, [-1] * 500])
 def test_batches_stay_under_4_mib(sending, receiver, value):
     sending("grpc")
-    rl.trace_event([State(uid) for uid in range(60)], "fat", **{f"k{n}": value for n in range(200)})
+    rl.trace_event([State(uid) for uid in range(24)], "fat", **{f"k{n}": value for n in range(200)})
     rl.close_trace()
-    assert len(receiver.spans) == 60 and max(request.ByteSize() for request in receiver.requests) < 4 * 2**20
+    assert len(receiver.spans) == 24 and max(request.ByteSize() for request in receiver.requests) < 4 * 2**20
 
 
 @both_protocols

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 from opentelemetry.sdk.trace import ReadableSpan
-from opentelemetry.trace import SpanKind, StatusCode
+from opentelemetry.trace import SpanContext, SpanKind, StatusCode
 
 from otel_rl_exporters import attributes as names
 from otel_rl_exporters.schema import (
@@ -54,7 +54,9 @@ class Details(Struct, gc=False):
     timestamp_s: float | None = None  # these two are given by the user, for a point
     elapsed_s: float | None = None
     library: str | None = None
-    plain: bool = True  # no links, events, status or span kind: the usual case, which skips the SDK's locks
+    links: list[Link] | None = None
+    plain: bool = True  # no events, status, span kind or other links: the usual case, with no SDK locks
+    hex_ids: tuple[str, str, str | None] | None = None  # trace, span and parent, kept for the end line
 
 
 def details_of(span: ReadableSpan) -> Details:
@@ -149,16 +151,27 @@ def rollout_line(
     )
 
 
+def line_link(context: SpanContext, attrs: Attributes | None = None) -> Link:
+    return Link(context.trace_id.to_bytes(16, "big").hex(), _hex(context.span_id), attrs)
+
+
+def _hex(span_id: int) -> str:
+    return span_id.to_bytes(8, "big").hex()  # three times as fast as a format string
+
+
 def _otel(kind: str, span: ReadableSpan, details: Details) -> Otel:
-    context, parent = span.context, span.parent
-    otel = Otel(FORMAT_VERSION, kind, None, None, f"{context.trace_id:032x}", f"{context.span_id:016x}")
-    if parent is not None:
-        otel.parent = f"{parent.span_id:016x}"
+    context = span.context
+    if details.hex_ids is None:
+        parent = span.parent
+        trace = context[0].to_bytes(16, "big").hex()
+        details.hex_ids = trace, _hex(context[1]), None if parent is None else _hex(parent[1])
+    otel = Otel(FORMAT_VERSION, kind, None, None, *details.hex_ids)
+    otel.links = details.links
     if details.within is not None:
-        otel.within = f"{details.within:016x}"
+        otel.within = _hex(details.within)
     if details.call is not None:
-        otel.call = f"{details.call:016x}"
-    if not context.trace_flags & 1:
+        otel.call = _hex(details.call)
+    if not context[3] & 1:
         otel.unsampled = True
     if details.attrs:
         otel.attrs = details.attrs
@@ -180,10 +193,7 @@ def _add_rare_parts(otel: Otel, span: ReadableSpan, details: Details) -> None:
     otel.library = details.library
     if span.kind is not SpanKind.INTERNAL:
         otel.span_kind = span.kind.name.lower()
-    otel.links = [
-        Link(f"{link.context.trace_id:032x}", f"{link.context.span_id:016x}", attrs(link.attributes))
-        for link in span.links[:MAX_ITEMS]
-    ] or None
+    otel.links = [line_link(link.context, attrs(link.attributes)) for link in span.links[:MAX_ITEMS]] or None
     otel.events = [
         SpanEvent(clean_text(e.name, MAX_NAME_BYTES), e.timestamp // 1000 / 1e6, attrs(e.attributes))
         for e in span.events[:MAX_ITEMS]

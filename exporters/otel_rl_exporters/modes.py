@@ -32,9 +32,9 @@ class ModeChooser:
 
     def observe(self, seconds: float, size: int) -> bool:
         """Take note of one write. True if that changed the mode."""
-        slow = seconds > SLOW_WRITE_S + size * 1e-8  # 100 MB/s for a large batch
-        if not self.adaptive or (self.direct and not slow and not self._recent):
+        if (seconds < SLOW_WRITE_S and self.direct and not self._recent) or not self.adaptive:
             return False
+        slow = seconds > SLOW_WRITE_S + size * 1e-8  # 100 MB/s for a large batch
         if not self.direct:
             return self._observe_in_background(slow)
         self._recent = (self._recent << 1 | slow) & 0xFF

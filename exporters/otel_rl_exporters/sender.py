@@ -4,6 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from opentelemetry import context
@@ -16,8 +17,8 @@ from otel_rl_exporters.rebuild import rebuild_span
 from otel_rl_exporters.schema import decode_line
 
 QUEUE_BYTES = 64 * 2**20
-# Protobuf takes up to three times the bytes of our JSON, and gRPC receivers refuse more than 4 MiB.
-BATCH_BYTES = 2**20
+# Protobuf takes up to 4.4 times the bytes of our JSON, and gRPC receivers refuse more than 4 MiB.
+BATCH_BYTES = 768 * 2**10
 BATCH_SPANS = 512
 SEND_DELAY_S = 0.25
 PATIENCE_S = 1.4  # at exit, for a collector that does not answer
@@ -62,6 +63,7 @@ class OtlpSender:
         self._arrived, self._hurry = threading.Event(), threading.Event()
         self._starting = threading.Lock()
         self._unanswered_since: float | None = None
+        self._cpu_clock: int | None = None
         self.gave_up = False
 
     @property
@@ -130,7 +132,14 @@ class OtlpSender:
 
     def _unanswered_for(self) -> float:
         since = self._unanswered_since
-        return 0.0 if since is None else time.monotonic() - since
+        return 0.0 if since is None else self._idle_clock() - since
+
+    def _idle_clock(self) -> float:
+        """Stands still while the sending thread computes: a large batch is not a silent collector."""
+        with suppress(OSError):  # the thread has ended
+            if self._cpu_clock is not None:
+                return time.monotonic() - time.clock_gettime(self._cpu_clock)
+        return time.monotonic()
 
     def _drop(self, count: int, reason: str) -> None:
         self.dropped += count
@@ -143,6 +152,8 @@ class OtlpSender:
     def _run(self) -> None:
         # Or an instrumented HTTP or gRPC client would trace our own requests.
         context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True))
+        if hasattr(time, "pthread_getcpuclockid"):
+            self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
         while not self._closed:
             self._arrived.wait()
             self._arrived.clear()
@@ -180,7 +191,7 @@ class OtlpSender:
             resource = Resource(self._resource())
             spans = [rebuild_span(decode_line(line), resource) for line in lines]
             if self._unanswered_since is None:
-                self._unanswered_since = time.monotonic()
+                self._unanswered_since = self._idle_clock()
             failure = self._client.send(spans)
         if self._closed:
             return False  # `close` has counted these

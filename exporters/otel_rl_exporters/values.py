@@ -18,6 +18,7 @@ MAX_ERROR_CHARS = 500
 MAX_ITEMS = 128  # attributes on a span, and items in a list
 _EXACT_INTEGER = 2**53  # browsers round past this
 _MAX_ID = 10**MAX_NAME_BYTES
+_MIN_ID = -_MAX_ID
 _PRINTABLE_TYPES = (UUID, PurePath, Decimal, date)
 
 Scalar = str | bool | int | float
@@ -28,7 +29,8 @@ Attributes = dict[str, Value]
 def clean_text(value: object, limit: int = MAX_TEXT_BYTES) -> str:
     """Valid Unicode of at most `limit` bytes."""
     if type(value) is not str:
-        value = _scalar(value)
+        value = value._value_ if isinstance(value, Enum) else value
+        value = value if type(value) is str else _scalar(value)
         value = value if isinstance(value, str) else str(value)
     if len(value) <= limit and value.isascii():
         return value
@@ -43,7 +45,7 @@ def clean_id(value: object) -> int | str | None:
     if value is None:
         return None
     if type(value) is int:
-        return value if -_MAX_ID < value < _MAX_ID else None
+        return value if _MIN_ID < value < _MAX_ID else None
     if isinstance(value, (str, UUID)):
         return clean_text(value)
     if isinstance(value, bytes):

@@ -1,4 +1,4 @@
-"""Gets lines onto disk. Every line joins a queue; the mode only decides which thread empties it."""
+"""Gets lines onto disk. The mode decides whether the caller's thread writes them, or ours."""
 
 import itertools
 import os
@@ -119,6 +119,19 @@ class JsonlWriter:
             return data
         if not self._started:
             self._start()
+        if not (more or self._queued_bytes) and self.mode.direct and self._lock.acquire(False):
+            try:
+                if not self._draining:  # the usual case, which has no need of the queue
+                    self._draining = True
+                    try:
+                        self._append(lane, data, 1)
+                    finally:
+                        self._draining = False
+                    if self._queued_bytes:
+                        self._wake.set()
+                    return data
+            finally:
+                self._lock.release()
         full = self._queued_bytes > self._buffer_bytes
         if full and not self.mode.direct:
             self.dropped["buffer"] += 1
@@ -199,13 +212,14 @@ class JsonlWriter:
 
     def _write_some(self, lane: _Lane) -> None:
         queue = lane.queue
-        count = len(queue)
-        if count == 1:
-            data = queue.popleft()
-        else:
-            count = min(count, _LINES_A_WRITE)
-            data = b"".join([queue.popleft() for _ in range(count)])
-        events = count if lane.events else 0
+        count = min(len(queue), _LINES_A_WRITE)
+        data = b"".join([queue.popleft() for _ in range(count)])
+        try:
+            self._append(lane, data, count if lane.events else 0)
+        finally:
+            self._queued_bytes -= len(data)
+
+    def _append(self, lane: _Lane, data: bytes, events: int) -> None:
         began = time.monotonic()
         written = False
         try:
@@ -220,7 +234,6 @@ class JsonlWriter:
                 key=f"disk:{self.folder}",
             )
         finally:
-            self._queued_bytes -= len(data)
             if written:
                 self.written += events
             else:

@@ -40,7 +40,7 @@ class Run:
                 count(*) FILTER (outcome = 'error') AS errors,
                 count(*) FILTER (outcome = 'cancelled') AS cancelled,
                 count(*) FILTER (end_s IS NULL) AS open
-            FROM paired LEFT JOIN writers USING (writer) 
+            FROM paired LEFT JOIN writers USING (writer)
             WHERE ($run IS NULL OR run = $run) AND (rollout IS NOT NULL OR call IS NULL)
             GROUP BY name ORDER BY sum(duration_s) DESC, name""",
             run=self._run,

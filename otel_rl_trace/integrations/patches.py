@@ -16,6 +16,10 @@ class Patches:
     def __init__(self) -> None:
         self._applied: dict[tuple[Any, str], tuple[Any, Any, list[Wrapper]]] = {}
 
+    @property
+    def active(self) -> bool:
+        return any(switch for _, _, switch in self._applied.values())
+
     def wrap(self, owner: Any, name: str, wrapper: Wrapper) -> None:
         """Route calls of a module's function, or a class's method, through `wrapper`. Twice is once."""
         if (owner, name) in self._applied:

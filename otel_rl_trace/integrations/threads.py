@@ -2,11 +2,12 @@
 
 import threading
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from opentelemetry.context import Context, attach, get_current
 
-from otel_rl_trace.integrations.patches import Patches
+from otel_rl_trace.integrations.patches import Patches, when_imported
 from otel_rl_trace.tracing import runtime
 from otel_rl_trace.tracing.pipeline import Pipeline
 from otel_rl_trace.tracing.scope import current_scope
@@ -16,10 +17,13 @@ _patches = Patches()
 
 def start(pipeline: Pipeline) -> None:
     if pipeline.config.propagate_threads:
-        from concurrent.futures import ThreadPoolExecutor
-
         _patches.wrap(threading.Thread, "start", _start)
-        _patches.wrap(ThreadPoolExecutor, "submit", _submit)
+        when_imported("concurrent.futures.thread", _patch_pools)
+
+
+def _patch_pools(module: ModuleType) -> None:
+    if _patches.active:
+        _patches.wrap(module.ThreadPoolExecutor, "submit", _submit)
 
 
 def stop(pipeline: Pipeline) -> None:

@@ -234,8 +234,7 @@ class Call:
             span.details.more = span is not spans[-1]
             span.sample = None
             with _ending:
-                if span.end_time is None:
-                    span.end(end_ns)
+                span.end(end_ns)
         if self.scope is not None:
             self.scope.end()
 

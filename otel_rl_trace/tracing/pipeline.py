@@ -1,6 +1,7 @@
 """Where one config's spans go: our SDK provider, the files and OTLP."""
 
 import os
+import threading
 import time
 from collections.abc import Sequence
 from functools import lru_cache
@@ -11,7 +12,7 @@ from typing import Any
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import SpanLimits, SynchronousMultiSpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
-from opentelemetry.trace import Link, SpanContext, TraceFlags
+from opentelemetry.trace import INVALID_SPAN_CONTEXT, SpanContext, TraceFlags
 
 from otel_rl_exporters import attributes as names
 from otel_rl_exporters.guard import Guard, warn_once
@@ -37,6 +38,13 @@ _LENGTH_LIMITS = ["max_attribute_length", "max_span_attribute_length"]
 _describing = Guard("describing this process")
 
 
+class _Provider(TracerProvider):
+    def _handle_fork(self) -> None:
+        # The SDK's starts a thread pool inside the fork, which deadlocks if `concurrent.futures.thread`
+        # was imported after the provider was made. We read the pid afresh anyway.
+        self._tracers_lock = threading.Lock()
+
+
 class Pipeline:
     def __init__(self, config: TraceConfig) -> None:
         self.config = config
@@ -52,19 +60,27 @@ class Pipeline:
         if self.sender is not None:
             self.lines.on_sampled_span = self.sender.add
         # All given, so that no OTEL_* variable can thin the files or make the SDK raise.
-        self._limits = SpanLimits(
+        limits = SpanLimits(
             **dict.fromkeys(_COUNT_LIMITS, MAX_ITEMS), **dict.fromkeys(_LENGTH_LIMITS, MAX_TEXT_BYTES)
         )
-        self._resource = Resource(self.resource())
-        self._processors = SynchronousMultiSpanProcessor()  # type: ignore[no-untyped-call]
-        self._processors.add_span_processor(self.lines)
-        self.provider = TracerProvider(
+        resource = Resource(self.resource())
+        processors = SynchronousMultiSpanProcessor()  # type: ignore[no-untyped-call]
+        processors.add_span_processor(self.lines)
+        self.provider = _Provider(
             sampler=ALWAYS_ON,
-            resource=self._resource,
+            resource=resource,
             shutdown_on_exit=False,
-            active_span_processor=self._processors,
+            active_span_processor=processors,
             id_generator=ids.PrivateIdGenerator(),
-            span_limits=self._limits,
+            span_limits=limits,
+        )
+        self._blank = RlSpan(
+            "",
+            INVALID_SPAN_CONTEXT,
+            resource=resource,
+            span_processor=processors,
+            limits=limits,
+            instrumentation_scope=_SCOPE,
         )
 
     def new_span(
@@ -76,19 +92,10 @@ class Pipeline:
         links: Sequence[SpanContext] = (),
     ) -> RlSpan:
         """A span on our provider, not yet started. A tracer would choose the trace id itself."""
-        span = RlSpan(
-            details.name,
-            SpanContext(trace_id, ids.new_span_id(), False, FLAGS[sampled]),
-            parent,
-            resource=self._resource,
-            links=[Link(context) for context in links] if links else (),
-            span_processor=self._processors,
-            limits=self._limits,
-            instrumentation_scope=_SCOPE,
-        )
-        if links:
-            details.plain = False
-        span.details = details
+        context = SpanContext(trace_id, ids.new_span_id(), False, FLAGS[sampled])
+        span = self._blank.copy(details, context, parent)
+        for link in links:
+            span.link_to(link)
         return span
 
     def samples(self, rollout: Rollout) -> bool:

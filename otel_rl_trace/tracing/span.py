@@ -2,14 +2,18 @@
 
 import json
 from collections.abc import Mapping
+from threading import Lock
+from time import time_ns
 from types import MappingProxyType
 from typing import Any
 
-from opentelemetry.sdk.trace import ReadableSpan, Span
-from opentelemetry.trace import NonRecordingSpan, SpanContext, Status, StatusCode
+from opentelemetry.context import Context
+from opentelemetry.sdk.trace import Span
+from opentelemetry.sdk.util import BoundedList
+from opentelemetry.trace import Link, NonRecordingSpan, SpanContext, Status, StatusCode
 
 from otel_rl_exporters.guard import Guard
-from otel_rl_exporters.lines import Details
+from otel_rl_exporters.lines import Details, line_link
 from otel_rl_exporters.rebuild import span_attributes
 from otel_rl_exporters.values import MAX_ITEMS, MAX_NAME_BYTES, Attributes, clean_attributes, clean_text
 from otel_rl_trace.tracing.fields import Fields
@@ -24,6 +28,28 @@ class RlSpan(Span):
     sample: Any = None  # until the span ends
     fields: Fields
     anchor: SpanContext | None = None  # the step, refit or trial span that this one is a phase of
+
+    def copy(self, details: Details, context: SpanContext, parent: SpanContext | None) -> "RlSpan":
+        """A new span like this unused one, at a fifth of the cost of the SDK's constructor."""
+        span = object.__new__(RlSpan)
+        span.__dict__ = self.__dict__.copy()
+        span.details, span._name, span._context, span._parent = details, details.name, context, parent
+        span._events = span._links = ()
+        span._lock = Lock()
+        return span
+
+    def start(self, start_time: int | None = None, parent_context: Context | None = None) -> None:
+        self._start_time = time_ns() if start_time is None else start_time
+        self._span_processor.on_start(self, parent_context)
+
+    def end(self, end_time: int | None = None) -> None:
+        if self._end_time is None:
+            self._end_time = time_ns() if end_time is None else end_time
+            self._span_processor.on_end(self)
+
+    def link_to(self, context: SpanContext) -> None:
+        self._links = (*self._links, Link(context))
+        self.details.links = [*(self.details.links or ()), line_link(context)]
 
     @property
     def attributes(self) -> Mapping[str, Any]:
@@ -45,12 +71,12 @@ class RlSpan(Span):
 
     def add_event(self, name: str, attributes: Any = None, timestamp: int | None = None) -> None:
         with _guard:
-            self.details.plain = False
+            self._make_room()
             super().add_event(clean_text(name, MAX_NAME_BYTES), clean_attributes(attributes), timestamp)
 
     def add_link(self, context: SpanContext, attributes: Any = None) -> None:
         with _guard:
-            self.details.plain = False
+            self._make_room()
             super().add_link(context, clean_attributes(attributes))
 
     def set_status(self, status: Status | StatusCode, description: str | None = None) -> None:
@@ -68,8 +94,11 @@ class RlSpan(Span):
             json.loads(super().to_json()) | {"attributes": dict(self.attributes)}, indent=indent
         )
 
-    def _readable_span(self) -> ReadableSpan:
-        return self
+    def _make_room(self) -> None:
+        self.details.plain = False
+        if isinstance(self._events, tuple):
+            self._events = BoundedList(MAX_ITEMS)
+            self._links = BoundedList.from_seq(MAX_ITEMS, self._links)
 
 
 class RemoteSpan(NonRecordingSpan):

@@ -105,7 +105,7 @@ def trace_step(step: int, name: str = STEP_SPAN, **fields: Any) -> SpanBlock:
     return _StepBlock(step, name, fields | {"train_step": step})
 
 
-class _AlreadyRecorded(Coroutine[Any, Any, Recorded]):
+class AlreadyRecorded(Coroutine[Any, Any, Recorded]):
     """A coroutine to asyncio, but one that gives no warning when nobody awaits it."""
 
     __slots__ = ("_points",)
@@ -128,6 +128,6 @@ class _AlreadyRecorded(Coroutine[Any, Any, Recorded]):
         pass
 
 
-def trace_event(target: Any, name: str, **fields: Any) -> Coroutine[Any, Any, Recorded]:
+def trace_event(target: Any, name: str, **fields: Any) -> AlreadyRecorded:
     """Record a point event, at once. Awaiting the result is optional, and gives the event or events."""
-    return _AlreadyRecorded(record_points(active(), target, name, fields))
+    return AlreadyRecorded(record_points(active(), target, name, fields))

@@ -22,7 +22,12 @@ _Get = Callable[[Any, str, Any], Any]
 _SCALARS = (type(None), str, bytes, bytearray, memoryview, UserString, int, float, complex, range, type)
 _DEPTH = 3  # a batch of groups of samples
 _ON_CLASS = "_otel_rl_trace_sources"
-_NOTHING: Fields = {}
+_EXTRA = (
+    (TRACE_EXTRA_TRAIN_STEP, "train_step", clean_integer),
+    (TRACE_EXTRA_MODEL_STEP, "model_step", clean_integer),
+    (TRACE_EXTRA_PRODUCER_FUTURE_STEP, "producer_future_step", clean_integer),
+    (TRACE_EXTRA_PRODUCE_BATCH_ID, "produce_batch_id", clean_text),
+)
 _registered: dict[type, Mapping[str, Source]] = {}
 
 
@@ -51,34 +56,30 @@ def register_sample_type(cls: type, /, **sources: Source) -> None:
 def read(sample: Any, fields: Fields) -> Rollout | None:
     """What `sample` says now, with `fields` over it. None without a uid."""
     get = _getter(type(sample)) or _get_nothing
-    given = fields.get
-    uid = given("uid")
+    uid = fields["uid"] if "uid" in fields else _uid(sample, get)
     if uid is None:
-        uid = _uid(sample, get)
-        if uid is None:
-            return None
-    extra = get(sample, "extra_fields", None)
-    noted = extra.get if isinstance(extra, dict) else _NOTHING.get
-    task, status = get(sample, "task_name", None), get(sample, "status", None)
-    group = get(sample, "group_id", None)
-    train, model = noted(TRACE_EXTRA_TRAIN_STEP), noted(TRACE_EXTRA_MODEL_STEP)
-    future, batch = noted(TRACE_EXTRA_PRODUCER_FUTURE_STEP), noted(TRACE_EXTRA_PRODUCE_BATCH_ID)
-    rollout = Rollout(
-        "",
-        uid,
-        None if task is None else clean_text(task),
-        None if status is None else clean_text(status),
-        clean_id(get(sample, "session_uid", None)),
-        clean_id(get(sample, "message_uid", None) if group is None else group),
-        None if train is None else clean_integer(train),
-        clean_integer(get(sample, "model_step", None) if model is None else model),
-        None if future is None else clean_integer(future),
-        None if batch is None else clean_text(batch),
-    )
+        return None
+    rollout = Rollout("", uid)
+    if (value := get(sample, "task_name", None)) is not None:
+        rollout.task_name = clean_text(value)
+    if (value := get(sample, "status", None)) is not None:
+        rollout.status = clean_text(value)
+    if (value := get(sample, "session_uid", None)) is not None:
+        rollout.session_uid = clean_id(value)
+    if (value := get(sample, "group_id", None)) is not None or (
+        value := get(sample, "message_uid", None)
+    ) is not None:
+        rollout.group_id = clean_id(value)
+    if (value := get(sample, "model_step", None)) is not None:
+        rollout.model_step = clean_integer(value)
+    if isinstance(extra := get(sample, "extra_fields", None), dict) and extra:
+        for key, field, clean in _EXTRA:
+            if key in extra and (value := extra[key]) is not None:
+                setattr(rollout, field, clean(value))
     if type(get) is partial or type(sample) is Rollout:
         _read_the_rest(sample, get, rollout)
-    for field, value in fields.items():
-        setattr(rollout, field, value)
+    for field in fields:
+        setattr(rollout, field, fields[field])
     rollout.id = f"{rollout.task_name or 'unknown'}:{uid}"
     return rollout
 

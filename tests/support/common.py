@@ -69,7 +69,7 @@ def python(*arguments, env=None, check=True, executable=sys.executable, **option
         env=os.environ | {name: str(value) for name, value in (env or {}).items()},
         capture_output=True,
         text=True,
-        timeout=170,
+        timeout=120,
         **options,
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr

@@ -3,6 +3,7 @@
 import sys
 import warnings
 
+from opentelemetry.attributes import BoundedAttributes
 from opentelemetry.exporter.jaeger.thrift import JaegerExporter
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.sdk.resources import Resource
@@ -25,7 +26,7 @@ def readable(span, resource):
         context=context(span.trace_id, span.span_id),
         parent=context(span.trace_id, span.parent_span_id) if span.parent_span_id else None,
         resource=resource,
-        attributes=plain(span.attributes),
+        attributes=BoundedAttributes(attributes=plain(span.attributes)),
         links=[Link(context(link.trace_id, link.span_id)) for link in span.links],
         status=Status(StatusCode.ERROR, span.status.message) if span.status.code == 2 else Status(),
         start_time=span.start_time_unix_nano,
