@@ -8,6 +8,7 @@ from opentelemetry.exporter.jaeger.thrift import JaegerExporter
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
+from opentelemetry.sdk.util import BoundedList
 from opentelemetry.trace import Link, SpanContext, Status, StatusCode, TraceFlags, set_tracer_provider
 
 
@@ -27,7 +28,7 @@ def readable(span, resource):
         parent=context(span.trace_id, span.parent_span_id) if span.parent_span_id else None,
         resource=resource,
         attributes=BoundedAttributes(attributes=plain(span.attributes)),
-        links=[Link(context(link.trace_id, link.span_id)) for link in span.links],
+        links=BoundedList.from_seq(None, [Link(context(link.trace_id, link.span_id)) for link in span.links]),
         status=Status(StatusCode.ERROR, span.status.message) if span.status.code == 2 else Status(),
         start_time=span.start_time_unix_nano,
         end_time=span.end_time_unix_nano,
