@@ -47,3 +47,24 @@ INTEGER_FIELDS = {
     "worker_rank": WORKER_RANK,
 }
 ROLLOUT_FIELDS = TEXT_FIELDS | INTEGER_FIELDS
+
+REFIT = "rl.refit."
+REFIT_VERSION = REFIT + "version"
+REFIT_BACKEND = REFIT + "backend"
+REFIT_COLD_WARM = REFIT + "cold_warm"
+REFIT_BYTES = REFIT + "bytes"
+REFIT_WIRE_GBPS = REFIT + "wire_gb_per_s"
+REFIT_DURATION = REFIT + "duration_s"
+REFIT_UNATTRIBUTED = REFIT + "unattributed_s"
+REFIT_PAUSED = REFIT + "paused_s"
+REFIT_DROPPED = REFIT + "dropped"
+REFIT_DIGEST = REFIT + "digest"
+REFIT_STAGE = REFIT + "stage"
+REFIT_STATUS = REFIT + "status"
+REFIT_COUNT = REFIT + "count"
+REFIT_METADATA = REFIT + "metadata."
+REFIT_PHASE = REFIT + "phase"
+REFIT_POSITION_ESTIMATED = REFIT + "position_estimated"
+REFIT_IMPORTED = REFIT + "imported"
+REFIT_TIME_ESTIMATED = REFIT + "time_estimated"
+REFIT_HIDDEN = REFIT + "hidden_repeats"

@@ -1,12 +1,71 @@
-"""Ties tracing to threads and to Ray. Nothing is patched until tracing is on."""
+"""Ties tracing to other packages. Each is patched once it is imported and tracing is on, in either order."""
 
-from otel_rl_trace.integrations import ray, threads
-from otel_rl_trace.tracing import hooks
+import os
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+
+from otel_rl_exporters.guard import Guard
+from otel_rl_trace.integrations import modelexpress, ray, threads
+from otel_rl_trace.integrations.patches import Patches
+from otel_rl_trace.tracing import environment, hooks
+from otel_rl_trace.tracing.config import TraceConfig
+from otel_rl_trace.tracing.pipeline import Pipeline
+
+Attach = Callable[[ModuleType, Patches], None]
+
+_patches = Patches()
+_wanted: dict[str, list[Attach]] = {}  # by module, while tracing is on
+_awaited: set[str] = set()
 
 
 def register() -> None:
-    hooks.on_start += [threads.start, ray.start]
-    hooks.on_stop += [threads.stop, ray.stop]
+    hooks.on_start += [ray.start, _start]
+    hooks.on_stop += [_stop, ray.stop]
     hooks.agree_on_ids.append(ray.job.agree_on_ids)
     hooks.resource_attributes.append(ray.job.attributes)
-    ray.arm_if_enabled()
+    # Tracing itself starts on first use, and the first use may be a patched function.
+    if any(map(os.getenv, environment.OFF)):
+        with Guard("attaching to other packages"):
+            if (config := environment.resolve(None)).enabled:
+                _want(config)
+
+
+def _plan(config: TraceConfig) -> list[tuple[str, Attach]]:
+    plan: list[tuple[str, Attach]] = [("ray", ray.attach), (modelexpress.MODULE, modelexpress.attach)]
+    if config.propagate_ray:
+        plan.append(("ray", ray.parent.attach))
+    if config.propagate_threads:
+        plan += [
+            ("threading", threads.attach_to_threads),
+            ("concurrent.futures.thread", threads.attach_to_pools),
+        ]
+    return plan
+
+
+def _start(pipeline: Pipeline) -> None:
+    _want(pipeline.config)
+
+
+def _stop(pipeline: Pipeline) -> None:
+    _wanted.clear()
+    _patches.undo()
+
+
+def _want(config: TraceConfig) -> None:
+    import wrapt
+
+    _wanted.clear()
+    _patches.undo()  # those made at import, which the config in code may not want
+    for name, attach in _plan(config):
+        _wanted.setdefault(name, []).append(attach)
+    for name in _wanted.keys() - _awaited:
+        _awaited.add(name)
+        wrapt.register_post_import_hook(partial(_imported, name), name)
+
+
+def _imported(name: str, module: ModuleType) -> None:
+    _awaited.discard(name)
+    for attach in _wanted.get(name, ()):
+        with Guard(f"attaching to {name}"):
+            attach(module, _patches)

@@ -1,11 +1,8 @@
-"""The one way in which we change other packages: after their import, and so that it can be undone."""
+"""The one way in which we change other packages: by wrapping functions, so that it can be undone."""
 
 import functools
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
-
-from otel_rl_exporters.guard import Guard
 
 Wrapper = Callable[..., Any]  # called as wrapper(original, *args, **kwargs)
 
@@ -15,10 +12,6 @@ class Patches:
 
     def __init__(self) -> None:
         self._applied: dict[tuple[Any, str], tuple[Any, Any, list[Wrapper]]] = {}
-
-    @property
-    def active(self) -> bool:
-        return any(switch for _, _, switch in self._applied.values())
 
     def wrap(self, owner: Any, name: str, wrapper: Wrapper) -> None:
         """Route calls of a module's function, or a class's method, through `wrapper`. Twice is once."""
@@ -43,20 +36,3 @@ class Patches:
             if getattr(owner, name) is patched:
                 setattr(owner, name, original)
                 del self._applied[owner, name]
-
-
-_waiting: set[tuple[str, Callable[[ModuleType], None]]] = set()
-
-
-def when_imported(module: str, callback: Callable[[ModuleType], None]) -> None:
-    """Call back now if `module` is imported, or else as soon as it is. A failure never reaches the import."""
-    import wrapt
-
-    def guarded(imported: ModuleType) -> None:
-        _waiting.discard((module, callback))
-        with Guard(f"attaching to {module}"):
-            callback(imported)
-
-    if (module, callback) not in _waiting:
-        _waiting.add((module, callback))
-        wrapt.register_post_import_hook(guarded, module)

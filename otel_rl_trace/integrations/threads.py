@@ -7,27 +7,17 @@ from typing import Any
 
 from opentelemetry.context import Context, attach, get_current
 
-from otel_rl_trace.integrations.patches import Patches, when_imported
+from otel_rl_trace.integrations.patches import Patches
 from otel_rl_trace.tracing import runtime
-from otel_rl_trace.tracing.pipeline import Pipeline
 from otel_rl_trace.tracing.scope import current_scope
 
-_patches = Patches()
+
+def attach_to_threads(module: ModuleType, patches: Patches) -> None:
+    patches.wrap(module.Thread, "start", _start)
 
 
-def start(pipeline: Pipeline) -> None:
-    if pipeline.config.propagate_threads:
-        _patches.wrap(threading.Thread, "start", _start)
-        when_imported("concurrent.futures.thread", _patch_pools)
-
-
-def _patch_pools(module: ModuleType) -> None:
-    if _patches.active:
-        _patches.wrap(module.ThreadPoolExecutor, "submit", _submit)
-
-
-def stop(pipeline: Pipeline) -> None:
-    _patches.undo()
+def attach_to_pools(module: ModuleType, patches: Patches) -> None:
+    patches.wrap(module.ThreadPoolExecutor, "submit", _submit)
 
 
 def _bound(function: Callable[..., Any]) -> Callable[..., Any]:

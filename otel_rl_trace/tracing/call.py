@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from opentelemetry.context import Context
-from opentelemetry.trace import Span, SpanContext, Status, StatusCode
+from opentelemetry.trace import Span, SpanContext
 
 from otel_rl_exporters import attributes as names
 from otel_rl_exporters.guard import Guard
 from otel_rl_exporters.lines import Details
 from otel_rl_exporters.schema import Rollout
-from otel_rl_exporters.values import MAX_NAME_BYTES, clean_text, describe_error
+from otel_rl_exporters.values import MAX_NAME_BYTES, clean_error, clean_text, describe_error
 from otel_rl_trace.tracing import clock, ids, targets
 from otel_rl_trace.tracing.fields import Fields, as_attributes, split
 from otel_rl_trace.tracing.pipeline import Pipeline
@@ -81,16 +81,38 @@ class Call:
             self._start(self.spans)
 
     def start_trace(self, subject: str, key: object) -> None:
-        """Start a root span of the trace of a step, a refit or a trial."""
+        """Start a span in the trace of a step, a refit or a trial: a root, unless we are already in it."""
         pipeline = self._pipeline
+        trace_id = pipeline.trace_ids.of(subject, key)
         frame = None if self._outer is None else self._outer.frame
-        details = self._frame_details(subject, "span", frame)
+        if frame is not None and frame.get_span_context().trace_id == trace_id:
+            self._phase_of(frame, "span")
+            return
         links = [frame.anchor] if frame is not None and frame.anchor is not None else []
-        span = pipeline.new_span(
-            details, pipeline.trace_ids.of(subject, key), pipeline.sample_ratio > 0, None, links
-        )
+        details = self._frame_details(subject, "span", frame)
+        span = pipeline.new_span(details, trace_id, pipeline.sample_ratio > 0, None, links)
         span.anchor = span.context
         self._start_frame(span)
+
+    def note(self, keywords: Mapping[str, Any], *, failure: str | None = None) -> None:
+        """Add attributes or a given length before the end. `failure` fails spans that have not yet failed."""
+        _, given, attrs = split(keywords)
+        self._given = self._given | given
+        for span in self.spans:
+            span.add_attributes(attrs)
+            if failure is not None and span.details.outcome is None:
+                span.fail("error", clean_error(failure))
+
+    def mark(self, error: BaseException, spans: list[RlSpan] | None = None) -> None:
+        """Have the spans end as `error` says."""
+        cancelled = any(kind.__name__ in _CANCELLATIONS for kind in type(error).__mro__)
+        message, kind = describe_error(error), clean_text(type(error).__name__, MAX_NAME_BYTES)
+        for span in spans or self.spans:
+            if isinstance(error, GeneratorExit):
+                span.details.outcome = "closed"
+            else:
+                span.details.attrs = span.details.attrs | {names.ERROR_TYPE: kind}
+                span.fail("cancelled" if cancelled else "error", message)
 
     def end(self, error: BaseException | None = None, result: Any = None) -> None:
         """End every span that was started. Samples in `result` say how their rollouts stand now."""
@@ -104,7 +126,7 @@ class Call:
             spans = spans + self._read_again(result)
         if error is not None:
             with _ending:
-                _mark(spans, error)
+                self.mark(error, spans)
         self._end(spans, end_ns)
 
     def point(self, target: Any) -> None:
@@ -237,19 +259,3 @@ class Call:
                 span.end(end_ns)
         if self.scope is not None:
             self.scope.end()
-
-
-def _mark(spans: list[RlSpan], error: BaseException) -> None:
-    if isinstance(error, GeneratorExit):
-        for span in spans:
-            span.details.outcome = "closed"
-        return
-    cancelled = any(kind.__name__ in _CANCELLATIONS for kind in type(error).__mro__)
-    message = describe_error(error)
-    status = Status(StatusCode.ERROR, message)
-    error_type = clean_text(type(error).__name__, MAX_NAME_BYTES)
-    for span in spans:
-        details = span.details
-        details.outcome, details.error_msg = "cancelled" if cancelled else "error", message
-        details.attrs = details.attrs | {names.ERROR_TYPE: error_type}
-        span.fail(status)

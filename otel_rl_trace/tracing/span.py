@@ -83,8 +83,9 @@ class RlSpan(Span):
         self.details.plain = False
         super().set_status(status, description)
 
-    def fail(self, status: Status) -> None:
-        self._status = status
+    def fail(self, outcome: str, message: str) -> None:
+        self.details.outcome, self.details.error_msg = outcome, message
+        self._status = Status(StatusCode.ERROR, message)
 
     def update_name(self, name: str) -> None:
         """Keep the name: the `.start` line has it, and XTuner's readers pair lines by name."""

@@ -7,8 +7,6 @@ the driver waits for the leases.
 import itertools
 import os
 import time
-from collections.abc import Callable
-from typing import Any
 
 from otel_rl_exporters.guard import Guard
 from otel_rl_exporters.sender import LONGEST_WAIT_S, PATIENCE_S, Backlog
@@ -62,8 +60,3 @@ def wait_for_workers(pipeline: Pipeline | None) -> None:
             if any(seen.get(key, b"0") != renewal for key, renewal in leases.items()):
                 last_change = time.monotonic()
             seen = leases
-
-
-def disconnect(pipeline: Pipeline | None, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    wait_for_workers(pipeline)
-    return original(*args, **kwargs)

@@ -10,9 +10,10 @@ import sys
 import threading
 from collections.abc import Callable
 from functools import lru_cache
+from types import ModuleType
 from typing import Any
 
-from opentelemetry.context import Context, attach
+from opentelemetry import context
 
 from otel_rl_exporters.guard import Guard, warn_once
 from otel_rl_trace.integrations.patches import Patches
@@ -30,12 +31,12 @@ _SENDERS = (
 
 _guard = Guard("carrying the parent across a Ray call")
 _arrived = threading.local()
-_NO_PARENT = Context()
+_NO_PARENT = context.Context()
 # Never undone: calls with the pair can come at any time.
 _receiver = Patches()
 
 
-def send_with_calls(patches: Patches) -> None:
+def attach(ray: ModuleType, patches: Patches) -> None:
     if (missing := _missing_internal()) is not None:
         warn_once(
             f"this version of Ray has no {missing}, so spans in a remote call are not nested under the "
@@ -134,9 +135,9 @@ def _before_task(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     with _guard:
         state = vars(_arrived)
         if state.pop("attached", False):
-            attach(_NO_PARENT)
+            context.attach(_NO_PARENT)
         if (packed := state.pop("packed", None)) is not None:
-            attach(propagation.unpack(packed))
+            context.attach(propagation.unpack(packed))
             state["attached"] = True
     return original(*args, **kwargs)
 

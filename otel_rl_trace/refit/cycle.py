@@ -1,0 +1,165 @@
+"""The spans of a refit: one trace for each version, a span for each rank's cycle, and its stages below."""
+
+import json
+from collections.abc import Mapping
+from hashlib import blake2b
+from typing import Any
+
+from opentelemetry.context import Context
+
+from otel_rl_exporters import attributes as names
+from otel_rl_exporters.guard import warn_once
+from otel_rl_exporters.values import clean_seconds, clean_text
+from otel_rl_trace.tracing import clock
+from otel_rl_trace.tracing.call import Call
+from otel_rl_trace.tracing.pipeline import Pipeline
+from otel_rl_trace.tracing.scope import context_with, current_scope
+from otel_rl_trace.tracing.spans import SpanBlock
+
+SUBJECT = "refit"
+IDENTITY = ("backend", "version", "rank", "tp_rank", "tp_size", "ep_rank", "ep_size")
+
+
+class Cycle:
+    def __init__(
+        self, pipeline: Pipeline, identity: Mapping[str, Any], context: Context, **keywords: Any
+    ) -> None:
+        """`keywords` are more attributes, and `timestamp_s` and `elapsed_s` for a cycle in the past."""
+        version = clean_text(identity["version"])
+        own = {names.REFIT + key: identity.get(key) for key in IDENTITY} | {names.REFIT_VERSION: version}
+        self.call = Call(pipeline, "refit.cycle", own | keywords, context)
+        self.call.start_trace(SUBJECT, version)
+        assert self.call.scope is not None
+        self.ended = False
+        self._pipeline, self._context = pipeline, context_with(self.call.scope, Context())
+        self._shared = {
+            key: own[key] for key in (names.REFIT_VERSION, names.REFIT_BACKEND, names.REFIT + "rank")
+        }
+        self._given_length_s: float | None = keywords.get("elapsed_s")
+        self._offset = clock.start()[1]
+        self._began_s = self._busy_until_s = (self.call.spans[0].start_time or 0) / 1e9
+        self._activations, self._paused_s = 0, 0.0
+        self._paused_at_s: float | None = None
+
+    def begin_stage(self, stage: str, **keywords: Any) -> Call:
+        attributes = self._shared | {names.REFIT_STAGE: stage} | keywords
+        call = Call(self._pipeline, f"refit.{stage}", attributes, self._context)
+        call.start(None)
+        return call
+
+    def end_stage(self, call: Call, error: BaseException | None) -> None:
+        call.end(error)
+        self._busy_until_s = self._now_s()
+
+    def add_stage(
+        self,
+        stage: str,
+        seconds: float,
+        status: str,
+        metadata: Mapping[str, Any] | None,
+        count: int | None = None,
+    ) -> None:
+        """A duration with no time of its own: place it after the last stage, but never in the future."""
+        latest_end_s = self._now_s() if self._given_length_s is None else self._began_s + self._given_length_s
+        start_s = max(min(self._busy_until_s, latest_end_s - seconds), 0)
+        self._busy_until_s = start_s + seconds
+        estimated = {"timestamp_s": start_s, "elapsed_s": seconds, names.REFIT_POSITION_ESTIMATED: True}
+        call = self.begin_stage(stage, **estimated)
+        call.note({names.REFIT_COUNT: count})
+        note_stage(call, seconds, status, metadata)
+        call.end()
+
+    def resume(self) -> None:
+        self._activations += 1
+        if self._activations == 1 and self._paused_at_s is not None:
+            self._busy_until_s = self._now_s()
+            self._paused_s += self._busy_until_s - self._paused_at_s
+
+    def pause(self) -> None:
+        self._activations -= 1
+        self._paused_at_s = self._now_s()
+
+    def fail(self, error: BaseException) -> None:
+        if not self.ended and not isinstance(error, GeneratorExit):
+            self.call.mark(error)
+
+    def end(self, record: Mapping[str, Any]) -> None:
+        self.ended = True
+        failed = [stage for stage, summary in record["stages"].items() if _last_status(summary) == "error"]
+        attributes = _record_attributes(record) | {names.REFIT_PAUSED: round(self._paused_s, 6) or None}
+        self.call.note(attributes, failure=f"{', '.join(failed)} failed" if failed else None)
+        self.call.end()
+
+    def drop(self) -> None:
+        """The recorder is gone without having been finished. The cycle ends where its work did."""
+        if not self.ended:
+            self.ended = True
+            last_seen_s = max(self._busy_until_s, self._paused_at_s or 0, self._began_s)
+            self.call.note({names.REFIT_DROPPED: True, "elapsed_s": last_seen_s - self._began_s})
+            self.call.end()
+
+    def _now_s(self) -> float:
+        return clock.now(self._offset) / 1e9
+
+
+def note_stage(call: Call, seconds: float, status: str, metadata: Mapping[str, Any] | None) -> None:
+    found = {names.REFIT_METADATA + clean_text(key): value for key, value in (metadata or {}).items()}
+    own = {names.REFIT_DURATION: round(float(seconds), 6), names.REFIT_STATUS: status}
+    call.note(own | found, failure="the stage reported an error" if status == "error" else None)
+
+
+def digest(record: Mapping[str, Any]) -> str:
+    """Tells that a log line is a cycle that the files already have."""
+    stages = record["stages"]
+    timings = sorted((stage, summary["duration_ms"]) for stage, summary in stages.items() if summary["count"])
+    facts = [[str(record.get(key)) for key in IDENTITY], timings, record["e2e_ms"]]
+    return blake2b(json.dumps(facts).encode(), digest_size=8).hexdigest()
+
+
+def _last_status(summary: Mapping[str, Any]) -> Any:
+    return (summary.get("statuses") or [summary["status"]])[-1]
+
+
+def _record_attributes(record: Mapping[str, Any]) -> dict[str, Any]:
+    def seconds(milliseconds: Any) -> float | None:
+        cleaned = clean_seconds(milliseconds)
+        return None if cleaned is None else round(cleaned / 1e3, 6)
+
+    wire = record["stages"].get("wire_transfer")
+    wire_s = seconds(wire["duration_ms"]) if wire and wire["count"] else None
+    found = {
+        names.REFIT_DURATION: seconds(record["e2e_ms"]),
+        names.REFIT_UNATTRIBUTED: seconds(record.get("unattributed_ms")),
+        names.REFIT_COLD_WARM: record.get("cold_warm"),
+        names.REFIT_BYTES: record.get("bytes"),
+        names.REFIT_WIRE_GBPS: record["bytes"] / wire_s / 1e9 if wire_s and record.get("bytes") else None,
+        names.REFIT_DIGEST: digest(record),
+    }
+    for stage, summary in record["stages"].items():
+        if summary["status"] not in ("ok", "not_recorded"):
+            found[f"{names.REFIT}{stage}.status"] = summary["status"]
+        for key, value in (summary.get("metadata") or {}).items():
+            found[f"{names.REFIT}{stage}.{clean_text(key)}"] = value
+    return found
+
+
+class _PhaseBlock(SpanBlock):
+    __slots__ = ()
+
+    def _start(self, call: Call) -> None:
+        if self._target is None:
+            warn_once("refit_phase outside a cycle needs a version; nothing is recorded.")
+        else:
+            call.start_trace(SUBJECT, self._target)
+
+
+def refit_phase(name: str, version: int | str | None = None, **fields: Any) -> SpanBlock:
+    """Time something around a refit, such as `pause`, `drain` or `resume`, in that version's trace.
+
+    It is no part of the ten-stage record. `version` may be left out inside a cycle or another phase.
+    """
+    known: object = version
+    if known is None and (scope := current_scope()) is not None and scope.frame is not None:
+        known = scope.frame.details.attrs.get(names.REFIT_VERSION)
+    text, name = None if known is None else clean_text(known), clean_text(name)
+    return _PhaseBlock(text, f"refit.{name}", fields | {names.REFIT_VERSION: text, names.REFIT_PHASE: name})
