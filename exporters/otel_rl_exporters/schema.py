@@ -14,7 +14,7 @@ OTHER_PREFIX = "rl_trace_"
 LIBRARY = "otel_rl_trace"
 
 SPAN_KINDS = ("start", "end", "point")
-FAILED_OUTCOMES = ("error", "cancelled")
+FAILED_OUTCOMES = ("error", "cancelled", "unfinished", "stuck")  # `ship` makes the last two
 
 
 def build_trace_id(task_name: str | None, uid: int | str | None) -> str | None:

@@ -101,7 +101,10 @@ def clean_error(text: object) -> str:
 
 def describe_error(error: BaseException) -> str:
     try:
-        text = str(error)
+        # Ray's wrapper prints a coloured traceback, which would push the message past the limit.
+        text = str(
+            getattr(error, "cause", error) if type(error).__name__.startswith("RayTaskError") else error
+        )
     except Exception:
         text = "<unprintable>"
     return clean_error(f"{type(error).__name__}: {text}")

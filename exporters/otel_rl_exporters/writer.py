@@ -118,7 +118,7 @@ class JsonlWriter:
             self._write_late(lane, data, otel.kind)
             return data
         if not self._started:
-            self._start()
+            self.start()
         if not (more or self._queued_bytes) and self.mode.direct and self._lock.acquire(False):
             try:
                 if not self._draining:  # the usual case, which has no need of the queue
@@ -182,7 +182,8 @@ class JsonlWriter:
         finally:
             self._lock.release()
 
-    def _start(self) -> None:
+    def start(self) -> None:
+        """Begin the records and heartbeats, which the first line does otherwise."""
         with self._lock:
             if self._started:
                 return

@@ -1,22 +1,28 @@
 """Finds trace files and hands out their bytes in pieces that hold whole lines."""
 
+import codecs
 import gzip
 import os
 import re
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, cast
+
+import msgspec
 
 from otel_rl_exporters.schema import OTHER_PREFIX, ROLLOUT_PREFIX
 from otel_rl_trace.analysis.errors import InputError
 
 MAX_LINE_BYTES = 8 * 2**20
+_BLOCK_BYTES = 2**19
+FINGERPRINT_BYTES = 1024
 _SEARCH_DEPTH = 4
 _NAME = re.compile(rf"(?:{ROLLOUT_PREFIX}|{OTHER_PREFIX})(.*?)(?:_\d{{6}}.*)?\.jsonl(?:\.gz)?")
 _GZIP_MAGIC = b"\x1f\x8b"
-_UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
+UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def find_shards(path: Path) -> list[Path]:
@@ -42,9 +48,11 @@ def find_shards(path: Path) -> list[Path]:
 
 def open_bytes(path: Path) -> IO[bytes]:
     """Open a file that may be gzipped, whatever its name."""
-    with path.open("rb") as file:
-        zipped = file.read(2) == _GZIP_MAGIC
-    return cast(IO[bytes], gzip.open(path, "rb")) if zipped else path.open("rb")
+    file = path.open("rb")
+    if file.peek(2)[:2] != _GZIP_MAGIC:
+        return file
+    file.close()
+    return cast(IO[bytes], gzip.open(path, "rb"))
 
 
 @dataclass(frozen=True)
@@ -58,7 +66,10 @@ class Problem:
 
 @dataclass
 class Piece:
+    """Whole lines, and where in their shard they are."""
+
     shard: "Shard"
+    offset: int
     first_line: int
     lines: int
     data: bytes
@@ -69,64 +80,99 @@ class Shard:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.offset = self.lines = 0
-        self.size_seen = -1
+        self.name = str(path).encode(errors="backslashreplace").decode()
+        self.offset = self.lines = self.head = 0
+        self.size_seen, self.changed_at_s = -1, 0.0
+        self.problems: list[Problem] = []
+        self.torn: Problem | None = None  # a last line that its writer may yet finish
 
     @property
     def writer(self) -> str:
         """For lines that do not name theirs."""
-        match = _NAME.fullmatch(self.path.name)
-        return match[1] if match else self.path.stem
+        name = os.path.basename(self.name)
+        return match[1] if (match := _NAME.fullmatch(name)) else name
 
-    def read_new(self, problems: list[Problem], *, final: bool) -> Iterator[Piece]:
-        """Pieces that were not read before. Unless `final`, a last line with no end waits for its writer."""
+    def read_new(self) -> Iterator[Piece]:
         try:
-            size = self.path.stat().st_size
-            if size != self.size_seen:
-                if size < self.size_seen and size < self.offset:  # replaced by a shorter file
-                    self.offset = self.lines = 0
-                self.size_seen = size
-                with open_bytes(self.path) as file:
-                    yield from self._pieces(file, problems, final)
+            status = self.path.stat()
+            if status.st_size == self.size_seen:
+                return
+            if status.st_size < self.size_seen:  # replaced by a shorter file
+                self.offset = self.lines = 0
+            self.size_seen, self.changed_at_s, self.torn = status.st_size, status.st_mtime, None
+            with open_bytes(self.path) as file:
+                yield from self._pieces(file)
         except FileNotFoundError:
             pass  # removed since it was listed
         except (OSError, EOFError, zlib.error) as error:
             reason = getattr(error, "strerror", None) or f"damaged gzip data: {error}"
-            problems.append(
-                Problem(str(self.path), self.lines + 1, f"cannot be read from here on ({reason})")
-            )
+            self.torn = Problem(self.name, self.lines + 1, f"cannot be read from here on ({reason})")
 
-    def _pieces(self, file: IO[bytes], problems: list[Problem], final: bool) -> Iterator[Piece]:
+    def read_again(self, ranges: list[tuple[int, int, int]]) -> Iterator[Piece]:
+        """Whole lines that are known to be there, given as start, end and first line's number."""
+        with suppress(OSError, EOFError, zlib.error), open_bytes(self.path) as file:
+            for start, end, line in ranges:
+                file.seek(start)
+                while start < end and (data := file.read(min(end - start, _BLOCK_BYTES))):
+                    data += b"" if data.endswith(b"\n") else file.readline(MAX_LINE_BYTES)
+                    piece = self._piece(start, line, data if data.endswith(b"\n") else data + b"\n")
+                    start, line = start + len(data), line + piece.lines
+                    yield piece
+
+    def _pieces(self, file: IO[bytes]) -> Iterator[Piece]:
         file.seek(self.offset)
         # `read1` gives what a damaged gzip file has before the damage, where `read` would only raise.
         read = file.read1 if isinstance(file, gzip.GzipFile) else file.read
-        rest, too_long = b"", 0
-        while block := read(MAX_LINE_BYTES - len(rest)):
-            data = rest + block if rest else block
-            if self.offset == 0 and not too_long and data.startswith(_UTF16_MARKS):
-                problems.append(Problem(str(self.path), None, "it is UTF-16, and trace files are UTF-8"))
+        while data := read(_BLOCK_BYTES):
+            if self.offset == 0 and data.startswith(UTF16_MARKS):
+                self.torn = Problem(self.name, None, "it is UTF-16, and trace files are UTF-8")
                 return
-            if too_long and (end := data.find(b"\n") + 1):
-                self._skip_long_line(too_long + end, problems)
-                data, too_long = data[end:], 0
             whole = data.rfind(b"\n") + 1
+            last = data[whole:]
             if whole:
-                yield self._piece(data[:whole], whole)
-            rest = data[whole:]
-            if too_long or len(rest) == MAX_LINE_BYTES:
-                rest, too_long = b"", too_long + len(rest)
-        if final and too_long:
-            self._skip_long_line(too_long, problems)
-        elif final and rest:
-            yield self._piece(rest + b"\n", len(rest))
+                yield self._next_piece(data[:whole], whole)
+            if not last:
+                continue
+            last += file.readline(MAX_LINE_BYTES - len(last))
+            if last.endswith(b"\n"):
+                yield self._next_piece(last, len(last))
+            elif len(last) == MAX_LINE_BYTES:
+                self._skip_long_line(file)
+            elif _is_json(last):
+                yield self._next_piece(last + b"\n", len(last))
+            else:
+                self.torn = (
+                    Problem(self.name, self.lines + 1, "the last line is cut short") if last.strip() else None
+                )
+                return
 
-    def _piece(self, data: bytes, size: int) -> Piece:
-        piece = Piece(self, self.lines + 1, data.count(b"\n"), data.removeprefix(b"\xef\xbb\xbf"))
+    def _piece(self, offset: int, first_line: int, data: bytes) -> Piece:
+        return Piece(self, offset, first_line, data.count(b"\n"), data.removeprefix(codecs.BOM_UTF8))
+
+    def _next_piece(self, data: bytes, size: int) -> Piece:
+        piece = self._piece(self.offset, self.lines + 1, data)
+        if self.offset == 0:
+            self.head = fingerprint(data[:FINGERPRINT_BYTES])
         self.offset += size
         self.lines += piece.lines
         return piece
 
-    def _skip_long_line(self, size: int, problems: list[Problem]) -> None:
-        self.offset += size
+    def _skip_long_line(self, file: IO[bytes]) -> None:
+        while (rest := file.readline(_BLOCK_BYTES)) and not rest.endswith(b"\n"):
+            pass
+        self.offset = file.tell()
         self.lines += 1
-        problems.append(Problem(str(self.path), self.lines, f"longer than {MAX_LINE_BYTES >> 20} MiB"))
+        self.problems.append(Problem(self.name, self.lines, f"longer than {MAX_LINE_BYTES >> 20} MiB"))
+
+
+def fingerprint(start: bytes) -> int:
+    """Tells a file that has grown from another with its name."""
+    return zlib.crc32(start.partition(b"\n")[0])
+
+
+def _is_json(line: bytes) -> bool:
+    try:
+        msgspec.json.decode(line.removeprefix(codecs.BOM_UTF8), type=dict)
+    except ValueError:
+        return False
+    return True

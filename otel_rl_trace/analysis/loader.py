@@ -12,7 +12,7 @@ from otel_rl_exporters.schema import FORMAT_VERSION
 from otel_rl_trace.analysis.database import Database, script
 from otel_rl_trace.analysis.files import Piece
 
-_BATCH_BYTES = 192 * 2**20
+_BATCH_BYTES = 256 * 2**20  # smaller ones keep only one core busy
 # DuckDB passes over blank lines, and then a row's number would not be its line's.
 _BLANK_LINE, _STAND_IN = re.compile(rb"^[ \t\r\f\v]*\n", re.MULTILINE), b'{"otel":{"kind":" "}}\n'
 _IDENTITY = "hash(writer, seq, at_s, rollout, name, edge, elapsed_s)"
@@ -24,7 +24,7 @@ class _Batch:
 
     file: Path
     lines: int = 0
-    pieces: list[tuple[int, int, str, str]] = field(default_factory=list)
+    pieces: list[tuple[int, int, int, str, str]] = field(default_factory=list)
 
 
 class Loader:
@@ -51,16 +51,17 @@ class Loader:
 
     def _gather(self, pieces: Iterator[Piece], number: int) -> _Batch:
         batch = _Batch(self._db.folder / f"batch{number % 2}.jsonl")
-        with batch.file.open("wb") as file:
+        # Written over and not truncated first: fresh pages cost more than the copy does.
+        batch.file.touch()
+        with batch.file.open("r+b") as file:
             for piece in pieces:
-                path = str(piece.shard.path).encode(errors="backslashreplace").decode()
-                writer = piece.shard.writer.encode(errors="backslashreplace").decode()
-                batch.pieces.append((batch.lines, piece.first_line, path, writer))
+                shard = piece.shard
+                batch.pieces.append((batch.lines, piece.first_line, piece.offset, shard.name, shard.writer))
                 batch.lines += piece.lines
                 file.write(piece.data)
-                # A small first batch, so that DuckDB starts soon.
-                if file.tell() >= _BATCH_BYTES // (1 if number else 8):
+                if file.tell() >= _BATCH_BYTES:
                     break
+            file.truncate()
         return batch
 
     def _insert(self, batch: _Batch) -> None:
@@ -70,9 +71,8 @@ class Loader:
                 batch.file.write_bytes(b"".join(_one_object_a_line(batch.file.read_bytes())))
                 if not self._try_insert(batch):
                     raise RuntimeError(f"DuckDB did not read one row for each line of {batch.pieces[0][2]}")
-        batch.file.unlink()
         self._db.execute(
-            """INSERT INTO pieces SELECT $rows + p[1]::BIGINT, p[2], p[3], p[4]
+            """INSERT INTO pieces SELECT $rows + p[1]::BIGINT, p[2], p[3], p[4], p[5]
             FROM unnest(from_json($pieces, '[["VARCHAR"]]')) AS t(p)""",
             rows=self.rows,
             pieces=msgspec.json.encode(batch.pieces).decode(),
@@ -114,13 +114,15 @@ class Loader:
     def _pair(self, first_row: int) -> None:
         db, new = self._db, f"FROM good_lines WHERE row_id >= {first_row}"
         db.execute(f"INSERT INTO records SELECT row_id, writer, seq, kind, at_s, rare {new} AND name IS NULL")
+        db.execute(f"INSERT INTO activity SELECT writer, min(at_s), max(at_s) {new} GROUP BY writer")
         db.execute(f"DELETE FROM unanswered WHERE span IN (SELECT span {new} AND kind = 'end')")
         # An end is never older than its start, but its shard may have been read first.
         since = db.value(f"SELECT min(at_s) {new} AND kind = 'start'")
         db.execute(
             f"""INSERT INTO unanswered {new} AND row_id IN (
                 SELECT row_id FROM (SELECT row_id, span {new} AND kind = 'start' AND NOT by_name)
-                ANTI JOIN (SELECT span FROM good_lines WHERE kind = 'end' AND at_s >= $since) USING (span)
+                ANTI JOIN (SELECT span FROM good_lines WHERE kind = 'end' AND (at_s >= $since OR row_id >= {first_row})
+                ) USING (span)
             )""",
             since=since,
         )

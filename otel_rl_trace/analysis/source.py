@@ -1,49 +1,88 @@
 """A path's lines in a database, kept up to date, and an account of those that could not be used."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from otel_rl_exporters.schema import FORMAT_VERSION, OTHER_PREFIX, ROLLOUT_PREFIX
-from otel_rl_trace.analysis.database import Database
+from otel_rl_trace.analysis.database import Database, script
 from otel_rl_trace.analysis.errors import InputError
 from otel_rl_trace.analysis.files import Piece, Problem, Shard, find_shards
 from otel_rl_trace.analysis.loader import Loader
+from otel_rl_trace.analysis.selection import Selection
+from otel_rl_trace.analysis.summaries import Summary, summary_file
 
 Progress = Callable[[int, int], None]  # bytes read, and bytes in all
 
 _MOST_LOCATED = 20
 _GZIP_RATIO = 10
+_STILL_WRITING_S = 2.0
 
 
 class Source:
-    def __init__(self, path: Path, progress: Progress | None = None) -> None:
+    def __init__(
+        self, path: Path | None, progress: Progress | None = None, *, only: Selection | None = None
+    ) -> None:
+        """With `only`, history that the selection does not need is skipped; with no steps, all but the latest."""
         self.path, self._progress = path, progress
-        self.shards: dict[Path, Shard] = {}
-        self._problems: list[Problem] = []
+        self.shards: dict[str, Shard] = {}
+        self.read_at_s, self.following = 0.0, False
         self._find_new_shards()
-        self.db = Database(sum(_size(p) * (_GZIP_RATIO if p.suffix == ".gz" else 1) for p in self.shards))
+        summarised = path is not None and only is not None and summary_file(path).exists()
+        self.db = Database(0 if summarised else sum(map(_expected_bytes, self.shards.values())))
         self.loader = Loader(self.db)
-        self.read_at_s = 0.0
+        self.summary = None
+        if path is not None and only is not None:
+            self.summary = Summary(self.db, path)
+            self.loader.load(self.summary.wanted_history(self.shards, only))
+            self.summary.history_loaded(self.loader.rows)
+        self.db.execute(script("writers"))
 
-    def read_new(self, *, final: bool) -> bool:
+    def read_new(self) -> bool:
         """Load what was added since the last call. False if nothing was."""
         self.read_at_s = time.time()
         self._find_new_shards()
-        return self.loader.load(self._new_pieces(final))
+        return self.add(self._new_pieces())
+
+    def add(self, pieces: Iterable[Piece]) -> bool:
+        if not self.loader.load(pieces):
+            return False
+        if self.summary is not None:
+            self.summary.forget_false_opens()
+        self.db.execute(script("writers"))
+        return True
+
+    def save_summary(self, at_least_bytes: int | None = None) -> None:
+        if self.summary is not None:
+            self.summary.save(self.shards, self.loader.rows, at_least_bytes=at_least_bytes)
+
+    @property
+    def skips_history(self) -> bool:
+        return self.summary is not None and self.summary.skips_history
+
+    def step_range(self) -> tuple[int | None, int | None]:
+        summarised = "" if self.summary is None else "UNION ALL SELECT step FROM summary"
+        steps = f"SELECT train_step AS step FROM good_lines {summarised}"
+        first, last = self.db.execute(f"SELECT min(step), max(step) FROM ({steps})").fetchall()[0]
+        return first, last
 
     def skipped(self) -> tuple[int, list[Problem]]:
         """How many lines could not be used, and where the first few are."""
         unusable = "state IN ('damaged', 'newer')"
         count = self.db.value(f"SELECT count(*) FROM lines WHERE {unusable}")
-        located = (
+        rows = (
             self.db.rows(f"FROM places WHERE {unusable} ORDER BY row_id LIMIT {_MOST_LOCATED}")
             if count
             else []
         )
-        problems = self._problems + [Problem(row["file"], row["line"], _reason(row["v"])) for row in located]
-        return count + len(self._problems), problems[:_MOST_LOCATED]
+        settled_s = self.read_at_s - _STILL_WRITING_S if self.following else float("inf")
+        unread = [problem for shard in self.shards.values() for problem in shard.problems]
+        unread += [
+            shard.torn for shard in self.shards.values() if shard.torn and shard.changed_at_s < settled_s
+        ]
+        problems = [Problem(row["file"], row["line"], _reason(row["v"])) for row in rows] + unread
+        return count + len(unread), problems[:_MOST_LOCATED]
 
     def require_lines(self, *, allow_empty: bool = False) -> None:
         """Raise unless there is something to analyse, saying what is there instead."""
@@ -64,29 +103,32 @@ class Source:
 
     def _find_new_shards(self) -> None:
         try:
-            found = find_shards(self.path)
+            found = [] if self.path is None else find_shards(self.path)
         except InputError:
-            if not self.shards:
+            if not self.following:
                 raise
             found = []  # the folder was removed under a live view, and may come back
-        for path in found:
-            if path not in self.shards:
-                self.shards[path] = Shard(path)
+        for shard in map(Shard, found):
+            self.shards.setdefault(shard.name, shard)
 
-    def _new_pieces(self, final: bool) -> Iterator[Piece]:
-        total = sum(map(_size, self.shards)) if self._progress else 0
+    def _new_pieces(self) -> Iterator[Piece]:
+        total = (
+            sum(_expected_bytes(shard) - shard.offset for shard in self.shards.values())
+            if self._progress
+            else 0
+        )
         done = 0
         for shard in self.shards.values():
-            for piece in shard.read_new(self._problems, final=final):
+            for piece in shard.read_new():
                 yield piece
                 if self._progress:
-                    self._progress(done + min(shard.offset, shard.size_seen), total)
-            done += max(shard.size_seen, 0)
+                    done += len(piece.data)
+                    self._progress(min(done, total), total)
 
 
-def _size(path: Path) -> int:
+def _expected_bytes(shard: Shard) -> int:
     with suppress(OSError):
-        return path.stat().st_size
+        return shard.path.stat().st_size * (_GZIP_RATIO if shard.path.suffix == ".gz" else 1)
     return 0
 
 

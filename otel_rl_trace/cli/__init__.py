@@ -2,12 +2,13 @@
 
 import os
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from otel_rl_trace.analysis import InputError
-from otel_rl_trace.cli import demo
+from otel_rl_trace.cli import demo, report, steps, stuck, transfer
 from otel_rl_trace.cli.output import printable
 from otel_rl_trace.tracing.pipeline import version
 
@@ -17,8 +18,21 @@ _INTERRUPTED = 130
 _UsageError: type[Exception] = typer.BadParameter.__mro__[1]
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (demo.demo,):
-    app.command()(command)
+_COMMANDS: list[Callable[..., None]] = [
+    demo.demo,
+    report.report,
+    stuck.stuck,
+    steps.steps,
+    steps.refit,
+    stuck.show,
+    report.compare,
+    report.sql,
+    transfer.ship,
+    transfer.export,
+    transfer.import_,
+]
+for command in _COMMANDS:
+    app.command(command.__name__.rstrip("_"))(command)
 
 
 @app.callback(invoke_without_command=True)

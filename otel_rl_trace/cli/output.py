@@ -64,3 +64,15 @@ def print_table(title: str, columns: Iterable[Column], rows: Iterable[Mapping[st
 
 def _cell(column: Column, value: Any) -> str:
     return "-" if value is None else printable((column.number or str)(value))
+
+
+def print_findings(findings: Iterable[str]) -> None:
+    for finding in findings:
+        say(f"* {finding}", "bold")
+
+
+def print_notes(notes: Iterable[str]) -> None:
+    for number, note in enumerate(notes):
+        if number == 0:
+            say()
+        say(note, "dim")

@@ -1,11 +1,16 @@
 """The job's Ray actors. Their sleeps stand for an engine's and a reward model's time; all else is real."""
 
 import asyncio
+import logging
+import os
 import random
+import signal
 from typing import Any
 
 import ray
 
+from otel_rl_trace import refit
+from otel_rl_trace.demo.faults import Fault
 from otel_rl_trace.demo.policy import Policy, Sample, score
 from otel_rl_trace.tracing.decorator import trace_function
 from otel_rl_trace.tracing.handle import current_span
@@ -14,11 +19,14 @@ from otel_rl_trace.tracing.spans import trace_span
 _ENGINE_SLOTS = 16
 _SECONDS_A_TOKEN = 0.0006
 _MOST_TOKENS = 2000
+_SLOW_LINK_S, _SLOW_JUDGE_S = 0.6, 2.5
 
 
 class RolloutWorker:
-    def __init__(self, rank: int) -> None:
+    def __init__(self, rank: int, slow_link: bool) -> None:
+        self._slow_link = slow_link
         self._rank, self._policy, self._version = rank, Policy(), 0
+        self._in_flight = 0
         self._slots = asyncio.Semaphore(_ENGINE_SLOTS)
 
     @trace_function("worker.generate", trace_kwargs_getter=lambda self, sample: {"worker_rank": self._rank})
@@ -27,20 +35,38 @@ class RolloutWorker:
         sample.model_step = self._version
         async with trace_span(None, "engine.queue"):
             await self._slots.acquire()
+        self._in_flight += 1
         try:
             async with trace_span(None, "engine.generate") as span:
                 # A reasoning model's lengths have a long tail, and the step waits for the longest.
                 tokens = min(int(chance.lognormvariate(4.6, 0.9)) + 1, _MOST_TOKENS)
                 await asyncio.sleep(tokens * _SECONDS_A_TOKEN)
+                if sample.fault == Fault.HANG:
+                    await asyncio.Event().wait()
+                elif sample.fault == Fault.CRASH:
+                    os.kill(os.getpid(), signal.SIGKILL)
                 sample.response = self._policy.respond(sample.prompt, chance)
                 span.set(input_tokens=len(sample.prompt), output_tokens=tokens)
         finally:
+            self._in_flight -= 1
             self._slots.release()
         return sample
 
     async def refit(self, version: int, weights: list[Any]) -> None:
-        self._policy.load(await weights[0])
-        self._version = version
+        with refit.refit_phase("drain", version):
+            while self._in_flight:
+                await asyncio.sleep(0.001)
+        cycle = refit.start_cycle(version_id=version, rank=self._rank)
+        with refit.active(cycle):
+            refit.set_refit_cold(self._version == 0)
+            with refit.refit_span("wire_transfer"):
+                data = await weights[0]
+                await asyncio.sleep(_SLOW_LINK_S if self._slow_link else 0)
+            refit.add_refit_bytes(len(data))
+            with refit.refit_span("installation"):
+                self._policy.load(data)
+                self._version = version
+        refit.emit(cycle, logging.getLogger(__name__))
 
 
 class Controller:
@@ -64,6 +90,7 @@ class Judger:
     @trace_function("judger.judge")
     async def judge(self, sample: Sample) -> Sample:
         await asyncio.sleep(random.Random(sample.uid).uniform(0.005, 0.02))
+        await asyncio.sleep(_SLOW_JUDGE_S if sample.fault == Fault.SLOW_JUDGE else 0)
         sample.reward, sample.status = score(sample), "completed"
         current_span().set(reward=sample.reward)
         return sample

@@ -22,6 +22,7 @@ class Sample:
     model_step: int | None = None
     response: list[int] = field(default_factory=list)
     reward: float = 0.0
+    fault: str | None = None
 
 
 def score(sample: Sample) -> float:

@@ -36,7 +36,8 @@ FROM (
             WHEN ends_with(stage, '.error') THEN '.error'
             ELSE ''
         END AS edge
-    FROM read_json($file, format = 'newline_delimited', ignore_errors = true, columns = {
+    FROM read_json($file, format = 'newline_delimited', ignore_errors = true, maximum_object_size = 8388608,
+        columns = {
         trace_id: 'VARCHAR', stage: 'VARCHAR', timestamp_s: 'DOUBLE', status: 'VARCHAR', task_name: 'VARCHAR',
         uid: 'JSON', session_uid: 'JSON', train_step: 'BIGINT', model_step: 'BIGINT',
         producer_future_step: 'BIGINT', produce_batch_id: 'VARCHAR', worker_rank: 'BIGINT',

@@ -21,7 +21,8 @@ WITH edges AS (
         CASE WHEN change = 1 THEN n.at_s WHEN level > 0 THEN time_before
             ELSE n.at_s - coalesce(l.elapsed_s, 0) END AS start_s,
         CASE WHEN change = -1 THEN n.at_s END AS end_s,
-        hash(owner, n.trace, n.name, start_s, level) AS id
+        md5_number_lower(concat_ws(' ', owner, n.trace, n.name, start_s, level,
+            row_number() OVER (PARTITION BY owner, n.trace, n.name, start_s, level ORDER BY n.row_id))) AS id
     FROM neighbours n JOIN good_lines l USING (row_id)
     WHERE change = -1 OR row_after IS NULL
 ), nested AS (
@@ -33,10 +34,19 @@ WITH edges AS (
             < (child.start_s, coalesce(child.start_row, -child.row_id))
         AND coalesce(outer_span.end_s, 1e18) >= coalesce(child.end_s, 1e18)
     GROUP BY child.row_id
+), calls AS (
+    -- One call over a list ends in adjacent lines with the same `elapsed_s`.
+    SELECT row_id, min(row_id) OVER one_call AS call FROM (
+        SELECT row_id, name, elapsed_s, row_id - row_number() OVER (PARTITION BY name, elapsed_s ORDER BY row_id) AS run_of,
+            round(at_s) AS second
+        FROM good_lines WHERE by_name AND elapsed_s IS NOT NULL
+    ) WINDOW one_call AS (PARTITION BY name, elapsed_s, run_of)
+    QUALIFY count(*) OVER one_call > 1 AND max(second) OVER one_call - min(second) OVER one_call <= 1
 )
 SELECT l.* REPLACE (
         coalesce(l.trace, md5(l.rollout)::UUID) AS trace,
         p.id AS span,
+        calls.call::UBIGINT AS call,
         coalesce(nested.parent, l.parent) AS parent,
         coalesce(l.writer, pieces.writer) AS writer,
         CASE l.edge WHEN '.end' THEN 'ok' WHEN '.error' THEN 'error' END AS outcome
@@ -45,5 +55,5 @@ SELECT l.* REPLACE (
     -- `elapsed_s` is right even where two spans of one name overlap and pair the wrong way round.
     CASE WHEN p.end_s IS NOT NULL THEN coalesce(l.elapsed_s, p.end_s - p.start_s) END AS duration_s,
     p.start_row
-FROM pairs p JOIN good_lines l USING (row_id) LEFT JOIN nested USING (row_id)
+FROM pairs p JOIN good_lines l USING (row_id) LEFT JOIN nested USING (row_id) LEFT JOIN calls USING (row_id)
 ASOF JOIN pieces ON l.row_id >= pieces.first_row;

@@ -12,13 +12,16 @@ CREATE TABLE lines (
     rare VARCHAR,  -- a record's data, or a span's events, kind and library
     by_name BOOLEAN  -- it has no span id to pair by
 );
-CREATE TABLE pieces (first_row BIGINT, first_line BIGINT, file VARCHAR, writer VARCHAR);
+CREATE TABLE pieces (first_row BIGINT, first_line BIGINT, first_byte BIGINT, file VARCHAR, writer VARCHAR);
 
 CREATE MACRO hex_id(id) AS printf('%016x', id);
 CREATE MACRO hex_trace(id) AS replace(id::VARCHAR, '-', '');
 CREATE MACRO attr(attrs, name) AS json_extract_string(attrs, '/' || name);
 CREATE MACRO number(attrs, name) AS
     CASE WHEN isfinite(try_cast(attr(attrs, name) AS DOUBLE)) THEN try_cast(attr(attrs, name) AS DOUBLE) END;
+
+-- Silent for longer than this, a writer has missed three heartbeats.
+CREATE MACRO overdue_s(beat_s) AS 3 * beat_s + 1;
 
 CREATE VIEW good_lines AS SELECT rowid AS row_id, * FROM lines WHERE state = 'ok';
 CREATE VIEW places AS
@@ -27,6 +30,7 @@ CREATE VIEW places AS
 
 -- What writers say of themselves, and the start lines that no end has answered. Both grow as lines come.
 CREATE TABLE records AS SELECT row_id, writer, seq, kind, at_s, rare AS data FROM good_lines LIMIT 0;
+CREATE TABLE activity (writer VARCHAR, first_s DOUBLE, last_s DOUBLE);
 CREATE TABLE unanswered AS FROM good_lines LIMIT 0;
 CREATE TABLE named_spans AS
     SELECT *, at_s AS start_s, at_s AS end_s, at_s AS duration_s, row_id AS start_row FROM good_lines LIMIT 0;

@@ -72,7 +72,10 @@ def publish_ids(pipeline: Pipeline) -> None:
         _known[names.RAY_JOB_ID] = worker.current_job_id.hex()
         _known[names.RAY_NODE_ID] = worker.current_node_id.hex()
         _known[names.RAY_WORKER_ID] = worker.worker_id.hex()
+        _known[names.RAY_ROLE] = "driver" if is_driver(worker) else "worker"
         if is_driver(worker):
+            if pipeline.writer is not None:
+                pipeline.writer.start()  # the driver's close tells readers that the run ended
             agree_on_ids(pipeline.run_id, pipeline.launch_id, overrule=True)
 
 

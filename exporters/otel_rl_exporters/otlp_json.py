@@ -1,0 +1,25 @@
+"""OTLP's JSON form, in which ids are hex and not protobuf's usual base64."""
+
+import base64
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from opentelemetry.sdk.trace import ReadableSpan
+
+
+def otlp_json_line(spans: Sequence[ReadableSpan]) -> bytes:
+    from google.protobuf.json_format import MessageToDict  # type: ignore[import-untyped]
+    from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+
+    request = MessageToDict(encode_spans(spans), use_integers_for_enums=True)
+    for group in request["resourceSpans"]:
+        for span in (span for scope in group["scopeSpans"] for span in scope["spans"]):
+            for holder in (span, *span.get("links", ())):
+                _to_hex(holder)
+    return msgspec.json.encode(request) + b"\n"
+
+
+def _to_hex(holder: dict[str, Any]) -> None:
+    for key in holder.keys() & {"traceId", "spanId", "parentSpanId"}:
+        holder[key] = base64.b64decode(holder[key]).hex()

@@ -1,0 +1,101 @@
+"""Writes a selection's spans in other tools' formats."""
+
+import os
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Literal
+
+import duckdb
+import msgspec
+
+from otel_rl_exporters.otlp_json import otlp_json_line
+from otel_rl_exporters.perfetto import Slice, write_chrome_trace
+from otel_rl_trace.analysis.database import script
+from otel_rl_trace.analysis.errors import InputError
+from otel_rl_trace.analysis.frame import Frame
+from otel_rl_trace.analysis.outgoing import batches
+
+Format = Literal["perfetto", "otlp-json", "parquet", "csv"]
+BY_SUFFIX: dict[str, Format] = {
+    ".json": "perfetto",
+    ".jsonl": "otlp-json",
+    ".parquet": "parquet",
+    ".csv": "csv",
+}
+
+
+def export(frame: Frame, output: Path, kind: Format) -> int:
+    """Returns how many spans were written. A failure leaves what was at `output` alone."""
+    if any(output.resolve() == shard.path.resolve() for shard in frame.source.shards.values()):
+        raise InputError(f"{output} is one of the trace files")
+    partial = output.with_name(f".{output.name}.{os.getpid()}.part")
+    try:
+        partial.touch()
+        count = (
+            _write_table(frame, partial, kind)
+            if kind in ("parquet", "csv")
+            else _write_trace(frame, partial, kind)
+        )
+        partial.replace(output)
+    except (OSError, duckdb.IOException) as error:
+        raise InputError(f"cannot write {output}: {getattr(error, 'strerror', error)}") from None
+    finally:
+        if partial.exists():
+            partial.unlink()
+    return count
+
+
+def _write_table(frame: Frame, file: Path, kind: Format) -> int:
+    columns = "*"
+    if kind == "csv":
+        # A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first.
+        text = [
+            row["column_name"] for row in frame.db.rows("DESCRIBE spans") if row["column_type"] == "VARCHAR"
+        ]
+        guarded = (rf"regexp_replace({name}, '^(\s*[=+\-@]|[\t\r])', '''\1') AS {name}" for name in text)
+        columns = f"* REPLACE ({', '.join(guarded)})"
+    table = frame.db.connection.sql(f"SELECT {columns} FROM spans ORDER BY start_s")
+    if kind == "csv":
+        table.write_csv(str(file), header=True, use_tmp_file=False)
+    else:
+        table.write_parquet(str(file), use_tmp_file=False)
+    return int(frame.db.value("SELECT count(*) FROM spans"))
+
+
+def _write_trace(frame: Frame, file: Path, kind: Format) -> int:
+    db = frame.need("stuck")
+    db.execute(script("outgoing"))
+    db.execute(
+        """CREATE OR REPLACE TABLE exported AS
+        SELECT o.* REPLACE (coalesce(end_s, greatest(until_s, start_s)) AS end_s,
+            coalesce(duration_s, greatest(until_s - start_s, 0)) AS duration_s, coalesce(outcome, 'unfinished') AS outcome)
+        FROM (
+            SELECT o.*, coalesce(CASE WHEN lost THEN heard_s ELSE s.now_s END, moment.now_s) AS until_s
+            FROM outgoing o LEFT JOIN open_spans s USING (span), moment
+        ) o"""
+    )
+    with file.open("wb") as opened:
+        if kind == "perfetto":
+            write_chrome_trace(opened, _bundles(frame))
+        else:
+            opened.writelines(map(otlp_json_line, batches(frame, "exported")))
+    return int(db.value("SELECT count(*) FROM exported"))
+
+
+def _bundles(frame: Frame) -> Iterator[tuple[str, list[Slice]]]:
+    # Each refit cycle is a bundle of its own, or one rank's stages would seem to be inside another's.
+    rows = frame.db.stream(
+        """SELECT coalesce(l.subject, 'rollout') || 's' AS section,
+            hash(e.trace, CASE WHEN l.subject = 'refit' THEN coalesce(CASE WHEN e.name <> 'refit.cycle' THEN e.parent END, e.span) END) AS bundle,
+            e.name, round((e.start_s - min(e.start_s) OVER ()) * 1e6)::BIGINT, round((e.end_s - min(e.start_s) OVER ()) * 1e6)::BIGINT,
+            json_merge_patch(coalesce(l.attrs, '{}'), json_object('rollout', e.rollout, 'train_step', l.train_step,
+                'outcome', e.outcome, 'error', l.error, 'actor', l.actor, 'host', l.host))::VARCHAR
+        FROM exported e JOIN all_events l USING (row_id)
+        ORDER BY min(e.start_s) OVER (PARTITION BY bundle), bundle"""
+    )
+    for (section, _), bundle in groupby(rows, key=lambda row: row[:2]):
+        yield (
+            section,
+            [Slice(name, start, end, msgspec.json.decode(args)) for _, _, name, start, end, args in bundle],
+        )

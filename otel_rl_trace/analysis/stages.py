@@ -1,0 +1,53 @@
+"""Statistics for each stage."""
+
+from otel_rl_trace.analysis.database import Row
+from otel_rl_trace.analysis.frame import Frame
+
+_MOST_ERRORS = 20
+_FEWEST_FOR_SKEW = 5
+
+
+def stage_table(frame: Frame) -> list[Row]:
+    return frame.need("children").rows(
+        """SELECT stage, subject, count, times[1] AS p50_s, times[2] AS p95_s, max_s, total_s, self_s, work_s, errors,
+            cancelled, open
+        FROM (
+            SELECT name AS stage, coalesce(subject, 'rollout') AS subject, count(end_s) AS count,
+                quantile_cont(duration_s, [0.5, 0.95]) AS times, max(duration_s) AS max_s,
+                sum(duration_s) AS total_s, sum(self_s) AS self_s, sum(work_s) AS work_s,
+                count(*) FILTER (outcome = 'error') AS errors,
+                count(*) FILTER (outcome = 'cancelled') AS cancelled, count(*) FILTER (end_s IS NULL) AS open
+            FROM timed GROUP BY ALL
+        ) ORDER BY subject <> 'rollout', subject DESC, total_s DESC, stage"""
+    )
+
+
+def errors(frame: Frame) -> list[Row]:
+    """Grouped by stage and message, numbers aside. An error counts where it arose, not in each span above."""
+    return frame.need("children").rows(
+        f"""SELECT name AS stage, outcome, count(*) AS count, arg_min(error, end_s) AS message,
+            arg_min(rollout, end_s) AS example, min(train_step) AS first_step, max(train_step) AS last_step
+        FROM timed WHERE outcome IN ('error', 'cancelled') AND NOT coalesce(sibling_failed, kid_failed, false)
+        GROUP BY name, outcome, regexp_replace(error[:160], '[0-9a-f]*[0-9][0-9a-f.]*', '#', 'g')
+        ORDER BY outcome DESC, count DESC, stage, message LIMIT {_MOST_ERRORS}"""
+    )
+
+
+def worker_skew(frame: Frame) -> list[Row]:
+    """For each stage that several workers ran, the one whose median is furthest above the others'."""
+    return frame.db.rows(
+        f"""WITH each_worker AS (
+            SELECT name AS stage, writer, worker_rank AS rank, count(*) AS count, median(duration_s) AS p50_s
+            FROM counted WHERE outcome = 'ok' AND rollout IS NOT NULL
+            GROUP BY ALL HAVING count(*) >= {_FEWEST_FOR_SKEW}
+        ), slowest AS (
+            SELECT *, count(*) OVER (PARTITION BY stage) AS workers FROM each_worker
+            QUALIFY row_number() OVER (PARTITION BY stage ORDER BY p50_s DESC, writer, rank) = 1
+        )
+        SELECT s.stage, s.workers, s.rank, w.actor, w.host, w.pid, s.count, s.p50_s,
+            median(other.p50_s) AS others_p50_s, s.p50_s / nullif(others_p50_s, 0) AS ratio
+        FROM slowest s JOIN each_worker other ON s.stage = other.stage
+            AND (s.writer, s.rank) IS DISTINCT FROM (other.writer, other.rank)
+        LEFT JOIN writers w ON w.writer = s.writer
+        GROUP BY s.stage, s.workers, s.rank, w.actor, w.host, w.pid, s.count, s.p50_s ORDER BY ratio DESC, s.stage"""
+    )

@@ -1,0 +1,81 @@
+"""Arguments that several commands share."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.progress import DownloadColumn, Progress
+
+from otel_rl_trace.analysis import InputError, Run
+from otel_rl_trace.cli.output import console
+
+FINDING = 1
+DEFAULT_FOLDER = Path("traces")
+_LONG_LOAD_BYTES = 200 * 2**20
+
+
+def _finite(value: float | None) -> float | None:
+    if value is not None and not math.isfinite(value):
+        raise typer.BadParameter("it must be a finite number")
+    return value
+
+
+def amount(help: str, *names: str, most: float | None = None) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(*names, min=0, max=most, callback=_finite, help=help)
+    return option
+
+
+TracePath = Annotated[Path, typer.Argument(help="A trace file, a folder of them, or a folder above that.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+RunId = Annotated[str | None, typer.Option("--run", help="Only this run id.")]
+Steps = Annotated[
+    str | None, typer.Option("--step", "--steps", help="Only this step, or a range such as 3:7.")
+]
+Task = Annotated[str | None, typer.Option("--task", help="Only the rollouts of this task.")]
+
+
+@contextmanager
+def opened(
+    path: Path,
+    run: str | None = None,
+    steps: str | None = None,
+    task: str | None = None,
+    *,
+    recent: bool = False,
+) -> Iterator[Run]:
+    """`Run.open`, with a progress bar on standard error for a long load."""
+    errors = console(stderr=True)
+    with Progress(
+        *Progress.get_default_columns(),
+        DownloadColumn(),
+        console=errors,
+        transient=True,
+        disable=not errors.is_terminal,
+    ) as bar:
+        loading, tenths = bar.add_task("Reading", visible=False), 0
+
+        def show(done: int, total: int) -> None:
+            nonlocal tenths
+            bar.update(loading, completed=done, total=total, visible=total >= _LONG_LOAD_BYTES)
+            if bar.disable and total >= 10 * _LONG_LOAD_BYTES and done * 10 // total > tenths:
+                tenths = done * 10 // total
+                errors.print(f"Read {tenths}0%")
+
+        found = Run.open(path, run=run, steps=steps, task=task, recent=recent, progress=show)
+    with found:
+        yield found
+
+
+def writable_folder(folder: Path) -> Path:
+    folder = Path(os.path.abspath(folder.expanduser()))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make the folder {folder}: {error.strerror}") from None
+    if not os.access(folder, os.W_OK):
+        raise InputError(f"cannot write to {folder}")
+    return folder

@@ -1,0 +1,1 @@
+"""Turns what other programs have already logged into trace files."""
