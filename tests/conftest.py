@@ -1,9 +1,11 @@
+import json
 import logging
 import os
 
 import pytest
 
 import otel_rl_trace as rl
+from otel_rl_trace.cli import main
 from otel_rl_trace.testing import capture
 from support.cluster import ray_cluster
 from support.otlp import Receiver
@@ -35,6 +37,27 @@ def _fresh_tracing():
     rl.reset_trace_for_test()
     for name in [name for name in os.environ if name.startswith(_OUR_VARIABLES)]:
         del os.environ[name]
+
+
+@pytest.fixture(autouse=True)
+def _private_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command, checks its exit code, and gives what it printed, parsed if it is JSON."""
+
+    def cli(*arguments, code=0):
+        capsys.readouterr()
+        returned = main(list(map(str, arguments)))
+        out, err = capsys.readouterr()
+        assert returned == code, out + err
+        assert code != 2 or len(err.splitlines()) == 1
+        return json.loads(out) if "--json" in arguments and code != 2 else out + err
+
+    return cli
 
 
 @pytest.fixture

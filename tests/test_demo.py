@@ -3,7 +3,6 @@ from collections import Counter
 
 import pytest
 
-from otel_rl_trace.cli import main
 from support.common import ancestry, ends, lines, python
 from support.otlp import Receiver
 from support.programs import browser, jaeger
@@ -71,6 +70,62 @@ def test_jaeger_shows_a_rollout_with_its_nesting(demo, tmp_path):
 @pytest.mark.parametrize(
     "arguments", [["demo", "--steps", "0"], ["demo", "--output-dir", __file__], ["nope"]]
 )
-def test_bad_input_is_one_line_and_exit_2(arguments, capsys):
-    assert main(arguments) == 2
-    assert len(capsys.readouterr().err.splitlines()) == 1
+def test_bad_input_is_one_line_and_exit_2(arguments, cli):
+    assert cli(*arguments, code=2).startswith("otel-rl-trace: ")
+
+
+def test_the_weights_are_sent_in_a_timed_refit(demo, cli):
+    versions = cli("refit", demo[0], "--json")["versions"]
+    assert [(v["version"], v["ranks"], v["bytes"], v["train_step"]) for v in versions] == [
+        (str(step + 1), 2, 16 * 2**20, step) for step in range(STEPS)
+    ]
+
+
+def test_ship_sends_what_live_export_sent(demo, cli, receiver, tmp_path):
+    cli("ship", demo[0], "--endpoint", receiver.url, "--state", tmp_path / "sent")
+    assert {span.span: span for span in receiver.spans} == {span.span: span for span in demo[2].spans}
+
+
+@pytest.fixture(scope="module")
+def faulty(tmp_path_factory):
+    folders = {}
+
+    def run(fault):
+        if fault not in folders:
+            folders[fault] = tmp_path_factory.mktemp(fault)
+            arguments = ["demo", "--steps", 3, "--fault", fault, "--output-dir", folders[fault]]
+            python("-m", "otel_rl_trace", *arguments, env={"OTEL_RL_TRACE_MIN_FREE_MB": 0})
+        return folders[fault]
+
+    return run
+
+
+def test_stuck_names_the_sample_that_hangs(faulty, cli):
+    first, *others = cli("stuck", faulty("hang"), "--json", "--fail-after", 4, code=1)["stuck"]
+    assert (first["stage"], first["actor"], first["verdict"]) == (
+        "engine.generate",
+        "RolloutWorker",
+        "slow but alive",
+    )
+    assert [(row["verdict"], row["waits_for"]) for row in others] == [
+        ("waiting for its group", first["rollout"])
+    ] * 7
+
+
+def test_stuck_names_the_worker_that_crashed(faulty, cli):
+    rows = cli("stuck", faulty("crash"), "--json")["stuck"]
+    assert {(row["verdict"], row["actor"], row["pid"]) for row in rows} == {
+        ("process dead", "RolloutWorker", rows[0]["pid"])
+    }
+
+
+def test_refit_names_the_slow_rank(faulty, cli):
+    result = cli("refit", faulty("slow-rank"), "--json")
+    assert {(v["slowest_rank"], v["slowest_stage"]) for v in result["versions"]} == {(1, "wire_transfer")}
+    assert "rank 1" in result["findings"][0]
+
+
+def test_steps_names_the_slow_judge(faulty, cli):
+    result = cli("steps", faulty("slow-judge"), "--json")
+    assert {step["straggler"]["stage"] for step in result["steps"]} == {"judger.judge"}
+    assert result["findings"][0].startswith("judger.judge")

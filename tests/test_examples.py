@@ -16,6 +16,11 @@ def test_otlp(receiver):
     assert receiver.spans[0].trace in said
 
 
+def test_refit(folder):
+    said = python(EXAMPLES / "refit.py", folder, env=NO_FLOOR).stdout
+    assert "waited for rank 1" in said and "in wire_transfer" in said
+
+
 def test_ray_job(cluster, folder):
     cluster.run(EXAMPLES / "ray_job.py", folder, env=NO_FLOOR)
     assert ancestry(folder, "engine.generate") == [["generate_group", "agent.run", "engine.generate"]] * 4

@@ -14,7 +14,8 @@ _FEWEST = 3
 
 def profile(frame: Frame) -> dict[str, Row]:
     rows = frame.need("children").rows(
-        """SELECT name, count(*) AS count, median(duration_s) AS p50_s, quantile_cont(duration_s, 0.95) AS p95_s,
+        """SELECT name, count(*) AS count, median(duration_s) AS p50_s, quantile_cont(duration_s,
+            0.95) AS p95_s,
             avg(work_s) AS mean_s, stddev_samp(work_s) / sqrt(count(*)) AS error_s,
             count(*) FILTER (outcome = 'error') AS errors, bool_or(rollout IS NOT NULL) AS of_rollouts
         FROM timed WHERE end_s IS NOT NULL GROUP BY name"""
@@ -23,7 +24,7 @@ def profile(frame: Frame) -> dict[str, Row]:
 
 
 def compare(before: dict[str, Row], after: dict[str, Row]) -> Row:
-    """A stage is judged by its mean self time, so that the spans around a slower one are not named with it."""
+    """Judged by mean self time, so that the spans around a slower stage are not named with it."""
     rows = [
         _compare(name, before.get(name), after.get(name)) for name in sorted(before.keys() | after.keys())
     ]
@@ -35,8 +36,8 @@ def compare(before: dict[str, Row], after: dict[str, Row]) -> Row:
         )
     )
     findings = [
-        f"{row['stage']} is {row['change']}: its own time went from {seconds(row['self_a_s'])} to {seconds(row['self_b_s'])}"
-        + (f" ({times(row['ratio'])})." if row["ratio"] else ".")
+        f"{row['stage']} is {row['change']}: its own time went from {seconds(row['self_a_s'])} to "
+        f"{seconds(row['self_b_s'])}" + (f" ({times(row['ratio'])})." if row["ratio"] else ".")
         for row in rows
         if row["change"] in ("slower", "faster")
     ]

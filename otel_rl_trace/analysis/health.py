@@ -38,7 +38,8 @@ def _clock_skew(frame: Frame) -> list[Row]:
     if frame.db.value("SELECT count(DISTINCT host) FROM chosen_writers") < 2:
         return []
     return frame.need("children").rows(
-        f"""SELECT host, against, calls, CASE WHEN early_s > late_s THEN -early_s ELSE late_s END AS at_least_s FROM (
+        f"""SELECT host, against, calls, CASE WHEN early_s > late_s THEN -early_s
+            ELSE late_s END AS at_least_s FROM (
             SELECT callee.host, timed.host AS against, count(*) AS calls,
                 median(start_s - first_start_s) AS early_s, median(last_end_s - end_s) AS late_s
             FROM timed JOIN writers callee ON first_writer = hash(callee.writer)
@@ -56,7 +57,8 @@ def _notes(found: Row, from_xtuner: bool) -> list[str]:
             )
         else:
             notes.append(
-                f"{counted(count, 'event')} {_DROPS.get(cause, f'were dropped ({cause})')}, so figures may be off."
+                f"{counted(count, 'event')} {_DROPS.get(cause, f'were dropped ({cause})')}, so figures may "
+                f"be off."
             )
     if found["problems"]:
         first = found["problems"][0]
@@ -65,11 +67,13 @@ def _notes(found: Row, from_xtuner: bool) -> list[str]:
     for skew in found["clock_skew"][:3]:
         way = "ahead of" if skew["at_least_s"] > 0 else "behind"
         notes.append(
-            f"The clock of {skew['host']} is at least {seconds(abs(skew['at_least_s']))} {way} {skew['against']}'s."
+            f"The clock of {skew['host']} is at least {seconds(abs(skew['at_least_s']))} {way} "
+            f"{skew['against']}'s."
         )
     if from_xtuner:
         notes.append(
-            "XTuner's files have no span ids, heartbeats, hosts, attributes or refits. Nesting and groups are "
+            "XTuner's files have no span ids, heartbeats, hosts, attributes or refits. Nesting and groups "
+            "are "
             "inferred, and a cancelled span looks open."
         )
     return notes

@@ -121,7 +121,8 @@ class Loader:
         db.execute(
             f"""INSERT INTO unanswered {new} AND row_id IN (
                 SELECT row_id FROM (SELECT row_id, span {new} AND kind = 'start' AND NOT by_name)
-                ANTI JOIN (SELECT span FROM good_lines WHERE kind = 'end' AND (at_s >= $since OR row_id >= {first_row})
+                ANTI JOIN (SELECT span FROM good_lines WHERE kind = 'end' AND (at_s >= $since
+                    OR row_id >= {first_row})
                 ) USING (span)
             )""",
             since=since,

@@ -23,7 +23,8 @@ def report(frame: Frame) -> Row:
     open_now = stuck(frame, limit=500)
     result = {
         **db.row(
-            """SELECT count(*) AS events, count(rollout) AS rollout_events, min(at_s) AS start_s, max(at_s) AS end_s,
+            """SELECT count(*) AS events, count(rollout) AS rollout_events, min(at_s) AS start_s,
+                max(at_s) AS end_s,
                 min(train_step) AS first_step, max(train_step) AS last_step FROM chosen_events"""
         ),
         "rollouts": sum(by_state.values()),
@@ -59,7 +60,8 @@ def work_findings(result: Row) -> list[str]:
     for error in result["errors"][:1]:
         if error["outcome"] == "error":
             found.append(
-                f"The commonest error is in {error['stage']} ({counted(error['count'], 'time')}): {brief(error['message'])}"
+                f"The commonest error is in {error['stage']} ({counted(error['count'], 'time')}): "
+                f"{brief(error['message'])}"
             )
     # Spans over a list are mostly siblings waiting, which is not work.
     work = [stage for stage in result["stages"] if stage["subject"] == "rollout" and stage["work_s"]]

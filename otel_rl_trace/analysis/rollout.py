@@ -15,9 +15,10 @@ def find(frame: Frame, wanted: str, limit: int = 20) -> list[Row]:
     """Rollouts by id, uid or OpenTelemetry trace id; failing that, by the start of one of those."""
     rows = frame.db.rows(
         """SELECT rollout, run, rollout_key, max(train_step) AS train_step,
-            bool_or($wanted IN (rollout, trim(uid, '"'), hex_trace(trace))) AS exact
+            bool_or($wanted IN (rollout, hex_trace(trace)) OR ends_with(rollout, ':' || $wanted)) AS exact
         FROM chosen_events WHERE rollout IS NOT NULL AND (starts_with(rollout, $wanted)
-            OR starts_with(ltrim(uid, '"'), $wanted) OR trace = try_cast($wanted AS UUID))
+            OR starts_with(ltrim(uid, '"'), $wanted) OR ends_with(rollout, ':' || $wanted)
+            OR trace = try_cast($wanted AS UUID))
         GROUP BY ALL ORDER BY exact DESC, max(at_s) DESC LIMIT $limit""",
         wanted=wanted.encode(errors="backslashreplace").decode(),
         limit=limit,
@@ -42,14 +43,17 @@ def show(frame: Frame, wanted: str) -> Row:
 
 def details(frame: Frame, key: int) -> Row:
     now_s = frame.liveness.now_s
-    columns = """rollout, task, uid, grp, name, status, error, train_step, model_step, worker_rank, launch, run, actor, host,
-        pid, attrs, hex_trace(trace) AS trace_id, span, coalesce("within", parent) AS parent, writer"""
+    columns = """rollout, task, uid, grp, name, status, error, train_step, model_step, worker_rank, launch, run,
+        actor, host, pid, attrs, hex_trace(trace) AS trace_id, span,
+        coalesce("within", parent) AS parent, writer"""
     spans = frame.db.rows(
         f"""SELECT s.*, p.life, p.last_s, p.now_s FROM (
             SELECT {columns}, start_s, end_s, duration_s, coalesce(outcome, 'open') AS outcome
             FROM all_spans WHERE rollout_key = $key
-            UNION ALL SELECT {columns}, at_s, at_s, 0, 'point' FROM all_events WHERE rollout_key = $key AND edge = ''
-        ) s LEFT JOIN processes p USING (writer) ORDER BY start_s, end_s DESC NULLS FIRST LIMIT {_MOST_SPANS + 1}""",
+            UNION ALL SELECT {columns}, at_s, at_s, 0, 'point' FROM all_events WHERE rollout_key = $key
+                AND edge = ''
+        ) s LEFT JOIN processes p USING (writer) ORDER BY start_s,
+            end_s DESC NULLS FIRST LIMIT {_MOST_SPANS + 1}""",
         key=key,
     )
     cut, spans = len(spans) > _MOST_SPANS, spans[:_MOST_SPANS]

@@ -14,7 +14,7 @@ from otel_rl_trace.analysis.source import Progress, Source
 
 
 class Run:
-    """The spans under a path, paired and ready for questions. Answers are plain dicts and lists, in seconds."""
+    """The spans under a path, paired and ready for questions. Answers are plain data, in seconds."""
 
     def __init__(self, frame: Frame) -> None:
         self.frame = frame

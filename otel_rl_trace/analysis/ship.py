@@ -67,7 +67,8 @@ class Shipper:
         db.execute(script("outgoing"))
         if not db.value("SELECT 1 FROM duckdb_tables() WHERE table_name = 'sent'"):
             db.execute(
-                """CREATE TABLE sent AS SELECT try_cast('0x' || id AS UBIGINT) AS span FROM read_csv($file, skip = 1,
+                """CREATE TABLE sent AS SELECT try_cast('0x' || id AS UBIGINT) AS span
+                    FROM read_csv($file, skip = 1,
                     header = false, columns = {id: 'VARCHAR'}, auto_detect = false, ignore_errors = true)""",
                 file=str(self._ledger_path),
             )
@@ -81,8 +82,10 @@ class Shipper:
         )
         db.execute("CREATE OR REPLACE VIEW due AS FROM shipment WHERE fate = 'due'")
         counts = db.row(
-            """SELECT count(*) FILTER (fate = 'due') AS undelivered, count(*) FILTER (fate = 'sent') AS already_sent,
-                count(*) FILTER (fate = 'sampled out') AS sampled_out, count(*) FILTER (fate = 'open') AS still_open,
+            """SELECT count(*) FILTER (fate = 'due') AS undelivered,
+                count(*) FILTER (fate = 'sent') AS already_sent,
+                count(*) FILTER (fate = 'sampled out') AS sampled_out,
+                    count(*) FILTER (fate = 'open') AS still_open,
                 count(*) FILTER (fate = 'due' AND outcome = 'unfinished') AS unfinished,
                 count(*) FILTER (fate = 'due' AND outcome = 'stuck') AS markers FROM shipment"""
         )

@@ -24,7 +24,7 @@ class Source:
     def __init__(
         self, path: Path | None, progress: Progress | None = None, *, only: Selection | None = None
     ) -> None:
-        """With `only`, history that the selection does not need is skipped; with no steps, all but the latest."""
+        """With `only`, skip history: all but its steps, or all but the latest if it names none."""
         self.path, self._progress = path, progress
         self.shards: dict[str, Shard] = {}
         self.read_at_s, self.following = 0.0, False

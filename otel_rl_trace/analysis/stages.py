@@ -9,7 +9,8 @@ _FEWEST_FOR_SKEW = 5
 
 def stage_table(frame: Frame) -> list[Row]:
     return frame.need("children").rows(
-        """SELECT stage, subject, count, times[1] AS p50_s, times[2] AS p95_s, max_s, total_s, self_s, work_s, errors,
+        """SELECT stage, subject, count, times[1] AS p50_s, times[2] AS p95_s, max_s, total_s, self_s,
+            work_s, errors,
             cancelled, open
         FROM (
             SELECT name AS stage, coalesce(subject, 'rollout') AS subject, count(end_s) AS count,
@@ -49,5 +50,6 @@ def worker_skew(frame: Frame) -> list[Row]:
         FROM slowest s JOIN each_worker other ON s.stage = other.stage
             AND (s.writer, s.rank) IS DISTINCT FROM (other.writer, other.rank)
         LEFT JOIN writers w ON w.writer = s.writer
-        GROUP BY s.stage, s.workers, s.rank, w.actor, w.host, w.pid, s.count, s.p50_s ORDER BY ratio DESC, s.stage"""
+        GROUP BY s.stage, s.workers, s.rank, w.actor, w.host, w.pid, s.count, s.p50_s
+            ORDER BY ratio DESC, s.stage"""
     )

@@ -36,9 +36,11 @@ def step_rows(frame: Frame) -> list[Row]:
         FROM awaited GROUP BY launch, train_step"""
     )
     rows = db.rows(
-        """SELECT w.launch, w.train_step AS step, w.start_s, w.end_s, w.end_s - w.start_s AS duration_s, w.open,
+        """SELECT w.launch, w.train_step AS step, w.start_s, w.end_s, w.end_s - w.start_s AS duration_s,
+            w.open,
             exposed_from_s - w.start_s AS overlap_s, coalesce(u.rollouts, 0) AS rollouts,
-            coalesce(u.rollouts, 0) - coalesce(awaited, 0) AS outlived, tail_s, queued_s, generating_s, ready_s,
+            coalesce(u.rollouts, 0) - coalesce(awaited, 0) AS outlived, tail_s, queued_s, generating_s,
+                ready_s,
             hex_trace(s.trace) AS straggler_trace_id
         FROM step_windows w
         LEFT JOIN stragglers s ON s.launch IS NOT DISTINCT FROM w.launch AND s.train_step = w.train_step
@@ -79,20 +81,26 @@ def refit_overlaps(frame: Frame) -> list[Row]:
     """For each refit, the rollouts that were in flight, and those of them that were aborted and resumed."""
     return frame.db.rows(
         f"""WITH windows AS MATERIALIZED (
-            SELECT trace AS refit, min(attr(attrs, 'rl.refit.version')) AS version, any_value(launch) AS launch,
+            SELECT trace AS refit, min(attr(attrs, 'rl.refit.version')) AS version,
+                any_value(launch) AS launch,
                 max(train_step) AS train_step, min(start_s) AS from_s, max(coalesce(end_s, start_s)) AS to_s
             FROM chosen WHERE subject = 'refit' GROUP BY trace
         ), touched AS MATERIALIZED (
             SELECT refit, s.trace, any_value(to_s) AS to_s,
-                min(end_s) FILTER (end_s <= to_s AND (status = 'aborted' OR outcome = 'cancelled')) AS aborted_s,
+                min(end_s) FILTER (end_s <= to_s AND (status = 'aborted'
+                    OR outcome = 'cancelled')) AS aborted_s,
                 bool_or(start_s < from_s AND coalesce(end_s, 1e18) > from_s) AS in_flight
-            FROM windows w JOIN all_spans s ON s.start_s < to_s AND coalesce(s.end_s, 1e18) > from_s - {_ABORT_LEAD_S}
-            WHERE s.rollout IS NOT NULL AND s.launch IS NOT DISTINCT FROM w.launch AND {frame.selection.in_task()}
+            FROM windows w JOIN all_spans s ON s.start_s < to_s
+                AND coalesce(s.end_s, 1e18) > from_s - {_ABORT_LEAD_S}
+            WHERE s.rollout IS NOT NULL AND s.launch IS NOT DISTINCT FROM w.launch
+                AND {frame.selection.in_task()}
             GROUP BY refit, s.trace HAVING in_flight OR aborted_s IS NOT NULL
         ), by_stage AS (
             SELECT refit, trace, name, any_value(aborted_s) IS NOT NULL AS aborted,
-                bool_or(start_s > aborted_s AND status IS DISTINCT FROM 'aborted' OR start_s > to_s AND aborted_s IS NOT NULL) AS resumed,
-                sum(number(attrs, 'gen_ai.usage.output_tokens')) FILTER (start_s < coalesce(aborted_s, to_s)) AS tokens
+                bool_or(start_s > aborted_s AND status IS DISTINCT FROM 'aborted' OR start_s > to_s
+                    AND aborted_s IS NOT NULL) AS resumed,
+                sum(number(attrs, 'gen_ai.usage.output_tokens')) FILTER (start_s < coalesce(aborted_s,
+                    to_s)) AS tokens
             FROM touched JOIN all_spans USING (trace) GROUP BY refit, trace, name
         ), by_rollout AS (
             -- Nested spans may each report the same tokens, so take the stage that has most.
@@ -100,7 +108,8 @@ def refit_overlaps(frame: Frame) -> list[Row]:
             FROM by_stage GROUP BY refit, trace
         )
         SELECT version, train_step AS step, from_s AS start_s, to_s - from_s AS duration_s,
-            count(aborted) AS in_flight, count(*) FILTER (aborted) AS aborted, count(*) FILTER (resumed) AS resumed,
+            count(aborted) AS in_flight, count(*) FILTER (aborted) AS aborted,
+                count(*) FILTER (resumed) AS resumed,
             sum(tokens)::BIGINT AS in_flight_tokens, sum(tokens) FILTER (aborted)::BIGINT AS aborted_tokens,
             sum(tokens) FILTER (resumed)::BIGINT AS resumed_tokens
         FROM windows LEFT JOIN by_rollout USING (refit) GROUP BY ALL ORDER BY start_s"""
@@ -121,11 +130,13 @@ def _exposure(frame: Frame) -> list[Row]:
 
 
 def _path_spans(frame: Frame) -> list[Row]:
-    """The spans that a step's path may run through: its straggler's, its phases, and its slowest refit rank's."""
+    """What a step's path may run through: its straggler, its phases, and its slowest refit rank."""
     return frame.db.rows(
-        """WITH slowest AS (SELECT arg_max(span, coalesce(end_s, 1e18)) AS span FROM cycles GROUP BY trace, backend),
+        """WITH slowest AS (SELECT arg_max(span, coalesce(end_s, 1e18)) AS span FROM cycles
+            GROUP BY trace, backend),
         wanted AS NOT MATERIALIZED (
-            SELECT launch, train_step, name, start_s, end_s, span, coalesce("within", parent) AS parent, rollout,
+            SELECT launch, train_step, name, start_s, end_s, span, coalesce("within", parent) AS parent,
+                rollout,
                 subject, grp, call, trace, attrs FROM counted
         )
         SELECT s.* EXCLUDE (attrs, trace, call, grp), coalesce(grp, hex_id(call)) AS grp
@@ -159,20 +170,24 @@ def _findings(rows: list[Row], refits: list[Row]) -> list[str]:
         if costs:
             top = max(costs, key=lambda stage: costs[stage])
             found.append(
-                f"{top} held the steps up most: {seconds(costs[top])} exposed, {percent(costs[top] / all_s)} of step time."
+                f"{top} held the steps up most: {seconds(costs[top])} exposed, "
+                f"{percent(costs[top] / all_s)} of step time."
             )
         if (tail_s := sum(row["tail_s"] or 0 for row in ended)) >= 0.1 * all_s:
             found.append(
-                f"Steps spent {percent(tail_s / all_s)} of their time waiting for their slowest 5% of rollouts."
+                f"Steps spent {percent(tail_s / all_s)} of their time waiting for their slowest 5% of "
+                f"rollouts."
             )
         slowest = max(ended, key=lambda row: row["duration_s"] - row["overlap_s"])
         if (straggler := slowest["straggler"]) and straggler["stage"]:
             found.append(
-                f"The slowest step, {slowest['step']}, took {seconds(slowest['duration_s'])}. Its last rollout was "
+                f"The slowest step, {slowest['step']}, took {seconds(slowest['duration_s'])}. Its last "
+                f"rollout was "
                 f"{straggler['rollout']}, with {seconds(straggler['stage_s'])} in {straggler['stage']}."
             )
     if aborted := sum(row["aborted"] for row in refits):
         found.append(
-            f"Refits aborted {counted(aborted, 'rollout')}, of which {sum(row['resumed'] for row in refits):,} resumed."
+            f"Refits aborted {counted(aborted, 'rollout')}, of which "
+            f"{sum(row['resumed'] for row in refits):,} resumed."
         )
     return found

@@ -20,7 +20,8 @@ def stuck(frame: Frame, *, fail_after_s: float | None = None, limit: int | None 
     rows = db.rows(
         """SELECT subject AS kind, rollout, attr(attrs, 'rl.refit.version') AS version,
             coalesce(worker_rank, number(attrs, 'rl.refit.rank')::BIGINT) AS rank, train_step, name AS stage,
-            age_s, idle_s, usual_s, age_s / nullif(usual_s, 0) AS times_usual, actor, host, pid, verdict, overdue,
+            age_s, idle_s, usual_s, age_s / nullif(usual_s, 0) AS times_usual, actor, host, pid, verdict,
+                overdue,
             blamed, lost, retried, left_behind, waits_for, queued_for, after_stage, blocked_s, blocked_at,
             hex_trace(trace) AS trace_id, life, now_s - heard_s AS unheard_s
         FROM stuck ORDER BY blamed DESC, overdue DESC, idle_s DESC, rollout LIMIT $limit""",
@@ -30,7 +31,8 @@ def stuck(frame: Frame, *, fail_after_s: float | None = None, limit: int | None 
         row["what"], row["certain"] = _what(row), row["life"] not in ("unknown", "late", "silent")
         row["evidence"] = _evidence(row)
     counts = db.row(
-        """SELECT count(*) AS open, count(*) FILTER (lost) AS lost, count(*) FILTER (blamed AND overdue) AS overdue,
+        """SELECT count(*) AS open, count(*) FILTER (lost) AS lost, count(*) FILTER (blamed
+            AND overdue) AS overdue,
             count(*) FILTER (verdict = 'waiting for its group') AS waiting,
             count(*) FILTER (blamed AND idle_s >= $after_s) AS too_long, count(*) FILTER (blamed) AS blamed
         FROM stuck""",
@@ -79,7 +81,8 @@ def _evidence(row: Row) -> str:
     life = row["life"]
     if row["lost"]:
         why = _DEATHS.get(life) or (
-            f"No heartbeat for {seconds(row['unheard_s'])}; the files cannot tell a dead process from one that is "
+            f"No heartbeat for {seconds(row['unheard_s'])}; the files cannot tell a dead process from one "
+            f"that is "
             "frozen holding the GIL or cannot write."
         )
         return why + (
@@ -101,7 +104,8 @@ def _evidence(row: Row) -> str:
         )
     elif row["after_stage"] is not None:
         said.append(
-            f"Nothing has been traced inside it since {row['after_stage']} ended {seconds(row['idle_s'])} before."
+            f"Nothing has been traced inside it since {row['after_stage']} ended {seconds(row['idle_s'])} "
+            f"before."
         )
     if life == "unknown":
         said.append("With no heartbeats, the files cannot tell slow from dead.")

@@ -80,7 +80,8 @@ class Summary:
         self._db.execute(
             """CREATE TABLE closed_in_history AS SELECT row_id FROM (
                 SELECT row_id, file, first_line + row_id - first_row AS first_line
-                FROM (SELECT row_id FROM unanswered UNION SELECT row_id FROM good_lines WHERE by_name AND edge = '.start')
+                FROM (SELECT row_id FROM unanswered UNION SELECT row_id FROM good_lines WHERE by_name
+                    AND edge = '.start')
                 ASOF JOIN pieces ON row_id >= first_row
             ) ANTI JOIN (FROM summary WHERE kind = 'open') USING (file, first_line)"""
         )
@@ -137,7 +138,8 @@ class Summary:
     def _window(self, selection: Selection) -> tuple[float, float]:
         if selection.steps is not None:
             first_s, last_s = self._db.execute(
-                f"SELECT min(first_s), max(last_s) FROM summary WHERE kind = 'range' AND step NOT NULL AND {selection.in_steps('step')}"
+                f"SELECT min(first_s), max(last_s) FROM summary WHERE kind = 'range' AND step NOT NULL AND "
+                f"{selection.in_steps('step')}"
             ).fetchall()[0]
             return (first_s, last_s) if first_s is not None else (1e18, 1e18)
         if selection.run is not None:

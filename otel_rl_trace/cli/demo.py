@@ -73,7 +73,8 @@ def demo(
     print_table(f"Run {pipeline.run_id}, read back from {folder}", _COLUMNS, stages)
     say()
     say(
-        f"Next: otel-rl-trace {COMMANDS[fault] if fault else 'report'} {shlex.quote(str(output_dir))} --run {shlex.quote(pipeline.run_id)}"
+        f"Next: otel-rl-trace {COMMANDS[fault] if fault else 'report'} {shlex.quote(str(output_dir))} "
+        f"--run {shlex.quote(pipeline.run_id)}"
     )
     if pipeline.sender is None:
         say("Set OTEL_EXPORTER_OTLP_ENDPOINT to send the spans to Jaeger, Tempo or a collector too.")

@@ -52,7 +52,8 @@ def _print_stuck(result: Row, limit: int) -> None:
     say(result["run"]["description"])
     if counts["open"]:
         say(
-            f"{counts['open']:,} open: {counts['overdue']:,} overdue, {counts['waiting']:,} only waiting for their group, {counts['lost']:,} lost."
+            f"{counts['open']:,} open: {counts['overdue']:,} overdue, {counts['waiting']:,} only waiting "
+            f"for their group, {counts['lost']:,} lost."
         )
     else:
         say("Nothing is open.")
@@ -92,7 +93,8 @@ def show(
     if as_json:
         return print_json(result)
     say(
-        f"{result['rollout']}: {seconds(result['duration_s'])}, {counted(len(result['attempts']), 'attempt')}",
+        f"{result['rollout']}: {seconds(result['duration_s'])}, "
+        f"{counted(len(result['attempts']), 'attempt')}",
         "bold",
     )
     say(

@@ -55,7 +55,8 @@ def import_(
         )
     if result["time_estimated"]:
         say(
-            f"The time of day was estimated for {counted(result['time_estimated'], 'record')} with no timestamp; durations are exact."
+            f"The time of day was estimated for {counted(result['time_estimated'], 'record')} with no "
+            f"timestamp; durations are exact."
         )
 
 

@@ -7,32 +7,39 @@ from typing import Any
 Wrapper = Callable[..., Any]  # called as wrapper(original, *args, **kwargs)
 
 
+class _Patch:
+    def __init__(self, original: Callable[..., Any]) -> None:
+        @functools.wraps(original)
+        def function(*args: Any, **kwargs: Any) -> Any:
+            wrapper = self.wrapper
+            return original(*args, **kwargs) if wrapper is None else wrapper(original, *args, **kwargs)
+
+        self.original, self.function = original, function
+        self.wrapper: Wrapper | None = None
+        self.installed = False
+
+
 class Patches:
     """A set of replaced functions that come and go together."""
 
     def __init__(self) -> None:
-        self._applied: dict[tuple[Any, str], tuple[Any, Any, list[Wrapper]]] = {}
+        self._patches: dict[tuple[Any, str], _Patch] = {}
 
     def wrap(self, owner: Any, name: str, wrapper: Wrapper) -> None:
         """Route calls of a module's function, or a class's method, through `wrapper`. Twice is once."""
-        if (owner, name) in self._applied:
-            self._applied[owner, name][2][:] = [wrapper]
-            return
-        original, switch = getattr(owner, name), [wrapper]
-
-        @functools.wraps(original)
-        def patched(*args: Any, **kwargs: Any) -> Any:
-            for current in switch:
-                return current(original, *args, **kwargs)
-            return original(*args, **kwargs)
-
-        setattr(owner, name, patched)
-        self._applied[owner, name] = original, patched, switch
+        current, patch = getattr(owner, name), self._patches.get((owner, name))
+        # The same function again after `undo`, since others may have imported it by name meanwhile.
+        if patch is None or (not patch.installed and current is not patch.original):
+            patch = self._patches[owner, name] = _Patch(current)
+        patch.wrapper = wrapper
+        if not patch.installed:
+            setattr(owner, name, patch.function)
+            patch.installed = True
 
     def undo(self) -> None:
-        for (owner, name), (original, patched, switch) in list(self._applied.items()):
+        for (owner, name), patch in self._patches.items():
             # If someone has wrapped ours since, it stays under theirs and passes calls straight on.
-            switch.clear()
-            if getattr(owner, name) is patched:
-                setattr(owner, name, original)
-                del self._applied[owner, name]
+            patch.wrapper = None
+            if getattr(owner, name, None) is patch.function:
+                setattr(owner, name, patch.original)
+                patch.installed = False

@@ -9,8 +9,10 @@ CREATE OR REPLACE VIEW derived_points AS
 
 CREATE OR REPLACE VIEW outgoing AS
     -- A point of ours that is named like a start or an end goes out as the point that it is.
-    SELECT row_id, trace, span, parent, rollout_key, rollout, name, start_s, end_s, duration_s, outcome, false AS point
-    FROM chosen WHERE NOT by_name OR row_id NOT IN (SELECT row_id FROM good_lines WHERE by_name AND kind = 'point' AND span IS NOT NULL)
+    SELECT row_id, trace, span, parent, rollout_key, rollout, name, start_s, end_s, duration_s, outcome,
+        false AS point
+    FROM chosen WHERE NOT by_name OR row_id NOT IN (SELECT row_id FROM good_lines WHERE by_name
+        AND kind = 'point' AND span IS NOT NULL)
     UNION ALL SELECT row_id, trace, span, parent, rollout_key, rollout, name, at_s, at_s, 0, 'ok', true
     FROM chosen_events WHERE kind = 'point' AND span IS NOT NULL AND trace IS NOT NULL
     UNION ALL SELECT row_id, d.trace, d.span, d.parent, rollout_key, rollout, name, at_s, at_s, 0, 'ok', true

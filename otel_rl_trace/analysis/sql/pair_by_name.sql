@@ -37,7 +37,8 @@ WITH edges AS (
 ), calls AS (
     -- One call over a list ends in adjacent lines with the same `elapsed_s`.
     SELECT row_id, min(row_id) OVER one_call AS call FROM (
-        SELECT row_id, name, elapsed_s, row_id - row_number() OVER (PARTITION BY name, elapsed_s ORDER BY row_id) AS run_of,
+        SELECT row_id, name, elapsed_s, row_id - row_number() OVER (PARTITION BY name, elapsed_s
+            ORDER BY row_id) AS run_of,
             round(at_s) AS second
         FROM good_lines WHERE by_name AND elapsed_s IS NOT NULL
     ) WINDOW one_call AS (PARTITION BY name, elapsed_s, run_of)

@@ -2,7 +2,8 @@
 CREATE OR REPLACE TABLE open_spans AS
 WITH opened AS MATERIALIZED (
     SELECT s.span, coalesce(s."within", s.parent) AS parent, s.trace, s.rollout, s.rollout_key, s.run, s.launch,
-        coalesce(s.subject, 'rollout') AS subject, s.name, s.start_s, s.status, s.train_step, s.call, s.grp, s.loop,
+        coalesce(s.subject, 'rollout') AS subject, s.name, s.start_s, s.status, s.train_step, s.call, s.grp,
+            s.loop,
         s.writer, s.actor, s.host, s.pid, s.worker_rank, s.attrs, p.last_s AS heard_s, p.counts,
         coalesce(p.life, 'unknown') AS life, coalesce(p.now_s, moment.now_s) AS now_s
     FROM chosen s LEFT JOIN processes p USING (writer), moment
@@ -10,16 +11,19 @@ WITH opened AS MATERIALIZED (
 ), caller_told AS (
     -- Ray tells the caller when an actor dies, well before its heartbeats are missed.
     SELECT DISTINCT o.writer FROM opened o JOIN all_spans caller ON o.parent = caller.span
-    WHERE caller.outcome = 'error' AND regexp_matches(caller.error, '^\w*(ActorDied|WorkerCrashed|NodeDied|RayActor|OutOfMemory)')
+    WHERE caller.outcome = 'error' AND regexp_matches(caller.error,
+        '^\w*(ActorDied|WorkerCrashed|NodeDied|RayActor|OutOfMemory)')
         AND o.heard_s <= caller.end_s + 0.5 AND o.writer <> caller.writer
 ), judged AS MATERIALIZED (
-    SELECT * REPLACE (CASE WHEN writer IN (FROM caller_told) AND life <> 'earlier launch' THEN 'reported' ELSE life END AS life)
+    SELECT * REPLACE (CASE WHEN writer IN (FROM caller_told) AND life <> 'earlier launch'
+        THEN 'reported' ELSE life END AS life)
     FROM opened
 ), lost AS MATERIALIZED (
     FROM judged WHERE life IN ('earlier launch', 'restarted', 'closed', 'silent', 'reported', 'gone')
 ), retried AS (
     SELECT DISTINCT lost.span FROM lost JOIN all_spans again
-        ON lost.name = again.name AND CASE WHEN lost.rollout IS NULL THEN hash(lost.trace) ELSE lost.rollout_key END
+        ON lost.name = again.name AND CASE WHEN lost.rollout IS NULL THEN hash(lost.trace)
+            ELSE lost.rollout_key END
             = CASE WHEN again.rollout IS NULL THEN hash(again.trace) ELSE again.rollout_key END
     WHERE again.start_s > lost.heard_s AND again.writer <> lost.writer
         AND attr(again.attrs, 'rl.refit.rank') IS NOT DISTINCT FROM attr(lost.attrs, 'rl.refit.rank')
@@ -36,7 +40,8 @@ FROM judged;
 
 CREATE OR REPLACE TABLE stuck AS
 WITH leaves AS MATERIALIZED (
-    FROM open_spans o WHERE span NOT IN (SELECT parent FROM open_spans WHERE parent IS NOT NULL AND (lost = false OR NOT (retried)))
+    FROM open_spans o WHERE span NOT IN (SELECT parent FROM open_spans WHERE parent IS NOT NULL
+        AND (lost = false OR NOT (retried)))
 ), innermost AS MATERIALIZED (
     FROM leaves WHERE rollout IS NULL OR span IN (
         SELECT arg_max(span, (NOT retried, NOT left_behind, start_s)) FROM leaves GROUP BY rollout_key)
@@ -53,7 +58,8 @@ WITH leaves AS MATERIALIZED (
     FROM open_spans o LEFT JOIN done_inside USING (span) LEFT JOIN (
         SELECT rollout_key, arg_min(call, size) AS call FROM (
             SELECT rollout_key, call, count(*) OVER (PARTITION BY call) AS size FROM all_spans
-            WHERE call IS NOT NULL AND rollout_key IN (SELECT rollout_key FROM open_spans WHERE grp IS NULL AND call IS NULL)
+            WHERE call IS NOT NULL AND rollout_key IN (SELECT rollout_key FROM open_spans
+                WHERE grp IS NULL AND call IS NULL)
         ) GROUP BY rollout_key
     ) g USING (rollout_key)
     WHERE o.rollout IS NOT NULL AND NOT o.retried
@@ -76,7 +82,8 @@ WITH leaves AS MATERIALIZED (
 ), usual AS (
     SELECT name, count(*) AS seen, quantile_cont(duration_s, [0.5, 0.95]) AS times FROM finished GROUP BY name
 ), examples AS MATERIALIZED (
-    SELECT unnest(max_by({span: span, name: name, writer: writer}, start_s, 200), recursive := true) FROM finished GROUP BY name
+    SELECT unnest(max_by({span: span, name: name, writer: writer}, start_s, 200), recursive := true)
+        FROM finished GROUP BY name
 ), usual_next AS (
     -- What a span of this name usually starts next, and whether in another process.
     SELECT name, kids, mode(next_stage) AS next_stage FROM (
@@ -95,11 +102,13 @@ WITH leaves AS MATERIALIZED (
 ), facts AS (
     SELECT i.* EXCLUDE (counts, status), coalesce(d.status, i.status) AS status, d.after_stage, waits_for,
         greatest(now_s - start_s, 0) AS age_s,
-        greatest(now_s - greatest(start_s, d.last_end_s, CASE WHEN subject = 'step' THEN active_s END), 0) AS idle_s,
+        greatest(now_s - greatest(start_s, d.last_end_s, CASE WHEN subject = 'step'
+            THEN active_s END), 0) AS idle_s,
         CASE WHEN seen >= 3 THEN times[1] END AS usual_s, CASE WHEN seen >= 3 THEN times[2] END AS usual_p95_s,
         CASE WHEN waits_for IS NULL AND NOT lost THEN n.next_stage END AS queued_for,
         b.lag_s AS blocked_s, b.stack AS blocked_at
-    FROM innermost i LEFT JOIN done_inside d USING (span) LEFT JOIN waiting USING (span) LEFT JOIN usual USING (name)
+    FROM innermost i LEFT JOIN done_inside d USING (span) LEFT JOIN waiting USING (span)
+        LEFT JOIN usual USING (name)
     LEFT JOIN usual_next n ON n.name = i.name AND n.kids = coalesce(d.kids, 0)
     LEFT JOIN blocked b ON b.writer = i.writer AND b.loop = i.loop
     LEFT JOIN step_activity a ON a.launch IS NOT DISTINCT FROM i.launch AND a.train_step = i.train_step

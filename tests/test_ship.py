@@ -1,0 +1,186 @@
+import csv
+import itertools
+import json
+import shutil
+import sys
+import time
+
+import duckdb
+import pytest
+
+import otel_rl_trace as rl
+from support.common import BIG_UID, XTUNER_FILES, State, eventually, free_port
+from support.programs import otel_tui, running
+from support.scripted import Script, grpo_step
+
+
+@pytest.fixture
+def ship(cli, receiver, folder):
+    return lambda *flags, code=0: cli("ship", folder, "--endpoint", receiver.url, "--json", *flags, code=code)
+
+
+def has_no_orphan(spans):
+    return {(span.trace, span.parent) for span in spans if span.parent} <= {
+        (span.trace, span.span) for span in spans
+    }
+
+
+def test_xtuners_files_get_stable_ids_and_their_nesting(ship, receiver, folder, tmp_path):
+    shutil.copytree(XTUNER_FILES, folder)
+    assert ship("--run-is-over")["unfinished"] == 14
+    first, receiver.requests = receiver.spans, []
+    ship("--run-is-over", "--state", tmp_path / "again")
+    by_id = {span.span: span for span in first}
+    assert len(by_id) == len(first) == 247 + 31 and has_no_orphan(first)
+    assert {(s.trace, s.span, s.parent) for s in receiver.spans} == {
+        (s.trace, s.span, s.parent) for s in first
+    }
+    assert {by_id[s.parent].name for s in first if "rollout_engine" in s.name} == {
+        "xtuner.rollout_worker.generate"
+    }
+
+
+def test_it_resumes_without_resending_and_counts_what_was_not_delivered(ship, receiver, folder, monkeypatch):
+    script = Script(folder)
+    process = script.process(until=50, closes=True)
+    grpo_step(process, process, 0, 0, groups=25)
+    script.write()
+    take = receiver.take
+
+    def take_one_batch(*request):
+        take(*request)
+        receiver.status = 400
+
+    monkeypatch.setattr(receiver, "take", take_one_batch)
+    result = ship(code=1)
+    assert (result["sent"], result["undelivered"]) == (512, 1200 - 512) and "400" in result["reason"]
+    monkeypatch.undo()
+    receiver.status = 200
+    assert [ship()["sent"], ship()["sent"]] == [1200 - 512, 0]
+    assert len({span.span for span in receiver.spans}) == len(receiver.spans) == 1200
+
+
+def test_an_open_span_waits_until_it_cannot_end_and_meanwhile_has_a_marker(ship, receiver, folder):
+    script = Script(folder)
+    driver, worker = script.process(), script.process("Engine")
+    grpo_step(
+        driver,
+        worker,
+        0,
+        0,
+        groups=1,
+        size=2,
+        special=lambda uid, rollout: worker.span("engine", 1, None, rollout),
+    )
+    script.process("Engine", until=30, actor_id="a").span("died", 20, uid=7)
+    script.process("Engine", since=40, actor_id="a")
+    script.write()
+    live = ship()
+    assert (live["markers"], live["still_open"], live["unfinished"], ship()["sent"]) == (1, 4, 1, 0)
+    (marker,), (died,) = receiver.named("rl.stuck"), receiver.named("died")
+    assert (marker.attributes["rl.rollout.id"], marker.attributes["rl.stuck.stage"]) == ("t:1", "engine")
+    assert (died.attributes["rl.outcome"], died.end_ns - died.start_ns) == ("unfinished", 10 * 10**9)
+    assert ship("--run-is-over")["unfinished"] == 4 and has_no_orphan(receiver.spans)
+    assert len({span.span for span in receiver.spans}) == len(receiver.spans)
+
+
+def test_it_keeps_whole_failed_slow_and_stuck_groups_and_a_share_of_the_rest(ship, receiver, folder):
+    script = Script(folder)
+    process = script.process(until=500, closes=True)
+    for uid in range(400):
+        special = {0: {"end": 2, "error": "E: e"}, 4: {"end": 300}, 8: {"end": None}}.get(uid, {"end": 2})
+        process.span("x", 1, uid=uid, group=uid // 4, **special)
+    script.write()
+    assert ship("--keep-share", 0)["sampled_out"] == 388
+    assert sorted(int(span.attributes["rl.rollout.uid"]) for span in receiver.spans) == list(range(12))
+    more = ship("--keep-share", 0.5)["sent"]
+    assert more % 4 == 0 and 120 < more < 280
+
+
+def test_shift_to_now_moves_every_span_by_the_same_amount(ship, receiver, folder):
+    script = Script(folder, length_s=10**6)
+    process = script.process(until=50, closes=True)
+    process.span("a", 10, 20, uid=1), process.span("b", 30, 50, uid=2)
+    script.write()
+    ship("--shift-to-now")
+    (a,), (b,) = receiver.named("a"), receiver.named("b")
+    assert b.end_ns / 1e9 == pytest.approx(time.time(), abs=60) and b.end_ns - a.start_ns == 40 * 10**9
+
+
+def test_follow_tails_a_live_run_until_it_ends(configure, folder, receiver):
+    folder.mkdir()
+    command = [
+        sys.executable,
+        "-m",
+        "otel_rl_trace",
+        "ship",
+        folder,
+        "--follow",
+        "--endpoint",
+        receiver.endpoints["grpc"],
+    ]
+    with running([*command, "--protocol", "grpc"]) as shipper:
+        configure()
+        with rl.trace_span(State(), "outer"):
+            rl.trace_event(None, "first")
+            eventually(lambda: receiver.named("first"))
+        rl.close_trace()
+        assert shipper.wait(60) == 0
+    assert [span.name for span in receiver.spans] == ["first", "outer"]
+
+
+def test_no_endpoint_or_a_dead_one_is_said_plainly(cli, tmp_path, monkeypatch):
+    assert "--endpoint" in cli("ship", XTUNER_FILES, code=2)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "1")
+    flags = ["--endpoint", f"http://127.0.0.1:{free_port()}", "--state", tmp_path / "s", "--run-is-over"]
+    assert "278 spans not delivered" in cli("ship", XTUNER_FILES, *flags, code=1)
+
+
+def test_perfetto_tracks_hold_only_slices_that_nest(cli, tmp_path):
+    cli("export", XTUNER_FILES, "-o", tmp_path / "run.json")
+    slices = [
+        event
+        for event in json.loads((tmp_path / "run.json").read_bytes())["traceEvents"]
+        if event["ph"] == "X"
+    ]
+    assert len(slices) == 278 and len({event["tid"] for event in slices}) < 32
+    for a, b in itertools.permutations(slices, 2):
+        if a["tid"] == b["tid"] and a["ts"] < b["ts"] < a["ts"] + a["dur"]:
+            assert b["ts"] + b["dur"] <= a["ts"] + a["dur"] and a["args"]["rollout"] == b["args"]["rollout"]
+
+
+def test_otlp_json_has_hex_ids_and_the_real_collector_code_reads_it(cli, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tui")
+    cli("export", XTUNER_FILES, "-o", folder / "run.jsonl")
+    span = json.loads((folder / "run.jsonl").read_bytes())["resourceSpans"][0]["scopeSpans"][0]["spans"][0]
+    assert (len(bytes.fromhex(span["traceId"])), len(bytes.fromhex(span["spanId"]))) == (16, 8)
+    with otel_tui(folder, "--from-json-file", str(folder / "run.jsonl")) as (_, screen):
+        eventually(lambda: "otel-rl-trace" in screen() and "xtuner." in screen())
+
+
+def test_csv_cells_never_look_like_formulas_and_parquet_keeps_them_as_they_are(
+    configure, folder, cli, tmp_path
+):
+    configure()
+    with rl.trace_span(State(BIG_UID, "=cmd|' /C calc'!A0"), "@SUM(1)", status='-2+3,"x"\n'):
+        pass
+    rl.close_trace()
+    for name in ("spans.csv", "spans.parquet"):
+        cli("export", folder, "-o", tmp_path / name)
+    (row,) = csv.DictReader((tmp_path / "spans.csv").open(newline=""))
+    assert (row["task"][:5], row["name"], row["status"], row["uid"]) == (
+        "'=cmd",
+        "'@SUM(1)",
+        '\'-2+3,"x"\n',
+        str(BIG_UID),
+    )
+    assert duckdb.read_parquet(str(tmp_path / "spans.parquet")).select("name, uid").fetchall() == [
+        ("@SUM(1)", str(BIG_UID))
+    ]
+
+
+def test_export_refuses_what_it_cannot_or_must_not_write(cli, folder, tmp_path):
+    shard = next(shutil.copytree(XTUNER_FILES, folder).iterdir())
+    assert "is one of the trace files" in cli("export", folder, "-o", shard, code=2)
+    assert "cannot write" in cli("export", folder, "-o", tmp_path / "no" / "x.csv", code=2)
+    assert "--format" in cli("export", folder, "-o", tmp_path / "x.txt", code=2)
