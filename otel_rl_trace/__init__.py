@@ -40,6 +40,7 @@ from otel_rl_trace.tracing.targets import (
     TRACE_EXTRA_TRAIN_STEP,
     register_sample_type,
 )
+from otel_rl_trace.viewer import tracing_session
 
 __all__ = [
     "TRACE_ENV_ENABLED",
@@ -79,6 +80,7 @@ __all__ = [
     "trace_span",
     "trace_stats",
     "trace_step",
+    "tracing_session",
     "use_context",
     "use_trace_recorder",
 ]

@@ -25,6 +25,7 @@ def test_every_setting_reaches_another_process_by_variable(folder):
         "viewer_port": 7,
         "viewer_refresh_interval_s": 0.5,
         "viewer_scope": "all",
+        "viewer_trace_url": "http://127.0.0.1:1/trace/{trace_id}",
         "run_id": "run 数",
         "launch_id": "l",
         "service_name": "s",

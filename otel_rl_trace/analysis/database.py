@@ -3,13 +3,14 @@
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import duckdb
+import msgspec
 
 Row = dict[str, Any]
 
@@ -52,6 +53,16 @@ class Database:
     def value(self, sql: str, **parameters: Any) -> Any:
         first = self.execute(sql, **parameters).fetchone()
         return None if first is None else first[0]
+
+    def insert(self, table: str, rows: Sequence[Sequence[object]]) -> None:
+        """Through JSON, which is a hundred times as fast as binding each value."""
+        if rows:
+            columns = ", ".join(f"r[{number}]" for number in range(1, len(rows[0]) + 1))
+            self.execute(
+                f"""INSERT INTO {table} SELECT {columns}
+                    FROM unnest(from_json($rows, '[["VARCHAR"]]')) t(r)""",
+                rows=msgspec.json.encode(rows).decode(),
+            )
 
     def stream(self, sql: str, **parameters: Any) -> Iterator[tuple[Any, ...]]:
         """Rows a few at a time, while other queries go on."""

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
 from typing import Literal
@@ -26,24 +27,26 @@ BY_SUFFIX: dict[str, Format] = {
 
 
 def export(frame: Frame, output: Path, kind: Format) -> int:
-    """Returns how many spans were written. A failure leaves what was at `output` alone."""
-    if any(output.resolve() == shard.path.resolve() for shard in frame.source.shards.values()):
+    """Returns how many spans were written."""
+    with replacing(output, [shard.path for shard in frame.source.shards.values()]) as partial:
+        return (_write_table if kind in ("parquet", "csv") else _write_trace)(frame, partial, kind)
+
+
+@contextmanager
+def replacing(output: Path, inputs: list[Path]) -> Iterator[Path]:
+    """A file to write that then becomes `output`. A failure leaves what was there alone."""
+    if output.resolve() in {path.resolve() for path in inputs}:
         raise InputError(f"{output} is one of the trace files")
-    partial = output.with_name(f".{output.name}.{os.getpid()}.part")
+    partial = output.parent / f".{output.name}.{os.getpid()}.part"
     try:
         partial.touch()
-        count = (
-            _write_table(frame, partial, kind)
-            if kind in ("parquet", "csv")
-            else _write_trace(frame, partial, kind)
-        )
+        yield partial
         partial.replace(output)
     except (OSError, duckdb.IOException) as error:
         raise InputError(f"cannot write {output}: {getattr(error, 'strerror', error)}") from None
     finally:
         if partial.exists():
             partial.unlink()
-    return count
 
 
 def _write_table(frame: Frame, file: Path, kind: Format) -> int:

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import os
 import re
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,11 +15,13 @@ from typing import IO, cast
 import msgspec
 
 from otel_rl_exporters.schema import OTHER_PREFIX, ROLLOUT_PREFIX
+from otel_rl_exporters.shards import SHARD_BYTES
 from otel_rl_trace.analysis.errors import InputError
 
 MAX_LINE_BYTES = 8 * 2**20
 _BLOCK_BYTES = 2**19
 FINGERPRINT_BYTES = 1024
+STILL_WRITING_S = 2.0
 _SEARCH_DEPTH = 4
 _NAME = re.compile(rf"(?:{ROLLOUT_PREFIX}|{OTHER_PREFIX})(.*?)(?:_\d{{6}}.*)?\.jsonl(?:\.gz)?")
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -70,9 +73,11 @@ class Piece:
 
     shard: "Shard"
     offset: int
+    end: int
     first_line: int
     lines: int
     data: bytes
+    in_place: bool = False  # the whole shard is being read, and DuckDB may read it without a copy
 
 
 class Shard:
@@ -101,7 +106,10 @@ class Shard:
                 self.offset = self.lines = 0
             self.size_seen, self.changed_at_s, self.torn = status.st_size, status.st_mtime, None
             with open_bytes(self.path) as file:
-                yield from self._pieces(file)
+                in_place = self.offset == 0 and self._is_settled() and not isinstance(file, gzip.GzipFile)
+                for piece in self._pieces(file):
+                    piece.in_place = in_place
+                    yield piece
         except FileNotFoundError:
             pass  # removed since it was listed
         except (OSError, EOFError, zlib.error) as error:
@@ -118,6 +126,11 @@ class Shard:
                     piece = self._piece(start, line, data if data.endswith(b"\n") else data + b"\n")
                     start, line = start + len(data), line + piece.lines
                     yield piece
+
+    def _is_settled(self) -> bool:
+        large = _BLOCK_BYTES <= self.size_seen <= 2 * SHARD_BYTES
+        is_pattern = re.search(r"[*?[\\]", self.name)
+        return large and not is_pattern and time.time() - self.changed_at_s > STILL_WRITING_S
 
     def _pieces(self, file: IO[bytes]) -> Iterator[Piece]:
         file.seek(self.offset)
@@ -141,13 +154,19 @@ class Shard:
             elif _is_json(last):
                 yield self._next_piece(last + b"\n", len(last))
             else:
-                self.torn = (
-                    Problem(self.name, self.lines + 1, "the last line is cut short") if last.strip() else None
-                )
+                why = "its lines end in CR, not LF" if b"}\r{" in last else "the last line is cut short"
+                self.torn = Problem(self.name, self.lines + 1, why) if last.strip() else None
                 return
 
     def _piece(self, offset: int, first_line: int, data: bytes) -> Piece:
-        return Piece(self, offset, first_line, data.count(b"\n"), data.removeprefix(codecs.BOM_UTF8))
+        return Piece(
+            self,
+            offset,
+            offset + len(data),
+            first_line,
+            data.count(b"\n"),
+            data.removeprefix(codecs.BOM_UTF8),
+        )
 
     def _next_piece(self, data: bytes, size: int) -> Piece:
         piece = self._piece(self.offset, self.lines + 1, data)

@@ -1,9 +1,10 @@
 """The tables that every question starts from: one selection of a source, at one moment."""
 
 import time
+from collections.abc import Callable
 from functools import cached_property
 
-from otel_rl_trace.analysis.database import Database, script
+from otel_rl_trace.analysis.database import Database, Row, script
 from otel_rl_trace.analysis.errors import InputError
 from otel_rl_trace.analysis.liveness import Liveness, judge
 from otel_rl_trace.analysis.selection import Selection
@@ -16,6 +17,7 @@ class Frame:
     def __init__(self, source: Source, selection: Selection, now_s: float | None = None) -> None:
         self.source, self.selection, self.db = source, selection, source.db
         self._wall_s = now_s or source.read_at_s or time.time()
+        self._remembered: dict[str, list[Row]] = {}
         self._built: set[str] = set()
         steps, rest = selection.in_steps(), f"{selection.in_run()} AND {selection.in_task()}"
         first_s = last_s = None
@@ -48,6 +50,19 @@ class Frame:
                 self.db.execute(script(name))
                 self._built.add(name)
         return self.db
+
+    def remember(self, name: str, compute: "Callable[[Frame], list[Row]]") -> list[Row]:
+        if name not in self._remembered:
+            self._remembered[name] = compute(self)
+        return self._remembered[name]
+
+    def stage_names(self) -> list[str]:
+        """Those that take most time first."""
+        query = (
+            "SELECT name FROM chosen_events WHERE edge <> '' GROUP BY name ORDER BY count(rollout) = "
+            "0, sum(elapsed_s) DESC, name"
+        )
+        return [name for (name,) in self.db.execute(query).fetchall()]
 
     def require_match(self) -> None:
         selection, db = self.selection, self.db

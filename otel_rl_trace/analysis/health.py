@@ -14,7 +14,7 @@ _DROPS = {
 }
 
 
-def health(frame: Frame) -> Row:
+def health(frame: Frame, *, clocks: bool = True) -> Row:
     db, state = frame.db, frame.liveness.state
     skipped, problems = frame.source.skipped()
     drops = db.rows(
@@ -28,7 +28,7 @@ def health(frame: Frame) -> Row:
         "skipped_lines": skipped,
         "problems": [asdict(problem) for problem in problems],
         "duplicate_lines": db.value("SELECT count(*) FROM lines WHERE state = 'duplicate'"),
-        "clock_skew": _clock_skew(frame),
+        "clock_skew": _clock_skew(frame) if clocks else [],
     }
     return found | {"notes": _notes(found, bool(db.value("SELECT 1 FROM activity WHERE writer IS NULL")))}
 

@@ -3,14 +3,18 @@
 import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import cycle
 from pathlib import Path
 
+import duckdb
 import msgspec
 
 from otel_rl_exporters.schema import FORMAT_VERSION
 from otel_rl_trace.analysis.database import Database, script
-from otel_rl_trace.analysis.files import Piece
+from otel_rl_trace.analysis.errors import InputError
+from otel_rl_trace.analysis.files import Piece, Shard
 
 _BATCH_BYTES = 256 * 2**20  # smaller ones keep only one core busy
 # DuckDB passes over blank lines, and then a row's number would not be its line's.
@@ -20,11 +24,13 @@ _IDENTITY = "hash(writer, seq, at_s, rollout, name, edge, elapsed_s)"
 
 @dataclass
 class _Batch:
-    """Pieces copied into one file: DuckDB needs a file, and the originals may be growing or gzipped."""
+    """What one statement loads: settled shards as they are, or else a copy of the pieces in one file."""
 
-    file: Path
+    copy: Path
+    in_place: bool = False
     lines: int = 0
-    pieces: list[tuple[int, int, int, str, str]] = field(default_factory=list)
+    size: int = 0
+    pieces: list[tuple[Shard, int, int, int, int]] = field(default_factory=list)  # row, line, start, end
 
 
 class Loader:
@@ -34,14 +40,12 @@ class Loader:
 
     def load(self, pieces: Iterable[Piece]) -> bool:
         """Add `pieces`. False if there were none."""
-        first_row = self.rows
-        source = iter(pieces)
+        first_row, batches = self.rows, self._batches(pieces)
         with ThreadPoolExecutor(1) as reader:
             # The next batch is read while DuckDB parses this one.
-            number, batch = 0, self._gather(source, 0)
-            while batch.lines:
-                number += 1
-                coming = reader.submit(self._gather, source, number)
+            batch = next(batches, None)
+            while batch is not None:
+                coming = reader.submit(next, batches, None)
                 self._insert(batch)
                 batch = coming.result()
         if self.rows > first_row:
@@ -49,43 +53,37 @@ class Loader:
             self._pair(first_row)
         return self.rows > first_row
 
-    def _gather(self, pieces: Iterator[Piece], number: int) -> _Batch:
-        batch = _Batch(self._db.folder / f"batch{number % 2}.jsonl")
-        # Written over and not truncated first: fresh pages cost more than the copy does.
-        batch.file.touch()
-        with batch.file.open("r+b") as file:
-            for piece in pieces:
-                shard = piece.shard
-                batch.pieces.append((batch.lines, piece.first_line, piece.offset, shard.name, shard.writer))
-                batch.lines += piece.lines
-                file.write(piece.data)
-                if file.tell() >= _BATCH_BYTES:
-                    break
-            file.truncate()
-        return batch
+    def _batches(self, pieces: Iterable[Piece]) -> Iterator[_Batch]:
+        source, copies = iter(pieces), cycle(self._db.folder / f"batch{n}.jsonl" for n in range(2))
+        piece = next(source, None)
+        while piece is not None:
+            batch = _Batch(next(copies), piece.in_place)
+            with batch.copy.open("wb") as copy:
+                while piece is not None and piece.in_place == batch.in_place:
+                    if batch.size >= _BATCH_BYTES and (piece.offset == 0 or not piece.in_place):
+                        break
+                    batch.pieces.append((piece.shard, batch.lines, piece.first_line, piece.offset, piece.end))
+                    batch.lines, batch.size = batch.lines + piece.lines, batch.size + len(piece.data)
+                    copy.write(b"" if batch.in_place else piece.data)
+                    piece = next(source, None)
+            yield batch
 
     def _insert(self, batch: _Batch) -> None:
-        if not self._try_insert(batch):
-            batch.file.write_bytes(_BLANK_LINE.sub(_STAND_IN, batch.file.read_bytes()))
-            if not self._try_insert(batch):
-                batch.file.write_bytes(b"".join(_one_object_a_line(batch.file.read_bytes())))
-                if not self._try_insert(batch):
-                    raise RuntimeError(f"DuckDB did not read one row for each line of {batch.pieces[0][2]}")
-        self._db.execute(
-            """INSERT INTO pieces SELECT $rows + p[1]::BIGINT, p[2], p[3], p[4], p[5]
-            FROM unnest(from_json($pieces, '[["VARCHAR"]]')) AS t(p)""",
-            rows=self.rows,
-            pieces=msgspec.json.encode(batch.pieces).decode(),
-        )
+        if not any(self._try_insert(files, batch.lines) for files in _ways_to_read(batch)):
+            raise InputError(f"{batch.pieces[0][0].name} or a file beside it changed while it was being read")
+        rows = [
+            (self.rows + row, line, start, shard.name, shard.writer)
+            for shard, row, line, start, _ in batch.pieces
+        ]
+        self._db.insert("pieces", rows)
         self.rows += batch.lines
 
-    def _try_insert(self, batch: _Batch) -> bool:
+    def _try_insert(self, files: list[str], lines: int) -> bool:
         self._db.execute("BEGIN")
         whole = False
         try:
-            whole = (
-                self._db.value(script("load"), file=str(batch.file), version=FORMAT_VERSION) == batch.lines
-            )
+            with suppress(duckdb.InvalidInputException, duckdb.IOException):
+                whole = self._db.value(script("load"), file=files, version=FORMAT_VERSION) == lines
         finally:
             self._db.execute("COMMIT" if whole else "ROLLBACK")
         return bool(whole)
@@ -131,8 +129,21 @@ class Loader:
             db.execute(script("pair_by_name"))
 
 
+def _ways_to_read(batch: _Batch) -> Iterator[list[str]]:
+    """Ever slower ones, until DuckDB gives exactly one row for each line."""
+    if batch.in_place:
+        yield list(dict.fromkeys(shard.name for shard, *_ in batch.pieces))
+        with batch.copy.open("wb") as copy:
+            for shard, _, line, start, end in batch.pieces:
+                copy.writelines(piece.data for piece in shard.read_again([(start, end, line)]))
+    yield [str(batch.copy)]
+    batch.copy.write_bytes(_BLANK_LINE.sub(_STAND_IN, batch.copy.read_bytes()))
+    yield [str(batch.copy)]
+    batch.copy.write_bytes(b"".join(_one_object_a_line(batch.copy.read_bytes())))
+    yield [str(batch.copy)]
+
+
 def _one_object_a_line(data: bytes) -> Iterator[bytes]:
-    """The slow way, for damage that DuckDB reads as more or fewer rows than there are lines."""
     for line in data.split(b"\n")[:-1]:
         try:
             msgspec.json.decode(line, type=dict)

@@ -47,6 +47,19 @@ def versions(frame: Frame) -> list[Row]:
     return [row | {"phases": row["phases"] or {}} for row in rows]
 
 
+def ranks(frame: Frame, version: Row, limit: int) -> list[Row]:
+    """The cycles of one row of `versions`, slowest first."""
+    return frame.db.rows(
+        """SELECT rank, host, pid, attempt, outcome, duration_s, unattributed_s, wire_gb_per_s, stages
+            FROM cycles
+        WHERE hex_trace(trace) = $trace AND backend IS NOT DISTINCT FROM $backend
+        ORDER BY duration_s DESC NULLS FIRST, rank LIMIT $limit""",
+        trace=version["trace_id"],
+        backend=version["backend"],
+        limit=limit,
+    )
+
+
 def refit_stages(frame: Frame) -> list[Row]:
     """Over the cycles that measured each stage. Backends, and cold and warm cycles, are kept apart."""
     return frame.db.rows(

@@ -13,8 +13,11 @@ _SKEWED = 1.5
 _LONG_TAIL = 3.0
 
 
-def totals(frame: Frame) -> dict[str, int]:
-    found = frame.need("stuck", "rollouts").execute("SELECT state, count(*) FROM rollouts GROUP BY state")
+def totals(frame: Frame, step: int | None = None) -> dict[str, int]:
+    found = frame.need("stuck", "rollouts").execute(
+        "SELECT state, count(*) FROM rollouts WHERE $step IS NULL OR train_step = $step GROUP BY state",
+        step=step,
+    )
     return dict.fromkeys(STATES, 0) | dict(found.fetchall())
 
 
@@ -49,8 +52,8 @@ def report(frame: Frame) -> Row:
 
 
 def work_findings(result: Row) -> list[str]:
-    """From a result with `totals`, `errors`, `stages` and `workers`."""
-    found, by_state = [], result["totals"]
+    """From a result with `errors`, `stages`, `workers` and perhaps `totals`."""
+    found, by_state = [], result.get("totals") or dict.fromkeys(STATES, 0)
     if unfinished := [
         f"{by_state[state]:,} {state}"
         for state in ("failed", "cancelled", "aborted", "lost")

@@ -41,10 +41,10 @@ def show(frame: Frame, wanted: str) -> Row:
     return details(frame, matches[0]["rollout_key"])
 
 
-def details(frame: Frame, key: int) -> Row:
+def details(frame: Frame, key: int, limit: int = _MOST_SPANS) -> Row:
     now_s = frame.liveness.now_s
-    columns = """rollout, task, uid, grp, name, status, error, train_step, model_step, worker_rank, launch, run,
-        actor, host, pid, attrs, hex_trace(trace) AS trace_id, span,
+    columns = """rollout, task, uid, grp, name, status, error, train_step, model_step, worker_rank, launch,
+        run, actor, host, pid, attrs, hex_trace(trace) AS trace_id, span,
         coalesce("within", parent) AS parent, writer"""
     spans = frame.db.rows(
         f"""SELECT s.*, p.life, p.last_s, p.now_s FROM (
@@ -53,10 +53,10 @@ def details(frame: Frame, key: int) -> Row:
             UNION ALL SELECT {columns}, at_s, at_s, 0, 'point' FROM all_events WHERE rollout_key = $key
                 AND edge = ''
         ) s LEFT JOIN processes p USING (writer) ORDER BY start_s,
-            end_s DESC NULLS FIRST LIMIT {_MOST_SPANS + 1}""",
+            end_s DESC NULLS FIRST LIMIT {limit + 1}""",
         key=key,
     )
-    cut, spans = len(spans) > _MOST_SPANS, spans[:_MOST_SPANS]
+    cut, spans = len(spans) > limit, spans[:limit]
     for span in spans:
         life, heard_s, its_now_s = span.pop("life"), span.pop("last_s"), span.pop("now_s")
         if span["outcome"] == "open":

@@ -41,7 +41,8 @@ class Run:
         try:
             source.read_new()
             source.require_lines()
-            source.save_summary()
+            if only is not None:
+                source.save_summary()
             frame = Frame(source, selection)
             frame.require_match()
         except BaseException:
@@ -49,9 +50,16 @@ class Run:
             raise
         return cls(frame)
 
-    def refresh(self) -> bool:
-        """Read what has been added to the files. False if nothing was; ages move on either way."""
+    def refresh(self, *, forget: bool = False) -> bool:
+        """Read what has been added to the files. False if nothing was; ages move on either way.
+
+        With `forget`, old steps may be let go of, so that following a long run takes bounded memory.
+        """
         source = self.frame.source
+        if forget and source.has_outgrown:
+            source.save_summary(at_least_bytes=0)
+            source = source.reopened()
+            self.close()
         source.following = True
         changed = source.read_new()
         self.frame = Frame(source, self.frame.selection)

@@ -8,7 +8,7 @@ from pathlib import Path
 from otel_rl_exporters.schema import FORMAT_VERSION, OTHER_PREFIX, ROLLOUT_PREFIX
 from otel_rl_trace.analysis.database import Database, script
 from otel_rl_trace.analysis.errors import InputError
-from otel_rl_trace.analysis.files import Piece, Problem, Shard, find_shards
+from otel_rl_trace.analysis.files import STILL_WRITING_S, Piece, Problem, Shard, find_shards
 from otel_rl_trace.analysis.loader import Loader
 from otel_rl_trace.analysis.selection import Selection
 from otel_rl_trace.analysis.summaries import Summary, summary_file
@@ -17,26 +17,32 @@ Progress = Callable[[int, int], None]  # bytes read, and bytes in all
 
 _MOST_LOCATED = 20
 _GZIP_RATIO = 10
-_STILL_WRITING_S = 2.0
+_FOLLOWED_ROWS = 400_000
 
 
 class Source:
     def __init__(
-        self, path: Path | None, progress: Progress | None = None, *, only: Selection | None = None
+        self,
+        path: Path | None,
+        progress: Progress | None = None,
+        *,
+        only: Selection | None = None,
+        following: bool = False,
     ) -> None:
         """With `only`, skip history: all but its steps, or all but the latest if it names none."""
         self.path, self._progress = path, progress
         self.shards: dict[str, Shard] = {}
-        self.read_at_s, self.following = 0.0, False
+        self.read_at_s, self.following = 0.0, following
         self._find_new_shards()
+        self.bytes_at_start = sum(map(_expected_bytes, self.shards.values()))
         summarised = path is not None and only is not None and summary_file(path).exists()
-        self.db = Database(0 if summarised else sum(map(_expected_bytes, self.shards.values())))
+        self.db = Database(0 if summarised else self.bytes_at_start)
         self.loader = Loader(self.db)
-        self.summary = None
+        self.summary = Summary(self.db, path or Path())
         if path is not None and only is not None:
-            self.summary = Summary(self.db, path)
             self.loader.load(self.summary.wanted_history(self.shards, only))
-            self.summary.history_loaded(self.loader.rows)
+        self.summary.history_loaded(self.loader.rows)
+        self._rows_of_history = self.loader.rows
         self.db.execute(script("writers"))
 
     def read_new(self) -> bool:
@@ -48,22 +54,27 @@ class Source:
     def add(self, pieces: Iterable[Piece]) -> bool:
         if not self.loader.load(pieces):
             return False
-        if self.summary is not None:
-            self.summary.forget_false_opens()
+        self.summary.forget_false_opens()
         self.db.execute(script("writers"))
         return True
 
     def save_summary(self, at_least_bytes: int | None = None) -> None:
-        if self.summary is not None:
-            self.summary.save(self.shards, self.loader.rows, at_least_bytes=at_least_bytes)
+        self.summary.save(self.shards, self.loader.rows, at_least_bytes=at_least_bytes)
 
     @property
-    def skips_history(self) -> bool:
-        return self.summary is not None and self.summary.skips_history
+    def has_outgrown(self) -> bool:
+        """Whether it is time for `reopened`, when following a long run."""
+        return self.loader.rows > max(_FOLLOWED_ROWS, 2 * self._rows_of_history)
+
+    def reopened(self) -> "Source":
+        """After `save_summary`, a new source with only the latest steps and what is open."""
+        lighter = Source(self.path, only=Selection(), following=True)
+        lighter.read_new()
+        lighter._rows_of_history = lighter.loader.rows
+        return lighter
 
     def step_range(self) -> tuple[int | None, int | None]:
-        summarised = "" if self.summary is None else "UNION ALL SELECT step FROM summary"
-        steps = f"SELECT train_step AS step FROM good_lines {summarised}"
+        steps = "SELECT train_step AS step FROM good_lines UNION ALL SELECT step FROM summary"
         first, last = self.db.execute(f"SELECT min(step), max(step) FROM ({steps})").fetchall()[0]
         return first, last
 
@@ -76,7 +87,7 @@ class Source:
             if count
             else []
         )
-        settled_s = self.read_at_s - _STILL_WRITING_S if self.following else float("inf")
+        settled_s = self.read_at_s - STILL_WRITING_S if self.following else float("inf")
         unread = [problem for shard in self.shards.values() for problem in shard.problems]
         unread += [
             shard.torn for shard in self.shards.values() if shard.torn and shard.changed_at_s < settled_s

@@ -23,6 +23,15 @@ def stage_table(frame: Frame) -> list[Row]:
     )
 
 
+def distributions(frame: Frame) -> dict[str, dict[int, int]]:
+    """For each stage, how many spans took about 2 ** (bin / 2) seconds."""
+    rows = frame.db.execute(
+        """SELECT name, histogram(floor(2 * log2(greatest(duration_s, 1e-4)))::INTEGER) FROM counted
+        WHERE end_s IS NOT NULL GROUP BY name"""
+    )
+    return dict(rows.fetchall())
+
+
 def errors(frame: Frame) -> list[Row]:
     """Grouped by stage and message, numbers aside. An error counts where it arose, not in each span above."""
     return frame.need("children").rows(

@@ -21,7 +21,7 @@ def steps(frame: Frame) -> Row:
             "There are no trace_step spans, so a step here lasts from its first rollout to its last."
         )
     refits = refit_overlaps(frame)
-    return {"findings": _findings(found, refits), "steps": found, "refits": refits, "notes": notes}
+    return {"findings": step_findings(found, refits), "steps": found, "refits": refits, "notes": notes}
 
 
 def step_rows(frame: Frame) -> list[Row]:
@@ -158,7 +158,7 @@ def _by_step(rows: list[Row]) -> dict[tuple[Any, Any], list[Row]]:
     return found
 
 
-def _findings(rows: list[Row], refits: list[Row]) -> list[str]:
+def step_findings(rows: list[Row], refits: list[Row]) -> list[str]:
     found = []
     ended = [row for row in rows if not row["open"]]
     all_s = sum(row["duration_s"] - row["overlap_s"] for row in ended)

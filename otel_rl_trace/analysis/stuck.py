@@ -51,6 +51,14 @@ def stuck(frame: Frame, *, fail_after_s: float | None = None, limit: int | None 
     return {"run": run, "counts": counts, "failures": failures, "stuck": rows}
 
 
+def open_by_stage(frame: Frame) -> list[Row]:
+    """How many sit in each stage."""
+    return frame.need("stuck").rows(
+        """SELECT name AS stage, count(*) AS count, max(age_s) AS oldest_s, any_value(usual_s) AS usual_s
+        FROM stuck WHERE NOT lost GROUP BY name ORDER BY count DESC, name LIMIT 30"""
+    )
+
+
 def stuck_findings(result: Row) -> list[str]:
     """The culprits, with those alike in one sentence."""
     alike: dict[tuple[object, ...], list[Row]] = {}

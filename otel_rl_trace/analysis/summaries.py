@@ -13,9 +13,8 @@ from itertools import accumulate
 from pathlib import Path
 
 import duckdb
-import msgspec
 
-from otel_rl_trace.analysis.database import Database, script
+from otel_rl_trace.analysis.database import Database, Row, script
 from otel_rl_trace.analysis.files import FINGERPRINT_BYTES, Piece, Shard, fingerprint, open_bytes
 from otel_rl_trace.analysis.selection import Selection
 
@@ -42,6 +41,7 @@ class Summary:
         self._file = summary_file(path)
         self._saved_rows = 0  # rows of `lines` that the summary covers
         self._saved_bytes = 0
+        self._window_s = (0.0, 1e18)
         self.skips_history = False
         db.execute(_TABLE)
 
@@ -49,7 +49,7 @@ class Summary:
         """The summarised lines that the selection needs. Leaves each shard at the end of its summary."""
         if not self._load(shards):
             return
-        first_s, last_s = self._window(selection)
+        first_s, last_s = self._window_s = self._window(selection)
         ranges = self._db.execute(
             """SELECT file, first_byte, end_byte, first_line FROM summary
             WHERE kind IN ('pin', 'open') OR (kind = 'range' AND last_s >= $first_s AND first_s <= $last_s)
@@ -73,6 +73,16 @@ class Summary:
                 known.append((start, end, line))
         for file, wanted in merged.items():
             yield from shards[file].read_again(wanted)
+
+    def skipped_steps(self) -> list[Row]:
+        """The extent of each step that was not read, or not whole."""
+        return self._db.rows(
+            """SELECT step, min(first_s) AS start_s, max(last_s) - min(first_s) AS duration_s FROM summary
+            WHERE step IS NOT NULL GROUP BY step HAVING min(last_s) < $a OR max(first_s) > $b
+                ORDER BY step""",
+            a=self._window_s[0],
+            b=self._window_s[1],
+        )
 
     def history_loaded(self, rows: int) -> None:
         self._saved_rows = rows
@@ -191,11 +201,7 @@ class Summary:
             if shard.offset
         ]
         db.execute("DELETE FROM summary WHERE kind <> 'range'")
-        db.execute(
-            f"""INSERT INTO summary SELECT {", ".join(f"r[{n}]" for n in range(1, 10))}
-            FROM unnest(from_json($rows, '[["VARCHAR"]]')) AS t(r)""",
-            rows=msgspec.json.encode(rows).decode(),
-        )
+        db.insert("summary", rows)
 
 
 def _line_offsets(

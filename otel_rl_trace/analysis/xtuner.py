@@ -174,7 +174,7 @@ def _loaded(events: Iterable[TraceEvent]) -> Iterator[Database]:
 
     source, lines = Source(None), list(map(encoded, events))
     try:
-        source.add([Piece(Shard(Path("events")), 0, 1, len(lines), b"".join(lines))])
+        source.add([Piece(Shard(Path("events")), 0, 0, 1, len(lines), b"".join(lines))])
         yield source.db
     finally:
         source.db.close()

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from otel_rl_trace.analysis import InputError
-from otel_rl_trace.cli import demo, report, steps, stuck, transfer
+from otel_rl_trace.cli import demo, report, steps, stuck, transfer, view
 from otel_rl_trace.cli.output import printable
 from otel_rl_trace.tracing.pipeline import version
 
@@ -27,6 +27,7 @@ _COMMANDS: list[Callable[..., None]] = [
     stuck.show,
     report.compare,
     report.sql,
+    view.view,
     transfer.ship,
     transfer.export,
     transfer.import_,

@@ -1,6 +1,11 @@
 """`otel-rl-trace demo`."""
 
+import os
 import shlex
+import signal
+import sys
+import webbrowser
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,6 +21,7 @@ from otel_rl_trace.demo.faults import COMMANDS, Fault
 from otel_rl_trace.integrations.ray.env import trace_runtime_env
 from otel_rl_trace.tracing.config import TraceConfig
 from otel_rl_trace.tracing.runtime import close_trace, configure_trace
+from otel_rl_trace.viewer import start_trace_viewer
 
 if TYPE_CHECKING:
     from otel_rl_trace.demo.job import StepResult
@@ -30,6 +36,7 @@ def demo(
     fault: Annotated[
         Fault | None, typer.Option(help="Something to go wrong, for the other commands to find.")
     ] = None,
+    view: Annotated[bool, typer.Option("--view", help="Open the viewer on the running job.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Trace a small GRPO job on a private local Ray cluster."""
@@ -39,6 +46,11 @@ def demo(
     if pipeline is None:
         raise InputError("OTEL_SDK_DISABLED is true, so the demo would record nothing")
     results: list[StepResult] = []
+    viewer = start_trace_viewer(folder, run=pipeline.run_id) if view else None
+    if viewer is not None:
+        say(f"Producer Trace Viewer: {viewer.url}", stderr=as_json)
+        if sys.platform == "darwin" or os.getenv("DISPLAY") or os.getenv("WAYLAND_DISPLAY"):
+            webbrowser.open(viewer.url)
 
     def show(result: "StepResult") -> None:
         results.append(result)
@@ -69,14 +81,17 @@ def demo(
     if as_json:
         rewards = [result.reward for result in results]
         print_json({"run_id": pipeline.run_id, "output_dir": folder, "rewards": rewards, "stages": stages})
-        return
-    print_table(f"Run {pipeline.run_id}, read back from {folder}", _COLUMNS, stages)
-    say()
-    say(
-        f"Next: otel-rl-trace {COMMANDS[fault] if fault else 'report'} {shlex.quote(str(output_dir))} "
-        f"--run {shlex.quote(pipeline.run_id)}"
-    )
-    if pipeline.sender is None:
-        say("Set OTEL_EXPORTER_OTLP_ENDPOINT to send the spans to Jaeger, Tempo or a collector too.")
-    elif not pipeline.sender.dropped:
-        say(f"The spans were also sent to {pipeline.sender.destination}.")
+    else:
+        print_table(f"Run {pipeline.run_id}, read back from {folder}", _COLUMNS, stages)
+        say()
+        arguments = [COMMANDS[fault] if fault else "report", str(output_dir), "--run", pipeline.run_id]
+        say(f"Next: otel-rl-trace {shlex.join(arguments)}")
+        if pipeline.sender is None:
+            say("Set OTEL_EXPORTER_OTLP_ENDPOINT to send the spans to Jaeger, Tempo or a collector too.")
+        elif not pipeline.sender.dropped:
+            say(f"The spans were also sent to {pipeline.sender.destination}.")
+    if viewer is not None:
+        say(f"The viewer stays up at {viewer.url} until you press Ctrl-C.", stderr=as_json)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Ray's handler would print a stack
+        with viewer, suppress(KeyboardInterrupt):
+            viewer.process.wait()

@@ -169,7 +169,7 @@ def _wait_for_data(path: Path) -> None:
 
 def _ship_more(shipper: Shipper, found: Run, before: Shipment) -> Shipment:
     time.sleep(_FOLLOW_INTERVAL_S)
-    found.refresh()
+    found.refresh(forget=not before.undelivered)
     now = shipper.ship(found.frame)
     if now.reason and not before.reason:
         say(f"The collector is not taking spans ({now.reason}); trying again.", stderr=True)

@@ -36,6 +36,7 @@ class TraceConfig(BaseModel):
     viewer_port: int = Field(default=0, ge=0, le=65535)
     viewer_refresh_interval_s: _Seconds = 1.0
     viewer_scope: TraceViewerScope = TRACE_VIEWER_SCOPE_LATEST_PRODUCE_BATCH
+    viewer_trace_url: Annotated[str, Field(pattern=r"^https?://[^\x00-\x20]+$")] | None = None
 
     run_id: _Name | None = None
     launch_id: _Name | None = None

@@ -37,6 +37,7 @@ FROM (
             ELSE ''
         END AS edge
     FROM read_json($file, format = 'newline_delimited', ignore_errors = true, maximum_object_size = 8388608,
+        hive_partitioning = false,
         columns = {
         trace_id: 'VARCHAR', stage: 'VARCHAR', timestamp_s: 'DOUBLE', status: 'VARCHAR', task_name: 'VARCHAR',
         uid: 'JSON', session_uid: 'JSON', train_step: 'BIGINT', model_step: 'BIGINT',

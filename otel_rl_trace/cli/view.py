@@ -1,0 +1,93 @@
+"""`otel-rl-trace view`."""
+
+import os
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from pydantic import ValidationError
+
+from otel_rl_trace.analysis import InputError
+from otel_rl_trace.analysis.export import replacing
+from otel_rl_trace.analysis.files import find_shards
+from otel_rl_trace.analysis.words import size
+from otel_rl_trace.cli.options import DEFAULT_FOLDER, RunId, TracePath
+from otel_rl_trace.cli.output import say
+from otel_rl_trace.tracing import environment
+from otel_rl_trace.tracing.config import TraceConfig
+from otel_rl_trace.viewer.settings import Settings, listen
+
+
+def view(
+    path: TracePath = DEFAULT_FOLDER,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write one HTML file instead of serving.")
+    ] = None,
+    serve: Annotated[bool, typer.Option("--serve", help="Serve a live page, which is the default.")] = False,
+    host: Annotated[
+        str | None, typer.Option(help="By default 127.0.0.1. Any other address gets a token.")
+    ] = None,
+    port: Annotated[int | None, typer.Option(help="By default a free one.")] = None,
+    refresh_interval: Annotated[float | None, typer.Option(help="Seconds between refreshes.")] = None,
+    scope: Annotated[str | None, typer.Option(help="latest-produce-batch or all.")] = None,
+    trace_url: Annotated[
+        str | None, typer.Option(help="Jaeger's address, or any URL with {trace_id} in it.")
+    ] = None,
+    allow_host: Annotated[list[str] | None, typer.Option(help="A proxy's host name to accept.")] = None,
+    run: RunId = None,
+) -> None:
+    """See a run in the browser, live or as one file."""
+    given = {
+        "host": host,
+        "port": port,
+        "refresh_interval_s": refresh_interval,
+        "scope": scope,
+        "trace_url": trace_url,
+    }
+    try:
+        config = environment.resolve(
+            TraceConfig.model_validate(
+                {f"viewer_{key}": value for key, value in given.items() if value is not None}
+            )
+        )
+    except ValidationError as error:
+        problem = error.errors()[0]
+        flag = str(problem["loc"][0]).removeprefix("viewer_").removesuffix("_s").replace("_", "-")
+        raise InputError(f"--{flag}: {problem['msg']}") from None
+    shards = find_shards(path)
+    settings = Settings(
+        os.path.abspath(path),
+        config.viewer_scope,
+        config.viewer_refresh_interval_s,
+        run,
+        config.viewer_trace_url,
+    )
+    settings.allowed_hosts = tuple(name.lower() for name in allow_host or ())
+    if output is not None:
+        _write(settings, output, shards)
+    if output is None or serve:
+        _serve(settings, config.viewer_host, config.viewer_port)
+
+
+def _write(settings: Settings, output: Path, shards: list[Path]) -> None:
+    from otel_rl_trace.viewer.page import render, snapshot
+    from otel_rl_trace.viewer.views import Views
+
+    with closing(Views(settings)) as views, replacing(output, shards) as partial:
+        if empty := views.get("now").get("empty"):
+            raise InputError(empty)
+        taken = snapshot(views)
+        partial.write_text(render(settings, taken), encoding="utf-8")
+    say(f"Wrote {output} ({size(output.stat().st_size)}). {taken['left_out']}")
+
+
+def _serve(settings: Settings, host: str, port: int) -> None:
+    from otel_rl_trace.viewer.server import serve
+
+    try:
+        listener, url = listen(settings, host, port)
+    except OSError as error:
+        raise InputError(f"cannot listen on {host} port {port}: {error.strerror}") from None
+    say(f"Producer Trace Viewer: {url}")
+    serve(settings, listener)

@@ -1,0 +1,67 @@
+"""Tracing and its viewer for the length of a training run."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from otel_rl_exporters import guard
+from otel_rl_trace.tracing import environment
+from otel_rl_trace.tracing.config import TraceConfig
+from otel_rl_trace.tracing.recorder import Recorder
+from otel_rl_trace.tracing.runtime import close_trace, configure_trace
+from otel_rl_trace.viewer.launch import ViewerHandle, start_trace_viewer
+
+
+@dataclass
+class TracingSession:
+    recorder: Recorder
+    output_dir: Path | None = None
+    viewer: ViewerHandle | None = None
+
+
+@contextmanager
+def tracing_session(
+    config: TraceConfig | None = None,
+    *,
+    experiment_dir: str | os.PathLike[str] | None = None,
+    rank: int = 0,
+    logger: Any = None,
+) -> Iterator[TracingSession]:
+    """Start tracing, and on rank 0 the viewer, and close both afterwards, also on failure.
+
+    With no folder configured, the files go to `producer_trace` in `experiment_dir`.
+    """
+    folder = None
+    if (
+        experiment_dir is not None
+        and not (config and config.output_dir)
+        and not environment.read("output_dir")
+    ):
+        folder = Path(experiment_dir) / "producer_trace"
+    session = TracingSession(configure_trace(config, output_dir=folder))
+    with ExitStack() as closing:
+        closing.callback(close_trace)
+        pipeline = session.recorder.pipeline
+        if pipeline is not None and pipeline.writer is not None:
+            session.output_dir, chosen = pipeline.writer.folder, pipeline.config
+            with suppress(OSError):  # the writer warns of this, and tries again
+                session.output_dir.mkdir(parents=True, exist_ok=True)
+            if rank == 0 and chosen.viewer_enabled:
+                with guard.Guard("starting the viewer"):
+                    viewer = start_trace_viewer(
+                        session.output_dir,
+                        host=chosen.viewer_host,
+                        port=chosen.viewer_port,
+                        refresh_interval_s=chosen.viewer_refresh_interval_s,
+                        scope=chosen.viewer_scope,
+                        trace_url=chosen.viewer_trace_url,
+                    )
+                    session.viewer = closing.enter_context(viewer)
+                    # With no logger of theirs, at a level that Python shows by default.
+                    (guard.logger.warning if logger is None else logger.info)(
+                        f"Producer Trace Viewer: {viewer.url}"
+                    )
+        yield session

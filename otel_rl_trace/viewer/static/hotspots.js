@@ -1,0 +1,48 @@
+import { h } from "viewer/dom.js";
+import { card, colour, empty, findings, nestedBars, rolloutLink, stage, table } from "viewer/parts.js";
+import { place, seconds, times, whole } from "viewer/words.js";
+
+export default function hotspots(view) {
+  if (!view.stages.length) return empty("No spans in this scope", "Choose another scope above.");
+  return [
+    findings(view.findings),
+    stages(view.stages),
+    h("div.pair", null, view.workers.length > 0 && workers(view.workers), view.errors.length > 0 && errors(view.errors)),
+    view.slowest.length > 0 && card("Slowest rollouts", "each on its own scale; hatched spans are open", nestedBars(view.slowest)),
+  ];
+}
+
+function stages(rows) {
+  const bins = rows.flatMap((row) => row.bins.map(([bin]) => bin));
+  const [low, high] = [Math.min(...bins), Math.max(...bins) + 1];
+  const histogram = (row) => {
+    const most = Math.max(...row.bins.map(([, count]) => count));
+    const column = ([bin, count]) => h("i", {
+      title: `${whole(count)} from ${seconds(2 ** (bin / 2))} to ${seconds(2 ** ((bin + 1) / 2))}`,
+      style: { left: `${(100 * (bin - low)) / (high - low)}%`, width: `${90 / (high - low)}%`, height: `${(100 * count) / most}%`, background: colour(row.stage) },
+    });
+    return h("div.histogram", null, row.bins.map(column));
+  };
+  const time = (title, key) => [title, (row) => seconds(row[key]), "number"];
+  const count = (key) => [key, (row) => whole(row[key]), "number"];
+  const range = bins.length ? `${seconds(2 ** (low / 2))} to ${seconds(2 ** (high / 2))}, log scale` : "";
+  return card("Stages", "self time leaves out the spans inside", table("stages", [
+    ["stage", (row) => stage(row.stage)], count("count"), [range, histogram],
+    time("p50", "p50_s"), time("p95", "p95_s"), time("max", "max_s"), time("total", "total_s"), time("self", "self_s"),
+    count("errors"), count("open"),
+  ], rows));
+}
+
+const workers = (rows) => card("Worker skew", "the slowest worker's median against the others'", table("workers", [
+  ["stage", (row) => stage(row.stage)],
+  ["slowest worker", (row) => (row.rank == null ? "" : `rank ${row.rank} `) + place(row)],
+  ["its p50", (row) => seconds(row.p50_s), "number"],
+  ["others", (row) => seconds(row.others_p50_s), "number"],
+  ["ratio", (row) => times(row.ratio), "number"],
+], rows));
+
+const errors = (rows) => card("Errors", "where they arose", table("errors", [
+  ["count", (row) => whole(row.count), "number"],
+  ["stage", (row) => stage(row.stage)],
+  ["message, and the first rollout", (row) => [h("div.id", null, row.message ?? ""), row.example && rolloutLink(row.example)]],
+], rows));

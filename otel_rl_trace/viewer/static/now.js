@@ -1,0 +1,44 @@
+import { h } from "viewer/dom.js";
+import { badge, bar, card, findings, rolloutLink, stage, table, tiles } from "viewer/parts.js";
+import { place, seconds, times, whole } from "viewer/words.js";
+
+const TONES = { failed: "bad", lost: "bad", aborted: "warn", cancelled: "warn" };
+
+export default function now(view, { liveness }) {
+  const { totals, counts, open } = view;
+  const alarms = [...(liveness.state === "silent" ? [liveness.description] : []), ...view.findings];
+  const calm = counts.open ? "Nothing is overdue." : "Nothing is open.";
+  const scope = view.step == null ? "" : ` in step ${view.step}`;
+  const states = ["running", "completed", "failed", "aborted", "cancelled", "lost"];
+  return [
+    alarms.length ? findings(alarms, "bad") : findings([calm], "good"),
+    findings(view.remarks, "warn"),
+    tiles(states.map((state) => [state + scope, whole(totals[state]), totals[state] ? TONES[state] : null])),
+    view.stages.length > 0 && card("Where they are", "the innermost open stage of each", stages(view.stages)),
+    open.length > 0 && card("Open the longest", `${open.length} of ${whole(counts.open)}, in any step; those that hold others up first`, oldest(open)),
+  ];
+}
+
+function stages(rows) {
+  const most = Math.max(...rows.map((row) => row.count));
+  const share = (row) => Object.assign(bar(row.stage, 0, row.count, most), { title: "" });
+  return table("stages", [
+    ["stage", (row) => stage(row.stage)],
+    ["open", (row) => whole(row.count), "number"],
+    ["", (row) => h("div.track", null, share(row)), "wide"],
+    ["oldest", (row) => seconds(row.oldest_s), "number"],
+    ["usual", (row) => seconds(row.usual_s), "number"],
+  ], rows);
+}
+
+function oldest(rows) {
+  const tone = (row) => (!row.blamed ? "plain" : !row.overdue ? "good" : row.verdict === "slow but alive" ? "warn" : "bad");
+  return table("open", [
+    ["what", (row) => (row.rollout ? rolloutLink(row.rollout) : row.what)],
+    ["stage", (row) => stage(row.stage)],
+    ["age", (row) => seconds(row.age_s), "number"],
+    ["× usual", (row) => times(row.times_usual), "number"],
+    ["verdict", (row) => h("span", { title: row.evidence }, badge(row.verdict, tone(row)))],
+    ["where", place],
+  ], rows);
+}

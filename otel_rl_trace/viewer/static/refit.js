@@ -1,0 +1,78 @@
+import { h } from "viewer/dom.js";
+import { badge, bar, card, colour, columnChart, empty, findings, legend, stage, table, traceLink } from "viewer/parts.js";
+import { href } from "viewer/route.js";
+import { percent, place, rate, seconds, whole } from "viewer/words.js";
+
+const spanName = (name) => (name == null ? null : `refit.${name}`);
+
+export default function refit(view) {
+  const { versions, chosen } = view;
+  if (!chosen) {
+    return empty("No refits in this scope", "Time weight updates with otel_rl_trace.refit, or add a ModelExpress log with `otel-rl-trace import`.");
+  }
+  return [
+    findings(view.findings, "warn"),
+    findings(view.notes),
+    ranks(view),
+    h("div.pair", null, bandwidth(versions, chosen), coldAndWarm(view.stages.filter((row) => row.backend === chosen.backend), chosen.backend)),
+    card("Versions", "newest first", table("versions", [
+      ["version", (row) => h("a", { href: href("refit", row.key) }, row.version)],
+      ["backend", (row) => row.backend ?? "–"],
+      ["state", (row) => [row.cold_warm, ["failed", "dropped", "open"].map((key) => row[key] > 0 && [" ", badge(`${row[key]} ${key}`, "bad")])]],
+      ["ranks", (row) => whole(row.ranks), "number"],
+      ["slowest", (row) => seconds(row.slowest_s), "number"],
+      ["slowest rank", (row) => `${row.slowest_rank ?? "–"} (${place({ host: row.slowest_host, pid: row.slowest_pid })})`],
+      ["mostly in", (row) => stage(spanName(row.slowest_stage))],
+      ["GB/s", (row) => rate(row.wire_gb_per_s), "number"],
+      ["attributed", (row) => percent(row.attributed_share), "number"],
+    ], versions.toReversed(), (row) => row.key === chosen.key && "chosen")),
+  ];
+}
+
+function ranks({ ranks: rows, chosen, stages, link }) {
+  const order = [...new Set(stages.map((row) => row.stage))].filter((name) => rows.some((row) => row.stages?.[name] != null));
+  const sum = (row) => order.reduce((total, name) => total + (row.stages?.[name] ?? 0), 0);
+  const scale = Math.max(...rows.map((row) => Math.max(row.duration_s ?? 0, sum(row))));
+  const stack = (row) => {
+    let at = 0;
+    const piece = (name) => {
+      const took = row.stages[name];
+      at += took;
+      return bar(spanName(name), at - took, took, scale, { label: took > scale / 14 && seconds(took) });
+    };
+    const pieces = order.filter((name) => row.stages?.[name] != null).map(piece);
+    return h("div.track", { style: { minWidth: "45vw" } }, pieces, row.unattributed_s > 0 && bar("(untraced)", at, row.unattributed_s, scale));
+  };
+  const phases = Object.entries(chosen.phases).map(([name, took]) => `${name} ${seconds(took)}`);
+  const shown = rows.length < chosen.cycles ? `the slowest ${rows.length} of ${chosen.cycles}` : "slowest first";
+  return card(`Version ${chosen.version}, rank by stage`, [chosen.backend, chosen.cold_warm, ...phases, shown].filter(Boolean).join(" · "),
+    table("ranks", [
+      ["rank", (row) => [row.rank ?? "–", row.outcome !== "ok" && [" ", badge(row.outcome, "bad")]]],
+      ["where", place],
+      ["took", (row) => seconds(row.duration_s), "number"],
+      ["GB/s", (row) => rate(row.wire_gb_per_s), "number"],
+      ["measured stages, end to end", stack],
+    ], rows),
+    legend([...order.map(spanName), "(untraced)"]), traceLink(link));
+}
+
+function bandwidth(versions, chosen) {
+  const measured = versions.filter((row) => row.backend === chosen.backend && row.wire_gb_per_s != null);
+  if (!measured.length) return card("GB/s over time", null, h("p.muted", null, "No cycle has both bytes and a wire_transfer time."));
+  const columns = measured.map((row) => ({
+    label: row.version.slice(-8),
+    link: href("refit", row.key),
+    title: `Version ${row.version}: ${rate(row.wire_gb_per_s)} GB/s`,
+    chosen: row.key === chosen.key,
+    parts: [[colour("refit.wire_transfer"), row.wire_gb_per_s]],
+  }));
+  return card("GB/s over time", `the median rank of each version; the best is ${rate(Math.max(...measured.map((row) => row.wire_gb_per_s)))}`, columnChart(columns));
+}
+
+function coldAndWarm(rows, backend) {
+  const kinds = [...new Set(rows.map((row) => row.cold_warm))];
+  const cell = (kind, key) => (name) => seconds(rows.find((row) => row.stage === name && row.cold_warm === kind)?.[key]);
+  const columns = kinds.flatMap((kind) => ["p50", "max"].map((key) => [`${kind} ${key}`, cell(kind, `${key}_s`), "number"]));
+  return card("Cold against warm", `${backend ?? ""}, over the cycles that measured each stage`,
+    table("cold", [["stage", (name) => stage(spanName(name))], ...columns], [...new Set(rows.map((row) => row.stage))]));
+}
