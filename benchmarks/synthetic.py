@@ -60,6 +60,14 @@ class Synthetic:
             writer.record(began + STEP_S - 1, "heartbeat", {"events": writer.seq, "open": 0})
             writer.flush()
 
+    def trickle(self, rollouts):
+        """More rollouts in the last step."""
+        step, link = self.steps - 1, Link(self._hex(128), self._hex(64))
+        for number in range(rollouts):
+            self._rollout(step, number, EPOCH + step * STEP_S, link, False)
+        for writer in self.writers:
+            writer.flush()
+
     def _hex(self, bits):
         return f"{self.random.getrandbits(bits):0{bits // 4}x}"
 

@@ -1,3 +1,4 @@
+import functools
 import json
 import logging
 import os
@@ -8,6 +9,7 @@ import otel_rl_trace as rl
 from otel_rl_trace.cli import main
 from otel_rl_trace.testing import capture
 from support.cluster import ray_cluster
+from support.common import python
 from support.otlp import Receiver
 
 _OUR_VARIABLES = ("OTEL_", "XTUNER_", "MX_REFIT")
@@ -89,6 +91,20 @@ def warnings_given(caplog):
 def receiver():
     with Receiver() as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def faulty(tmp_path_factory):
+    """The folder of a demo run with the given fault."""
+
+    @functools.cache
+    def run(fault):
+        folder = tmp_path_factory.mktemp(fault)
+        arguments = ["demo", "--steps", 3, "--fault", fault, "--output-dir", folder]
+        python("-m", "otel_rl_trace", *arguments, env={"OTEL_RL_TRACE_MIN_FREE_MB": 0})
+        return folder
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -86,20 +86,6 @@ def test_ship_sends_what_live_export_sent(demo, cli, receiver, tmp_path):
     assert {span.span: span for span in receiver.spans} == {span.span: span for span in demo[2].spans}
 
 
-@pytest.fixture(scope="module")
-def faulty(tmp_path_factory):
-    folders = {}
-
-    def run(fault):
-        if fault not in folders:
-            folders[fault] = tmp_path_factory.mktemp(fault)
-            arguments = ["demo", "--steps", 3, "--fault", fault, "--output-dir", folders[fault]]
-            python("-m", "otel_rl_trace", *arguments, env={"OTEL_RL_TRACE_MIN_FREE_MB": 0})
-        return folders[fault]
-
-    return run
-
-
 def test_stuck_names_the_sample_that_hangs(faulty, cli):
     first, *others = cli("stuck", faulty("hang"), "--json", "--fail-after", 4, code=1)["stuck"]
     assert (first["stage"], first["actor"], first["verdict"]) == (

@@ -17,9 +17,9 @@ from otel_rl_trace.tracing.handle import current_span
 from otel_rl_trace.tracing.spans import trace_span
 
 _ENGINE_SLOTS = 16
-_SECONDS_A_TOKEN = 0.0006
-_MOST_TOKENS = 2000
-_SLOW_LINK_S, _SLOW_JUDGE_S = 0.6, 2.5
+_SECONDS_A_TOKEN = 0.002
+_MOST_TOKENS = 800
+_SLOW_LINK_S, _SLOW_JUDGE_S = 0.6, 3.0
 
 
 class RolloutWorker:

@@ -16,14 +16,15 @@ export function h(tag, properties, ...children) {
 }
 
 // Replaces what `root` holds, and keeps focus, open details and scroll positions.
-export function replace(root, children) {
+export function replace(root, build) {
   const keyed = () => [...root.querySelectorAll("[data-key]")];
   const before = new Map(keyed().map((e) => [e.dataset.key, [e.open, e.scrollLeft, e.scrollTop]]));
   const focused = root.contains(document.activeElement) ? document.activeElement : null;
   const identity = (e) => e.getAttribute("href") ?? e.closest("[data-key]")?.dataset.key + e.tagName + e.textContent;
   const wanted = focused && identity(focused);
   const { scrollX, scrollY } = window;
-  root.replaceChildren(...children.flat(Infinity).filter(Boolean));
+  // Built only now, since building may move a lasting element, which blurs it.
+  root.replaceChildren(...[build()].flat(Infinity).filter(Boolean));
   for (const element of keyed()) {
     const state = before.get(element.dataset.key);
     if (state) [element.open, element.scrollLeft, element.scrollTop] = state;

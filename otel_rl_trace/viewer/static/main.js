@@ -52,7 +52,7 @@ function show(name, answer) {
   const selecting = !getSelection().isCollapsed && main.contains(getSelection().anchorNode);
   if (signature === shown || (!moved && (selecting || pressed))) return;
   shown = signature;
-  replace(main, [content(name, answer)]);
+  replace(main, () => content(name, answer));
   main.dataset.view = name;
 }
 
@@ -90,7 +90,7 @@ function navigate() {
   const { name } = route();
   const link = (view, number) =>
     h("a", { href: href(view), "aria-current": view === name && "page", title: `Key ${number + 1}` }, capital(view));
-  replace(nav, [...VIEWS.keys()].map(link));
+  replace(nav, () => [...VIEWS.keys()].map(link));
   document.title = `${VIEWS.has(name) ? capital(name) : ""} · otel-rl-trace`;
   if (main.dataset.view !== name) window.scrollTo(0, 0);
   main.classList.add("stale");

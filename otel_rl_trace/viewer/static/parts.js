@@ -6,7 +6,7 @@ import { seconds } from "viewer/words.js";
 
 const PALETTE = [
   "#64748b", "#0d9488", "#d97706", "#8b5cf6", "#2f6fed", "#db2777", "#65a30d", "#0891b2", "#b45309", "#4f46e5",
-  "#c026d3", "#059669", "#ea580c", "#7e6bb0", "#0369a1", "#a16207", "#9f1239", "#4d7c0f", "#6d28d9", "#0f766e",
+  "#7e6bb0", "#c026d3", "#ea580c", "#9f1239", "#0369a1", "#a16207", "#15803d", "#6d28d9", "#be5a6e", "#4d7c0f",
 ];
 const colours = new Map([["(untraced)", "#aab2bf"]]);
 

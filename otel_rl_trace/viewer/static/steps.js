@@ -16,7 +16,7 @@ export default function steps(view) {
     acrossTheRun(view.steps, step),
     !step && empty("This step is not in the files", "Choose one of the steps above."),
     step && card(`Step ${step.step}${step.open ? " (open)" : ""}`, `${seconds(step.duration_s)}, ${whole(step.rollouts)} rollouts in the order in which they finished`,
-      timeline.element, legend([...step.critical_path.map((piece) => piece.stage), ...view.timeline.stages])),
+      timeline.element, legend([...Object.keys(step.path_totals).filter((name) => step.path_totals[name] > step.duration_s / 300), ...view.timeline.stages])),
     step && h("div.pair", null, costs(step), summary(step)),
   ];
 }

@@ -1,0 +1,150 @@
+"""How long the commands and the viewer take on large made-up runs, beside a baseline in the same run.
+
+python benchmarks/reading.py [report] [report-10m] [history] [viewer]
+"""
+
+import gzip
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+
+from synthetic import write_run
+
+from otel_rl_trace.viewer import start_trace_viewer
+
+COMMAND = [sys.executable, "-m", "otel_rl_trace"]
+LOOP = """
+import glob, json, sys
+for name in glob.glob(sys.argv[1] + "/*.jsonl"):
+    for line in open(name, encoding="utf-8"):
+        json.loads(line)
+"""
+
+
+def measure(*command):
+    """Wall seconds and peak megabytes of a fresh process."""
+    began = time.perf_counter()
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0, command
+    return time.perf_counter() - began, usage.ru_maxrss / 1024
+
+
+def written(folder, events, **options):
+    """In a process of its own, since a child's peak memory starts from its parent's."""
+    code = f"import synthetic; synthetic.write_run({str(folder)!r}, {events}, **{options})"
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent, check=True)
+    os.sync()
+    time.sleep(2)
+    return folder
+
+
+def report(scratch, larger=False):
+    folder = written(scratch / "1m", 1_000_000)
+    rounds = [
+        (measure(*COMMAND, "report", folder), measure(sys.executable, "-c", LOOP, folder)) for _ in range(5)
+    ]
+    seconds = statistics.median(ours[0] for ours, _ in rounds)
+    ratio = statistics.median(ours[0] / loop[0] for ours, loop in rounds)
+    print(
+        f"report, 1M events: {seconds:.1f} s, {ratio:.2f}x a json.loads loop, "
+        f"{max(r[0][1] for r in rounds):.0f} MB"
+    )
+    if larger:
+        took_s, megabytes = measure(*COMMAND, "report", written(scratch / "10m", 10_600_000))
+        print(f"report, 10x the events: {took_s:.1f} s, {took_s / seconds:.1f}x that, {megabytes:.0f} MB")
+
+
+def history(scratch):
+    folders = [written(scratch / f"h{n}", n * 3 * 1999 * 10, rollouts=1999, writers=2000) for n in (1, 100)]
+    for label, arguments in (("stuck", ["stuck"]), ("steps --step 1", ["steps", "--step", "1"])):
+        for folder in folders:
+            measure(*COMMAND, *arguments, folder)  # makes the summary
+        rounds = [[measure(*COMMAND, *arguments, folder)[0] for folder in folders] for _ in range(3)]
+        ratio = statistics.median(long / short for short, long in rounds)
+        print(f"{label}, 2,000 writers: {rounds[-1][0]:.1f} s; with 100x the history {ratio:.2f}x that")
+    short, long = (first_screen(folder) for folder in folders)
+    print(
+        f"viewer's first answer, 2,000 writers: {short:.1f} s; with 100x the history {long / short:.2f}x that"
+    )
+
+
+def get(url):
+    began = time.perf_counter()
+    with urllib.request.urlopen(urllib.request.Request(url, headers={"Accept-Encoding": "gzip"})) as response:
+        body = response.read()
+    assert b'"view"' in (gzip.decompress(body) if body[:1] == b"\x1f" else body)
+    return time.perf_counter() - began, len(body) / 1000
+
+
+def first_screen(folder):
+    began = time.perf_counter()
+    with start_trace_viewer(folder) as handle:
+        get(f"{handle.url}/api/view?name=now")
+        return time.perf_counter() - began
+
+
+def viewer(scratch):
+    run = write_run(scratch / "live", 1_000_000)
+    os.sync()
+    time.sleep(2)
+    loop_s, first_s = measure(sys.executable, "-c", LOOP, scratch / "live")[0], first_screen(scratch / "live")
+    print(
+        f"viewer, 1M events: first answer {first_s:.1f} s after its start, {first_s / loop_s:.2f}x a "
+        f"json.loads loop"
+    )
+    with start_trace_viewer(scratch / "live") as handle:
+        for _ in range(6):  # until it has let go of the history
+            get(f"{handle.url}/api/view?name=now")
+            time.sleep(1)
+        for view in ("now", "steps", "hotspots"):
+            refreshes = []
+            for _ in range(7):
+                run.trickle(100)
+                time.sleep(0.3)
+                refreshes.append(get(f"{handle.url}/api/view?name={view}"))
+            took_s, kilobytes = map(statistics.median, zip(*refreshes, strict=True))
+            print(f"  refresh of {view} after 1,000 new events: {took_s * 1e3:.0f} ms, {kilobytes:.0f} kB")
+        zoom(handle.url)
+
+
+def zoom(url):
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    from support.programs import browser
+
+    frames = """async (key) => {
+        const canvas = document.querySelector("canvas"), began = performance.now();
+        for (let n = 0; n < 120; n++) {
+            if (key) canvas.dispatchEvent(new KeyboardEvent("keydown", { key: n % 20 < 10 ? "+" : "-" }));
+            await new Promise(requestAnimationFrame);
+        }
+        return (performance.now() - began) / 120;
+    }"""
+    with browser() as chromium:
+        page = chromium.new_page()
+        page.goto(f"{url}/#/steps")
+        page.wait_for_selector("canvas[data-window]")
+        idle_ms, zooming_ms = page.evaluate(frames, False), page.evaluate(frames, True)
+    print(
+        f"  a frame while zooming 8,192 rollouts: {zooming_ms:.1f} ms, {zooming_ms / idle_ms:.2f}x an idle "
+        f"frame"
+    )
+
+
+CASES = {
+    "report": report,
+    "report-10m": lambda scratch: report(scratch, True),
+    "history": history,
+    "viewer": viewer,
+}
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or ["report-10m", "history", "viewer"]:
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["XDG_CACHE_HOME"] = folder
+            CASES[name](Path(folder))
