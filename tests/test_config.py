@@ -39,6 +39,7 @@ def test_every_setting_reaches_another_process_by_variable(folder):
         "otlp_sample_ratio": 0.25,
         "forward_otlp_headers": True,
         "forward_to_global_provider": True,
+        "nvtx": False,
         "propagate_ray": False,
         "propagate_threads": False,
     }

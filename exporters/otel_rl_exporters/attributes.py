@@ -2,6 +2,7 @@
 
 RUN_ID = "rl.run.id"
 LAUNCH_ID = "rl.launch.id"
+TRIAL_ID = "rl.trial.id"
 
 ROLLOUT_ID = "rl.rollout.id"
 ROLLOUT_UID = "rl.rollout.uid"
@@ -27,6 +28,7 @@ SERVICE_NAME = "service.name"
 HOST_NAME = "host.name"
 PROCESS_PID = "process.pid"
 RAY_ROLE = "ray.role"
+RAY_NSIGHT_REPORT = "ray.nsight.report"
 RAY_JOB_ID = "ray.job.id"
 RAY_NODE_ID = "ray.node.id"
 RAY_WORKER_ID = "ray.worker.id"

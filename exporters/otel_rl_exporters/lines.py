@@ -33,6 +33,14 @@ from otel_rl_exporters.values import (
 )
 
 
+class Trial(Struct, array_like=True, frozen=True, gc=False):
+    """The Tune trial that a span is in, with its span's ids if it has one."""
+
+    id: str
+    trace_id: int = 0
+    span_id: int = 0
+
+
 class Details(Struct, gc=False):
     """What a line needs beyond the SDK's fields, already cleaned.
 
@@ -54,6 +62,7 @@ class Details(Struct, gc=False):
     timestamp_s: float | None = None  # these two are given by the user, for a point
     elapsed_s: float | None = None
     library: str | None = None
+    trial: Trial | None = None
     links: list[Link] | None = None
     plain: bool = True  # no events, status, span kind or other links: the usual case, with no SDK locks
     hex_ids: tuple[str, str, str | None] | None = None  # trace, span and parent, kept for the end line
@@ -167,6 +176,8 @@ def _otel(kind: str, span: ReadableSpan, details: Details) -> Otel:
         details.hex_ids = trace, _hex(context[1]), None if parent is None else _hex(parent[1])
     otel = Otel(FORMAT_VERSION, kind, None, None, *details.hex_ids)
     otel.links = details.links
+    if details.trial is not None:
+        otel.trial = details.trial.id
     if details.within is not None:
         otel.within = _hex(details.within)
     if details.call is not None:

@@ -76,11 +76,11 @@ def _protocol_from_environment() -> Protocol | None:
 class OtlpClient:
     """The official exporter for one destination."""
 
-    def __init__(self, destination: Destination) -> None:
+    def __init__(self, destination: Destination, timeout_s: float | None = None) -> None:
         self.destination = destination
         self._secrets = _secrets(destination)
         with _capture.lines() as complaints:
-            self._exporter = _official_exporter(destination)
+            self._exporter = _official_exporter(destination, timeout_s)
         if any("header" in line.lower() for line in complaints):
             warn_once("OTEL_EXPORTER_OTLP_HEADERS has an entry that is not name=value; it is ignored.")
         elif complaints:
@@ -106,7 +106,7 @@ class OtlpClient:
         return clean_error(text)
 
 
-def _official_exporter(destination: Destination) -> SpanExporter:
+def _official_exporter(destination: Destination, timeout_s: float | None) -> SpanExporter:
     exporter: type[SpanExporter]
     if destination.protocol == "grpc":
         from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter as exporter
@@ -115,7 +115,7 @@ def _official_exporter(destination: Destination) -> SpanExporter:
     _capture.install()
     _give_exporters_their_own_random()
     headers = {name.lower(): value for name, value in destination.headers.items()}
-    return exporter(endpoint=destination.endpoint, headers=headers or None)  # type: ignore[call-arg]
+    return exporter(endpoint=destination.endpoint, headers=headers or None, timeout=timeout_s)  # type: ignore[call-arg]
 
 
 def _give_exporters_their_own_random() -> None:

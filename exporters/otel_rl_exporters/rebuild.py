@@ -16,7 +16,11 @@ _UNSET = Status(StatusCode.UNSET)
 
 
 def span_attributes(
-    rollout: Rollout | None, train_step: int | None, attrs: Attributes | None, outcome: str | None
+    rollout: Rollout | None,
+    train_step: int | None,
+    attrs: Attributes | None,
+    outcome: str | None,
+    trial: str | None,
 ) -> Attributes:
     """All attributes of a span: those that its line keeps in keys of their own, then the rest."""
     found = rollout.attributes() if rollout is not None else {}
@@ -24,6 +28,8 @@ def span_attributes(
         found[names.TRAIN_STEP] = train_step
     if outcome not in (None, "ok"):
         found[names.OUTCOME] = outcome or ""
+    if trial is not None:
+        found[names.TRIAL_ID] = trial
     if attrs:
         found.update(attrs)
     return found
@@ -43,7 +49,7 @@ def rebuild_span(line: Line, resource: Resource) -> ReadableSpan:
         context=_context(otel.trace, otel.span),
         parent=_context(otel.trace, otel.parent) if otel.parent else None,
         resource=resource,
-        attributes=span_attributes(rollout, line.train_step, otel.attrs, otel.outcome),
+        attributes=span_attributes(rollout, line.train_step, otel.attrs, otel.outcome, otel.trial),
         events=[Event(e.name, e.attrs or {}, _nanoseconds(e.timestamp_s)) for e in otel.events or ()],
         links=[Link(_context(link.trace, link.span), link.attrs) for link in otel.links or ()],
         kind=SpanKind[otel.span_kind.upper()] if otel.span_kind else SpanKind.INTERNAL,

@@ -90,6 +90,7 @@ class Otel(Struct, omit_defaults=True, gc=False):
     subject: str | None = None
     call: str | None = None
     group: str | None = None
+    trial: str | None = None
     loop: int | None = None
     unsampled: bool = False
     span_kind: str | None = None

@@ -49,6 +49,10 @@ def find_shards(path: Path) -> list[Path]:
     return found
 
 
+def is_shard(name: str) -> bool:
+    return "/" not in name and _NAME.fullmatch(name) is not None
+
+
 def open_bytes(path: Path) -> IO[bytes]:
     """Open a file that may be gzipped, whatever its name."""
     file = path.open("rb")

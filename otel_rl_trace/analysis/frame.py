@@ -35,7 +35,9 @@ class Frame:
                 f"""CREATE OR REPLACE VIEW {view} AS FROM {base}
                 WHERE {rest} AND ({steps} OR (train_step IS NULL AND subject = 'refit' AND {during}))"""
             )
-        self.db.execute(script("views"))
+        if not source.has_views:  # they follow `chosen` when it is replaced
+            self.db.execute(script("views"))
+            source.has_views = True
 
     @cached_property
     def liveness(self) -> Liveness:

@@ -38,7 +38,7 @@ class Liveness:
 
 def judge(db: Database, selection: Selection, wall_s: float) -> Liveness:
     """Also makes the table `processes`, which says how each writer stood at `now_s`."""
-    db.execute(f"CREATE OR REPLACE VIEW chosen_writers AS FROM writers WHERE {selection.in_run()}")
+    db.execute(f"CREATE OR REPLACE VIEW chosen_writers AS FROM writers WHERE {selection.writes_run()}")
     found = db.row(
         """WITH latest AS (
             SELECT arg_max_null(launch, last_s) AS launch FROM chosen_writers

@@ -112,7 +112,10 @@ class Loader:
     def _pair(self, first_row: int) -> None:
         db, new = self._db, f"FROM good_lines WHERE row_id >= {first_row}"
         db.execute(f"INSERT INTO records SELECT row_id, writer, seq, kind, at_s, rare {new} AND name IS NULL")
-        db.execute(f"INSERT INTO activity SELECT writer, min(at_s), max(at_s) {new} GROUP BY writer")
+        db.execute(
+            f"INSERT INTO activity SELECT writer, min(at_s), max(at_s) {new} AND kind IS DISTINCT FROM "
+            f"'clock' GROUP BY writer"
+        )
         db.execute(f"DELETE FROM unanswered WHERE span IN (SELECT span {new} AND kind = 'end')")
         # An end is never older than its start, but its shard may have been read first.
         since = db.value(f"SELECT min(at_s) {new} AND kind = 'start'")

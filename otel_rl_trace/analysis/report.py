@@ -1,6 +1,6 @@
 """The whole run on one page, opening with what matters."""
 
-from otel_rl_trace.analysis import stages
+from otel_rl_trace.analysis import jobs, stages
 from otel_rl_trace.analysis.database import Row
 from otel_rl_trace.analysis.frame import Frame
 from otel_rl_trace.analysis.health import health
@@ -46,8 +46,14 @@ def report(frame: Frame) -> Row:
             GROUP BY staleness ORDER BY staleness LIMIT 100"""
         ),
         "health": trace_health,
+        **jobs.overview(frame),
     }
-    findings = stuck_findings(open_now) + work_findings(result) + refit_findings(versions(frame))
+    findings = (
+        stuck_findings(open_now)
+        + jobs.job_findings(result)
+        + work_findings(result)
+        + refit_findings(versions(frame))
+    )
     return {"findings": findings} | result
 
 

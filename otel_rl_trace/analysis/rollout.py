@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import msgspec
 
+from otel_rl_trace.analysis import jobs
 from otel_rl_trace.analysis.database import Row
 from otel_rl_trace.analysis.errors import InputError
 from otel_rl_trace.analysis.frame import Frame
@@ -75,6 +76,7 @@ def details(frame: Frame, key: int, limit: int = _MOST_SPANS) -> Row:
         "start_s": spans[0]["start_s"],
         "duration_s": max(span["start_s"] + span["duration_s"] for span in spans) - spans[0]["start_s"],
     }
+    head |= jobs.surroundings(frame, key)
     tree = _as_tree(spans)
     for span in tree:
         for column in ("rollout", "task", "uid", "grp", "run", "writer", "parent"):

@@ -24,7 +24,11 @@ class Selection:
         return " AND ".join(bounds) or "true"
 
     def in_run(self) -> str:
-        return "true" if self.run is None else f"run = {literal(self.run)}"
+        """A run's trials are named `run/trial`, and belong to it."""
+        return "true" if self.run is None else f"starts_with(run || '/', {literal(self.run + '/')})"
+
+    def writes_run(self) -> str:
+        return "true" if self.run is None else f"starts_with({literal(self.run + '/')}, run || '/')"
 
     def in_task(self) -> str:
         return "true" if self.task is None else f"(rollout IS NULL OR task = {literal(self.task)})"

@@ -33,6 +33,7 @@ class Source:
         self.path, self._progress = path, progress
         self.shards: dict[str, Shard] = {}
         self.read_at_s, self.following = 0.0, following
+        self.has_views = False
         self._find_new_shards()
         self.bytes_at_start = sum(map(_expected_bytes, self.shards.values()))
         summarised = path is not None and only is not None and summary_file(path).exists()
@@ -43,7 +44,7 @@ class Source:
             self.loader.load(self.summary.wanted_history(self.shards, only))
         self.summary.history_loaded(self.loader.rows)
         self._rows_of_history = self.loader.rows
-        self.db.execute(script("writers"))
+        self.db.execute(script("writers") + script("joined"))
 
     def read_new(self) -> bool:
         """Load what was added since the last call. False if nothing was."""

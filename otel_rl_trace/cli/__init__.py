@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from otel_rl_trace.analysis import InputError
-from otel_rl_trace.cli import demo, report, steps, stuck, transfer, view
+from otel_rl_trace.cli import cluster, demo, report, steps, stuck, transfer, view
 from otel_rl_trace.cli.output import printable
 from otel_rl_trace.tracing.pipeline import version
 
@@ -30,6 +30,8 @@ _COMMANDS: list[Callable[..., None]] = [
     view.view,
     transfer.ship,
     transfer.export,
+    cluster.collect,
+    cluster.doctor,
     transfer.import_,
 ]
 for command in _COMMANDS:

@@ -50,6 +50,20 @@ def report(
             + ", ".join(f"{row['rollouts']:,} at {row['staleness']:g}" for row in result["staleness"])
             + "."
         )
+    for title, key, counts in (
+        ("Tune trials", "trials", ("results", "checkpoints", "pauses", "retries")),
+        ("Train attempts", "train_attempts", ("attempt", "workers")),
+    ):
+        if result[key]:
+            columns = [
+                Column("name", "name"),
+                Column("status", "status"),
+                Column("took", "duration_s", seconds),
+            ]
+            columns += [*(Column(count, count, whole) for count in counts), Column("error", "error")]
+            print_table(
+                title, columns, (row | {"error": row["error"] and brief(row["error"])} for row in result[key])
+            )
     print_table("Stages", STAGE_COLUMNS, result["stages"])
     if result["errors"]:
         columns = [

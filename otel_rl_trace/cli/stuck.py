@@ -101,6 +101,11 @@ def show(
         f"OpenTelemetry trace id {result['trace_id']}"
         + ("" if result["group"] is None else f", group {result['group']}")
     )
+    for label, value in (("Tune trial", result["trial"]), ("Train attempt", result["train_attempt"])):
+        if value is not None:
+            say(f"{label} {value}")
+    for profile in result["profiles"]:
+        say(f"GPU profile {profile}")
     columns = [
         Column("stage", "label"),
         Column("at", "at_s", seconds),

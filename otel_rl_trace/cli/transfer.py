@@ -33,7 +33,9 @@ _FOLLOW_INTERVAL_S = 1.0
 
 
 def import_(
-    logs: Annotated[list[Path], typer.Argument(help="Logs with MX_REFIT_TIMING lines; they may be gzipped.")],
+    logs: Annotated[
+        list[Path], typer.Argument(help="Logs with MX_REFIT_TIMING lines, or Ray Train's export events.")
+    ],
     output_dir: Annotated[Path, typer.Option(help="The trace folder to add to.")] = DEFAULT_FOLDER,
     run_id: Annotated[str, typer.Option(help="The run to file them under.")] = DEFAULT_RUN_ID,
     as_json: AsJson = False,
@@ -46,6 +48,12 @@ def import_(
         f"Read {counted(result['read'], 'record')}: {result['added']:,} added to {output_dir}, "
         f"{result['already_there']:,} already there. Skipped {result['skipped']:,}."
     )
+    if (train := result["train"])["events"]:
+        say(
+            f"Read {counted(train['events'], 'Ray Train event')}: "
+            f"{counted(train['spans'], 'run or attempt', 'runs and attempts')} "
+            f"added, {train['never_ended']:,} that never ended."
+        )
     for problem in result["problems"]:
         say(f"  {problem['file']}:{problem['line']}: {problem['reason']}")
     if result["hidden_by_ray"]:

@@ -11,6 +11,7 @@ from otel_rl_trace.analysis.frame import Frame
 from otel_rl_trace.analysis.selection import Selection
 from otel_rl_trace.analysis.source import Source
 from otel_rl_trace.importing.refit_logs import new_cycles, read_refit_log, write_cycle
+from otel_rl_trace.importing.train_events import read_train_events, write_train_spans
 from otel_rl_trace.refit.stages import MX_REFIT_TIMING_PREFIX
 from otel_rl_trace.tracing.config import TraceConfig
 from otel_rl_trace.tracing.pipeline import Pipeline
@@ -22,20 +23,32 @@ _MOST_LOCATED = 20
 def import_logs(paths: Sequence[Path], folder: Path, run_id: str = DEFAULT_RUN_ID) -> Row:
     logs = [read_refit_log(path) for path in paths]
     cycles = [cycle for log in logs for cycle in log.cycles]
-    problems = [problem for log in logs for problem in log.problems]
-    if not cycles:
+    train = read_train_events(paths)
+    problems = [problem for log in logs for problem in log.problems] + train.problems
+    if not cycles and not train.read:
         why = f" ({problems[0].file}, line {problems[0].line}: {problems[0].reason})" if problems else ""
-        raise InputError(f"no {MX_REFIT_TIMING_PREFIX} records in {', '.join(map(str, paths))}{why}")
+        raise InputError(
+            f"no {MX_REFIT_TIMING_PREFIX} records or Ray Train events in {', '.join(map(str, paths))}{why}"
+        )
     with _existing(folder) as frame:
         # A live cycle names its host, and a log line its address, so only the pids can be compared.
         known = frame.db.execute(
             "SELECT digest, CASE WHEN imported THEN host END, pid FROM cycles"
         ).fetchall()
+        ended = dict(
+            frame.db.execute(
+                """SELECT coalesce(attr(attrs, 'rl.train.attempt.id'), attr(attrs, 'rl.train.run.id')),
+                bool_or(end_s IS NOT NULL OR attr(attrs, 'rl.train.imported') IS NULL)
+            FROM chosen WHERE name IN ('train.run', 'train.attempt') GROUP BY 1"""
+            ).fetchall()
+        )
     added = list(new_cycles(cycles, known))
     with _writing(folder, run_id) as pipeline:
         for cycle in added:
             write_cycle(pipeline, cycle)
+        train_spans = write_train_spans(pipeline, train, ended)
     return {
+        "train": {"events": train.read, "spans": train_spans, "never_ended": train.never_ended()},
         "read": len(cycles),
         "added": len(added),
         "already_there": len(cycles) - len(added),

@@ -33,6 +33,7 @@ def register() -> None:
 
 def _plan(config: TraceConfig) -> list[tuple[str, Attach]]:
     plan: list[tuple[str, Attach]] = [("ray", ray.attach), (modelexpress.MODULE, modelexpress.attach)]
+    plan.append((ray.trials.MODULE, ray.trials.attach_to))
     if config.propagate_ray:
         plan.append(("ray", ray.parent.attach))
     if config.propagate_threads:

@@ -13,7 +13,7 @@ from otel_rl_exporters.values import clean_seconds, clean_text
 from otel_rl_trace.tracing import clock
 from otel_rl_trace.tracing.call import Call
 from otel_rl_trace.tracing.pipeline import Pipeline
-from otel_rl_trace.tracing.scope import context_with, current_scope
+from otel_rl_trace.tracing.scope import current_scope
 from otel_rl_trace.tracing.spans import SpanBlock
 
 SUBJECT = "refit"
@@ -29,9 +29,7 @@ class Cycle:
         own = {names.REFIT + key: identity.get(key) for key in IDENTITY} | {names.REFIT_VERSION: version}
         self.call = Call(pipeline, "refit.cycle", own | keywords, context)
         self.call.start_trace(SUBJECT, version)
-        assert self.call.scope is not None
         self.ended = False
-        self._pipeline, self._context = pipeline, context_with(self.call.scope, Context())
         self._shared = {
             key: own[key] for key in (names.REFIT_VERSION, names.REFIT_BACKEND, names.REFIT + "rank")
         }
@@ -43,7 +41,7 @@ class Cycle:
 
     def begin_stage(self, stage: str, **keywords: Any) -> Call:
         attributes = self._shared | {names.REFIT_STAGE: stage} | keywords
-        call = Call(self._pipeline, f"refit.{stage}", attributes, self._context)
+        call = self.call.child(f"refit.{stage}", attributes)
         call.start(None)
         return call
 

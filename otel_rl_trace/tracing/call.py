@@ -8,13 +8,13 @@ from opentelemetry.trace import Span, SpanContext
 
 from otel_rl_exporters import attributes as names
 from otel_rl_exporters.guard import Guard
-from otel_rl_exporters.lines import Details
+from otel_rl_exporters.lines import Details, Trial
 from otel_rl_exporters.schema import Rollout
 from otel_rl_exporters.values import MAX_NAME_BYTES, clean_error, clean_text, describe_error
 from otel_rl_trace.tracing import clock, ids, targets
 from otel_rl_trace.tracing.fields import Fields, as_attributes, split
 from otel_rl_trace.tracing.pipeline import Pipeline
-from otel_rl_trace.tracing.scope import SCOPE_KEY, SPAN_KEY, Scope
+from otel_rl_trace.tracing.scope import SCOPE_KEY, SPAN_KEY, Scope, context_with
 from otel_rl_trace.tracing.span import AnySpan, RlSpan
 
 # By name, since concurrent.futures, asyncio and Ray each have their own.
@@ -83,16 +83,26 @@ class Call:
     def start_trace(self, subject: str, key: object) -> None:
         """Start a span in the trace of a step, a refit or a trial: a root, unless we are already in it."""
         pipeline = self._pipeline
-        trace_id = pipeline.trace_ids.of(subject, key)
         frame = None if self._outer is None else self._outer.frame
+        trace_id = pipeline.trace_ids.of(subject, _within_trial(frame, key))
         if frame is not None and frame.get_span_context().trace_id == trace_id:
             self._phase_of(frame, "span")
             return
-        links = [frame.anchor] if frame is not None and frame.anchor is not None else []
         details = self._frame_details(subject, "span", frame)
-        span = pipeline.new_span(details, trace_id, pipeline.sample_ratio > 0, None, links)
+        span = pipeline.new_span(details, trace_id, pipeline.sample_ratio > 0, None, _links(frame))
         span.anchor = span.context
+        if subject == "trial":
+            details.trial = Trial(str(key), trace_id, span.context.span_id)
         self._start_frame(span)
+
+    def context(self) -> Context:
+        """A context in which this call's spans are current."""
+        assert self.scope is not None
+        return context_with(self.scope, Context())
+
+    def child(self, name: str, keywords: Mapping[str, Any]) -> "Call":
+        """A call inside this one, wherever it is made from. It is not yet started."""
+        return Call(self._pipeline, name, keywords, self.context())
 
     def note(self, keywords: Mapping[str, Any], *, failure: str | None = None) -> None:
         """Add attributes or a given length before the end. `failure` fails spans that have not yet failed."""
@@ -152,19 +162,25 @@ class Call:
         details = self._details(rollout, kind)
         details.call = self._id
         ours = None if outer is None else outer.find(rollout.id)
+        if frame is not None:
+            details.trial = frame.details.trial
+            if frame.fields and "worker_rank" not in fields and rollout.worker_rank is None:
+                fields, rollout.worker_rank = fields | frame.fields, frame.fields["worker_rank"]
         if ours is not None:
             known = ours.details.rollout
             assert known is not None
             targets.complete(rollout, step if known.train_step is None else known.train_step, known.group_id)
+            details.trial = ours.details.trial
             span = self._child_of(ours, details)
         else:
             targets.complete(rollout, step)
-            trace_id = pipeline.trace_ids.of("rollout", rollout.id)
+            trace_id = pipeline.trace_ids.of(
+                "rollout", rollout.id if frame is None else _within_trial(frame, rollout.id)
+            )
             parent = self._foreign_parent(trace_id)
             deciding = parent or (None if frame is None else frame.get_span_context())
             sampled = pipeline.samples(rollout) and (deciding is None or deciding.trace_flags.sampled)
-            anchor = None if frame is None or parent is not None else frame.anchor
-            span = pipeline.new_span(details, trace_id, sampled, parent, () if anchor is None else (anchor,))
+            span = pipeline.new_span(details, trace_id, sampled, parent, () if parent else _links(frame))
         span.sample, span.fields = sample, fields
         return span
 
@@ -174,7 +190,8 @@ class Call:
         self._start_frame(span)
 
     def _start_frame(self, span: RlSpan) -> None:
-        span.fields = {}
+        frame = None if self._outer is None else self._outer.frame
+        span.fields = {} if frame is None else frame.fields  # the rank, inside a Train worker
         self.spans.append(span)
         self.scope = Scope({}, span, self._outer)
         self._start(self.spans)
@@ -184,9 +201,9 @@ class Call:
         parent = None if self._context.get(SPAN_KEY) is ours else self._foreign_parent(context.trace_id)
         if parent is not None:
             details.within = context.span_id
-        return self._pipeline.new_span(
-            details, context.trace_id, bool(context.trace_flags & 1), parent or context
-        )
+        # A trial with no callback has a trace but no span.
+        parent = parent or (context if context.span_id else None)
+        return self._pipeline.new_span(details, context.trace_id, bool(context.trace_flags & 1), parent)
 
     def _foreign_parent(self, trace_id: int) -> SpanContext | None:
         """Another library's current span, if it is in this trace and will be exported."""
@@ -204,7 +221,11 @@ class Call:
 
     def _frame_details(self, subject: str | None, kind: str, frame: AnySpan | None) -> Details:
         details = self._details(None, kind)
-        details.subject, details.attrs = subject, as_attributes(self._fields) | self._attrs
+        details.subject, details.attrs = (
+            subject,
+            as_attributes(self._fields if frame is None else frame.fields | self._fields) | self._attrs,
+        )
+        details.trial = None if frame is None else frame.details.trial
         details.train_step = self._fields.get(
             "train_step", None if frame is None else frame.details.train_step
         )
@@ -259,3 +280,18 @@ class Call:
                 span.end(end_ns)
         if self.scope is not None:
             self.scope.end()
+
+
+def _within_trial(frame: AnySpan | None, key: object) -> object:
+    trial = None if frame is None else frame.details.trial
+    return key if trial is None else f"{trial.id}\0{key}"
+
+
+def _links(frame: AnySpan | None) -> list[SpanContext]:
+    """A root links to the step, refit or attempt that it began in, and to its trial."""
+    if frame is None:
+        return []
+    links, trial = [] if frame.anchor is None else [frame.anchor], frame.details.trial
+    if trial is not None and trial.span_id and not (links and links[0].span_id == trial.span_id):
+        links.append(SpanContext(trial.trace_id, trial.span_id, True))
+    return links

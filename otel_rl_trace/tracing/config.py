@@ -54,6 +54,8 @@ class TraceConfig(BaseModel):
     forward_otlp_headers: bool = False
     forward_to_global_provider: bool = False
 
+    nvtx: bool | None = None
+
     propagate_ray: bool = True
     propagate_threads: bool = True
 

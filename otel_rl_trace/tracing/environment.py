@@ -23,6 +23,8 @@ OFF = {ENABLED: "0", TRACE_ENV_ENABLED: "0"}
 # Ray expands `$NAME` in a runtime env's values and has no escape for it.
 DOLLAR = "{dollar}"
 
+_RAY_WORKING_FOLDER = "/runtime_resources/working_dir_files/"
+
 _XTUNER = {
     "enabled": TRACE_ENV_ENABLED,
     "output_dir": TRACE_ENV_OUTPUT_DIR,
@@ -46,7 +48,7 @@ def resolve(config: TraceConfig | None, output_dir: str | Path | None = None) ->
             values[field] = value
     resolved = TraceConfig(**values)
     if resolved.output_dir is not None:
-        resolved.output_dir = Path(os.path.abspath(os.path.expanduser(resolved.output_dir)))
+        resolved.output_dir = _absolute(resolved.output_dir)
     if resolved.enabled and os.getenv("OTEL_SDK_DISABLED", "").strip().lower() == "true":
         warn_once("OTEL_SDK_DISABLED is true, so tracing stays off.")
         resolved.enabled = False
@@ -114,6 +116,21 @@ class Exported:
 
     def redo(self) -> None:
         os.environ.update(self._ours)
+
+
+def source_of(field: str) -> str:
+    """The variable that sets `field` here, or "default"."""
+    found = [name for name in (_OURS[field], _XTUNER.get(field)) if name and os.getenv(name, "").strip()]
+    return found[0] if found and read(field) is not None else "default"
+
+
+def _absolute(folder: str | Path) -> Path:
+    folder = Path(os.path.expanduser(folder))
+    session, in_job, _ = ("" if folder.is_absolute() else os.getcwd()).partition(_RAY_WORKING_FOLDER)
+    if in_job:
+        folder = Path(session).parent / "otel-rl-trace" / folder
+        warn_once(f"Ray deletes a job's working folder, so traces go to {os.path.abspath(folder)} instead.")
+    return Path(os.path.abspath(folder))
 
 
 def _secret(name: str) -> bool:

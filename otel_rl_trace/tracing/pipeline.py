@@ -90,9 +90,10 @@ class Pipeline:
         sampled: bool,
         parent: SpanContext | None = None,
         links: Sequence[SpanContext] = (),
+        span_id: int | None = None,
     ) -> RlSpan:
         """A span on our provider, not yet started. A tracer would choose the trace id itself."""
-        context = SpanContext(trace_id, ids.new_span_id(), False, FLAGS[sampled])
+        context = SpanContext(trace_id, span_id or ids.new_span_id(), False, FLAGS[sampled])
         span = self._blank.copy(details, context, parent)
         for link in links:
             span.link_to(link)

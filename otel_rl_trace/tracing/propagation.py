@@ -12,7 +12,7 @@ from opentelemetry.trace import SpanContext
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from otel_rl_exporters.guard import Guard, warn_once
-from otel_rl_exporters.lines import Details
+from otel_rl_exporters.lines import Details, Trial
 from otel_rl_exporters.schema import Rollout
 from otel_rl_exporters.values import clean_integer, clean_text
 from otel_rl_trace.tracing import targets
@@ -39,6 +39,7 @@ class _About(Struct, array_like=True, gc=False):
     subject: str | None = "other"
     train_step: int | None = None
     anchor: int | None = None
+    trial: Trial | None = None
 
 
 class _Carried(Struct, array_like=True, gc=False):
@@ -142,7 +143,13 @@ def _is_one_rollout(scope: Scope) -> bool:
 
 def _about(span: AnySpan) -> _About:
     details = span.details
-    return _About(details.rollout, details.subject, details.train_step, span.anchor and span.anchor.span_id)
+    return _About(
+        details.rollout,
+        details.subject,
+        details.train_step,
+        span.anchor and span.anchor.span_id,
+        details.trial,
+    )
 
 
 def _read_baggage(text: object) -> _About:
@@ -153,18 +160,21 @@ def _read_baggage(text: object) -> _About:
         return _About()
     rollout = about.rollout and targets.read(about.rollout, {})
     subject = clean_text(about.subject or "other", 32)
+    trial = about.trial and Trial(clean_text(about.trial.id))
     anchor = about.anchor if about.anchor and 0 < about.anchor < 2**64 else None
     return _About(
-        rollout and targets.complete(rollout, None), subject, clean_integer(about.train_step), anchor
+        rollout and targets.complete(rollout, None), subject, clean_integer(about.train_step), anchor, trial
     )
 
 
 def _remote(context: SpanContext, about: _About) -> RemoteSpan:
     if about.rollout is not None:
         about.rollout.worker_rank = None  # it is the sender's
-        return RemoteSpan(context, Details("", about.rollout, {}))
+        return RemoteSpan(context, Details("", about.rollout, {}, trial=about.trial))
     anchor = about.anchor and SpanContext(context.trace_id, about.anchor, True, context.trace_flags)
-    return RemoteSpan(context, Details("", None, {}, about.subject, about.train_step), anchor or None)
+    return RemoteSpan(
+        context, Details("", None, {}, about.subject, about.train_step, trial=about.trial), anchor or None
+    )
 
 
 def _scope_of(spans: list[RemoteSpan]) -> Scope:

@@ -54,7 +54,13 @@ class RlSpan(Span):
     @property
     def attributes(self) -> Mapping[str, Any]:
         details = self.details
-        found = span_attributes(details.rollout, details.train_step, details.attrs, details.outcome)
+        found = span_attributes(
+            details.rollout,
+            details.train_step,
+            details.attrs,
+            details.outcome,
+            details.trial and details.trial.id,
+        )
         return MappingProxyType({k: tuple(v) if type(v) is list else v for k, v in found.items()})
 
     def add_attributes(self, cleaned: Attributes) -> None:

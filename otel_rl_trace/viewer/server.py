@@ -18,6 +18,7 @@ from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from otel_rl_trace.analysis.errors import InputError
+from otel_rl_trace.viewer.answers import Answers
 from otel_rl_trace.viewer.page import render
 from otel_rl_trace.viewer.settings import Settings
 from otel_rl_trace.viewer.views import Views
@@ -30,7 +31,7 @@ _HEADERS = {
 
 
 def application(views: Views) -> Starlette:
-    settings = views.settings
+    settings, answers = views.settings, Answers(views)
 
     def answer(request: Request) -> Response:
         if (refusal := _refusal(settings, request)) is not None:
@@ -41,7 +42,7 @@ def application(views: Views) -> Starlette:
             if path.endswith("/api/trace"):
                 result = views.xtuner()
             elif path.endswith("/api/view"):
-                result = views.get(
+                result = answers.get(
                     query.get("name", ""), query.get("scope", "latest"), query.get("argument", "")
                 )
             elif "/api/" in path or "." in path.removesuffix("index.html").rpartition("/")[2]:
@@ -59,7 +60,7 @@ def application(views: Views) -> Starlette:
 
 def serve(settings: Settings, listener: socket.socket) -> None:
     views = Views(settings)
-    threading.Thread(target=views.get, args=("now",), daemon=True).start()  # load before the first visit
+    threading.Thread(target=views.load, daemon=True).start()  # load before the first visit
     config = uvicorn.Config(
         application(views), log_level="error", access_log=False, timeout_graceful_shutdown=1
     )

@@ -82,8 +82,8 @@ class Sources:
             }
         return self._heading
 
-    def has_refits(self) -> bool:
-        return "refit.cycle" in self._stages
+    def has_stage(self, *names: str) -> bool:
+        return any(name in self._stages for name in names)
 
     def holding(self, selection: Selection | None) -> Source:
         """A source that has all of `selection`. None asks for no more than the latest steps."""

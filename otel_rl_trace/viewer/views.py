@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from otel_rl_trace.analysis import refits, report, rollout, stages, steps, stuck, timeline
+from otel_rl_trace.analysis import jobs, refits, report, rollout, stages, steps, stuck, timeline
 from otel_rl_trace.analysis.database import Row
 from otel_rl_trace.analysis.errors import InputError
 from otel_rl_trace.analysis.frame import Frame
@@ -51,6 +51,10 @@ class Views:
                 return {"empty": empty}
             return self._sources.heading() | {"view": self._views[name](scope, argument)}
 
+    def load(self) -> None:
+        with self._lock:
+            self._sources.emptiness()
+
     def xtuner(self) -> Row:
         with self._lock:
             self._sources.refresh()
@@ -78,7 +82,9 @@ class Views:
         frame = self._sources.frame(None)
         found, trace_health = stuck.stuck(frame, limit=200), health(frame, clocks=False)
         by_stage, step = stuck.open_by_stage(frame), self._step(scope)
-        refit_findings = refits.refit_findings(refits.versions(frame)) if self._sources.has_refits() else []
+        refit_findings = (
+            refits.refit_findings(refits.versions(frame)) if self._sources.has_stage("refit.cycle") else []
+        )
         totals = report.totals(frame if scope == "latest" else self._frame(scope), step)
         return {
             "findings": stuck.stuck_findings(found),
@@ -86,6 +92,7 @@ class Views:
             "totals": totals,
             "step": step,
             "counts": found["counts"],
+            **(jobs.overview(frame, _LISTED) if self._sources.has_stage("tune.trial", "train.run") else {}),
             "stages": by_stage,
             "open": found["stuck"][:_LISTED],
         }
@@ -109,16 +116,20 @@ class Views:
         source = self._sources.holding(Selection() if whole else None)
         skipped = {row["step"]: row for row in source.summary.skipped_steps()}
         run, latest = self._sources.heading()["run"], self._step("latest")
-        done = {step for (of_run, step), row in self._step_cache.items() if of_run == run and not row["open"]}
-        missing = [
-            step for step in self._sources.steps_in(source) if step not in skipped and step not in done
-        ]
-        if first := min([*missing, latest or 0]) if latest is not None else None:
-            first -= 1  # async steps are measured against the one before
-        if latest is not None:
-            for row in steps.step_rows(self._sources.frame_of(source, (first, None))):
-                if row["step"] not in skipped and (row["step"] in missing or row["step"] >= latest):
+        done = {
+            step
+            for (of_run, step), row in self._step_cache.items()
+            if of_run == run and not (row["open"] or "provisional" in row)
+        }
+        missing = {step for step in self._sources.steps_in(source) if step not in skipped} - done - {latest}
+        if missing:
+            # From one earlier, since an async step is measured against the one before.
+            for row in steps.step_rows(self._sources.frame_of(source, (min(missing) - 1, max(missing)))):
+                if row["step"] in missing:
                     self._step_cache[run, row["step"]] = row | {"critical_path": None}
+        if (row_of_latest := self._one_step(latest)[1]) is not None:
+            # With no trace_step, more of its rollouts may yet come.
+            self._step_cache[run, row_of_latest["step"]] = row_of_latest | {"provisional": True}
         known = {step: row for (of_run, step), row in self._step_cache.items() if of_run == run}
         return [row for _, row in sorted((skipped | known).items())][-_MOST_STEPS:]
 

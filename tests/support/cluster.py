@@ -1,17 +1,18 @@
 """One real Ray cluster for the session. Each test's driver is a process of its own, as a job's is."""
 
 import json
+import os
 import subprocess
 import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from support.common import ROOT, python
+from support.common import ROOT, free_port, python
 
 _HOLD = """
 import json, os, sys
 from otel_rl_trace.demo.cluster import private_ray
-with private_ray(num_cpus=8):
+with private_ray(num_cpus=8, include_dashboard=sys.argv[2] == "True", dashboard_port=int(sys.argv[1])):
     import ray
     env = {k: v for k, v in os.environ.items() if k.startswith("RAY_") or k in ("HOME", "PYTHONUSERBASE")}
     print(json.dumps(env | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}), flush=True)
@@ -22,6 +23,7 @@ with private_ray(num_cpus=8):
 @dataclass
 class Cluster:
     env: dict
+    dashboard: str
 
     def run(self, job, *arguments, env=None, **options):
         """Run a script, by default one in tests/jobs, as a driver."""
@@ -29,11 +31,18 @@ class Cluster:
 
 
 @contextmanager
-def ray_cluster():
-    command = [sys.executable, "-c", _HOLD]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as holder:
+def ray_cluster(dashboard=True):
+    port = free_port()
+    command = [sys.executable, "-c", _HOLD, str(port), str(dashboard)]
+    # Ray runs a profiled worker as `nsys profile ... python`, and finds both on the PATH.
+    path = os.pathsep.join(
+        [str(ROOT / "tests/support/bin"), os.path.dirname(sys.executable), os.environ["PATH"]]
+    )
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=os.environ | {"PATH": path}
+    ) as holder:
         said = next(line for line in holder.stdout if line.startswith("{"))
         try:
-            yield Cluster(json.loads(said))
+            yield Cluster(json.loads(said), f"http://127.0.0.1:{port}")
         finally:
             holder.communicate(timeout=60)

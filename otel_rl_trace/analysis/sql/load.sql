@@ -17,7 +17,7 @@ SELECT
     CASE WHEN elapsed_s BETWEEN 0 AND 9e9 THEN elapsed_s END, error_msg,
     otel.v, otel.kind, otel.writer, otel.seq, trace, span, try_cast('0x' || otel.parent AS UBIGINT),
     try_cast('0x' || otel."within" AS UBIGINT), otel.outcome, otel.subject,
-    try_cast('0x' || otel.call AS UBIGINT), otel."group", otel.loop, otel.unsampled,
+    try_cast('0x' || otel.call AS UBIGINT), otel."group", otel.loop, otel.trial, otel.unsampled,
     CASE WHEN starts_with(otel.attrs, '{') THEN otel.attrs END, otel.links,
     CASE
         WHEN stage IS NULL THEN otel.data
@@ -46,6 +46,6 @@ FROM (
         otel: 'STRUCT(v INTEGER, kind VARCHAR, writer VARCHAR, seq BIGINT, trace VARCHAR, span VARCHAR,
             parent VARCHAR, "within" VARCHAR, outcome VARCHAR, subject VARCHAR, "call" VARCHAR,
             "group" VARCHAR, loop INTEGER, unsampled BOOLEAN, span_kind VARCHAR, library VARCHAR,
-            links JSON, events JSON, attrs JSON, data JSON)'
+            trial VARCHAR, links JSON, events JSON, attrs JSON, data JSON)'
     })
 );

@@ -48,7 +48,8 @@ WITH leaves AS MATERIALIZED (
 ), done_inside AS MATERIALIZED (
     SELECT coalesce("within", parent) AS span, count(*) AS kids, max(end_s) AS last_end_s,
         arg_max(status, end_s) AS status, arg_max(name, end_s) AS after_stage
-    FROM paired WHERE end_s IS NOT NULL AND coalesce("within", parent) IN (SELECT span FROM innermost) GROUP BY 1
+    FROM all_spans WHERE end_s IS NOT NULL AND coalesce("within", parent) IN (SELECT span
+        FROM innermost) GROUP BY 1
 ), sibling_keys AS MATERIALIZED (
     -- Siblings share the call over their list; failing that their group, or the smallest call that they were in.
     SELECT o.span, o.name, o.rollout, o.call IS NOT NULL AS by_call,

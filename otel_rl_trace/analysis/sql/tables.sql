@@ -8,7 +8,7 @@ CREATE TABLE lines (
     elapsed_s DOUBLE, error VARCHAR,
     v INTEGER, kind VARCHAR, writer VARCHAR, seq BIGINT, trace UUID, span UBIGINT, parent UBIGINT,
     "within" UBIGINT, outcome VARCHAR, subject VARCHAR, call UBIGINT, grp VARCHAR, loop INTEGER,
-    unsampled BOOLEAN, attrs VARCHAR, links VARCHAR,
+    trial VARCHAR, unsampled BOOLEAN, attrs VARCHAR, links VARCHAR,
     rare VARCHAR,  -- a record's data, or a span's events, kind and library
     by_name BOOLEAN  -- it has no span id to pair by
 );
@@ -53,7 +53,8 @@ CREATE VIEW clean_lines AS
         'otel', CASE WHEN kind IS NOT NULL THEN json_merge_patch(coalesce(rare, '{}'), json_object(
             'v', v, 'kind', kind, 'writer', writer, 'seq', seq, 'trace', hex_trace(trace),
             'span', hex_id(span), 'parent', hex_id(parent), 'within', hex_id("within"), 'outcome', outcome,
-            'subject', subject, 'call', hex_id(call), 'group', grp, 'loop', loop, 'unsampled', unsampled,
+            'subject', subject, 'call', hex_id(call), 'group', grp, 'loop', loop,
+            'trial', trial, 'unsampled', unsampled,
             'links', links::JSON, 'attrs', attrs::JSON)) END
     )::VARCHAR AS text
     FROM good_lines WHERE name IS NOT NULL;

@@ -39,7 +39,8 @@ WITH declared AS (
             WHEN j.train_step = max(j.train_step) OVER (PARTITION BY j.launch) OR trace IS NOT NULL
                 THEN greatest(last_s, (SELECT max(CASE WHEN life = 'earlier launch' THEN p.last_s
                     ELSE p.now_s END)
-                    FROM processes p WHERE p.launch IS NOT DISTINCT FROM j.launch))
+                    FROM processes p WHERE p.launch IS NOT DISTINCT FROM j.launch
+                        OR starts_with(j.launch, p.launch || '/')))
             ELSE last_s END AS end_s
     FROM joined j
 )

@@ -6,7 +6,7 @@ CREATE OR REPLACE VIEW events AS
     FROM chosen_events;
 
 CREATE OR REPLACE VIEW spans AS
-    SELECT run, launch, coalesce(subject, 'rollout') AS subject, rollout, task, uid ->> '$' AS uid,
+    SELECT run, launch, trial, coalesce(subject, 'rollout') AS subject, rollout, task, uid ->> '$' AS uid,
         grp AS group_id, name, start_s, end_s, duration_s, coalesce(outcome, 'open') AS outcome, status, error,
         train_step, model_step, worker_rank, actor, host, pid, hex_trace(trace) AS trace_id,
         hex_id(span) AS span_id, hex_id(parent) AS parent_id, attrs::JSON AS attrs

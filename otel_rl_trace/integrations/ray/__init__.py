@@ -5,10 +5,10 @@ from types import ModuleType
 from typing import Any
 
 from otel_rl_trace.integrations.patches import Patches, Wrapper
-from otel_rl_trace.integrations.ray import drain, job, parent
+from otel_rl_trace.integrations.ray import drain, job, nsight, parent, trials
 from otel_rl_trace.tracing.pipeline import Pipeline
 
-__all__ = ["attach", "job", "parent", "start", "stop"]
+__all__ = ["attach", "job", "parent", "start", "stop", "trials"]
 
 _pipeline: Pipeline | None = None
 
@@ -18,6 +18,7 @@ def start(pipeline: Pipeline) -> None:
     _pipeline = pipeline
     if pipeline.sender is not None:
         pipeline.sender.backlog = drain.Lease()
+    nsight.add_ranges(pipeline, job.connected_worker())
 
 
 def stop(pipeline: Pipeline) -> None:

@@ -6,11 +6,22 @@ from collections.abc import Mapping
 from typing import Any
 
 from otel_rl_exporters.guard import warn_once
+from otel_rl_trace.integrations.ray.nsight import checked
 from otel_rl_trace.tracing import environment, runtime
 
 
-def trace_runtime_env(base: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """A copy of `base` with the trace config added, for `ray.init(runtime_env=...)`."""
+def trace_runtime_env(
+    base: Mapping[str, Any] | None = None, *, nsight: str | Mapping[str, str] | None = None
+) -> dict[str, Any]:
+    """A copy of `base` with the trace config added, for `ray.init(runtime_env=...)` or an actor.
+
+    `nsight` is Ray's setting of that name: "default", or options for `nsys profile`.
+    """
+    if nsight is not None:
+        # A RuntimeEnv object keeps it under the second name.
+        base = {key: value for key, value in (base or {}).items() if key != "_nsight"} | {
+            "nsight": checked(nsight)
+        }
     # Ray refuses a variable that both the submitted job and `ray.init` set, even to the same value.
     taken = _variables_of_the_job()
     return _merged(base, {name: value for name, value in _variables().items() if name not in taken})

@@ -7,6 +7,7 @@ import msgspec
 
 from otel_rl_exporters import attributes as names
 from otel_rl_exporters.guard import Guard
+from otel_rl_trace.integrations.ray import nsight
 from otel_rl_trace.tracing import ids
 from otel_rl_trace.tracing.pipeline import Pipeline
 
@@ -42,7 +43,7 @@ class Board:
         self._client.internal_kv_put(self._prefix + key, value, overwrite, _NAMESPACE, _TIMEOUT_S)
 
     def get(self, key: bytes) -> bytes:
-        return bytes(self._client.internal_kv_get(self._prefix + key, _NAMESPACE, _TIMEOUT_S))
+        return bytes(self._client.internal_kv_get(self._prefix + key, _NAMESPACE, _TIMEOUT_S) or b"")
 
     def delete(self, key: bytes) -> None:
         self._client.internal_kv_del(self._prefix + key, False, _NAMESPACE, _TIMEOUT_S)
@@ -73,6 +74,8 @@ def publish_ids(pipeline: Pipeline) -> None:
         _known[names.RAY_NODE_ID] = worker.current_node_id.hex()
         _known[names.RAY_WORKER_ID] = worker.worker_id.hex()
         _known[names.RAY_ROLE] = "driver" if is_driver(worker) else "worker"
+        if (report := nsight.report_path(worker)) is not None:
+            _known[names.RAY_NSIGHT_REPORT] = report
         if is_driver(worker):
             if pipeline.writer is not None:
                 pipeline.writer.start()  # the driver's close tells readers that the run ended

@@ -16,8 +16,18 @@ export default function now(view, { liveness }) {
     tiles(states.map((state) => [state + scope, whole(totals[state]), totals[state] ? TONES[state] : null])),
     view.stages.length > 0 && card("Where they are", "the innermost open stage of each", stages(view.stages)),
     open.length > 0 && card("Open the longest", `${open.length} of ${whole(counts.open)}, in any step; those that hold others up first`, oldest(open)),
+    view.trials?.length > 0 && card("Tune trials", null, jobs("trials", view.trials, ["results", "checkpoints", "pauses", "retries"])),
+    view.train_attempts?.length > 0 && card("Train attempts", null, jobs("attempts", view.train_attempts, ["attempt", "workers"])),
   ];
 }
+
+const jobs = (key, rows, counts) => table(key, [
+  ["name", (row) => row.name],
+  ["status", (row) => badge(row.status, row.error ? "bad" : "plain")],
+  ["took", (row) => seconds(row.duration_s), "number"],
+  ...counts.map((count) => [count, (row) => whole(row[count]), "number"]),
+  ["error", (row) => row.error ?? ""],
+], rows);
 
 function stages(rows) {
   const most = Math.max(...rows.map((row) => row.count));

@@ -21,7 +21,8 @@ export default function rollout(view, { skips_history }) {
   const errors = new Map(found.spans.filter((span) => span.error).map((span) => [span.error, span.name]));
   return [
     card(found.rollout, seconds(found.duration_s),
-      facts([["uid", found.uid], ["task", found.task], ["group", found.group], ["OpenTelemetry trace", found.trace_id]]), traceLink(view.link)),
+      facts([["uid", found.uid], ["task", found.task], ["group", found.group], ["OpenTelemetry trace", found.trace_id],
+        ["Tune trial", found.trial], ["Train attempt", found.train_attempt], ...found.profiles.map((path) => ["GPU profile", path])]), traceLink(view.link)),
     findings([...errors].map(([message, name]) => `${name}: ${message}`), "bad"),
     found.attempts.map((attempt) => waterfall(attempt, found.spans.filter((span) => span.attempt === attempt.attempt))),
     found.cut && findings(["Later spans are left out here; `otel-rl-trace show` lists more."], "warn"),

@@ -1,0 +1,30 @@
+"""A job with no tracing set-up of its own. Variables on the submitted job turn it on: see docs/ray.md."""
+
+import os
+import sys
+
+import ray
+
+from otel_rl_trace import trace_event, trace_runtime_env, trace_span
+
+
+@ray.remote
+def tool():
+    trace_event(None, "tool")
+
+
+@ray.remote(max_restarts=1, max_task_retries=-1)
+class Agent:
+    def run(self):
+        with trace_span(None, "agent"):
+            ray.get(tool.remote())
+        return os.getpid()
+
+
+ray.init(runtime_env=trace_runtime_env() if "--explicit" in sys.argv else None)
+agent = Agent.remote()
+with trace_span({"uid": 1}, "rollout"):
+    first = ray.get(agent.run.remote())
+    ray.kill(agent, no_restart=False)  # a restarted actor keeps its earlier events
+    while ray.get(agent.run.remote()) == first:
+        pass

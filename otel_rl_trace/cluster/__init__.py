@@ -1,0 +1,1 @@
+"""Commands that reach every node of a running Ray cluster."""

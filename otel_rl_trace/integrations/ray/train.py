@@ -1,0 +1,121 @@
+"""A Ray Train callback that gives a run and its attempts spans.
+
+Train's public callback has no start or end, so this uses its internal controller and worker callbacks.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from opentelemetry.context import attach, get_current
+
+from otel_rl_exporters.guard import Guard
+from otel_rl_trace.integrations.ray import train_shape as shape
+from otel_rl_trace.integrations.ray.settings import last_lines
+from otel_rl_trace.tracing import propagation, runtime
+from otel_rl_trace.tracing.call import Call
+from otel_rl_trace.tracing.scope import current_scope
+
+try:
+    from ray.train.v2._internal.execution.callback import (
+        ControllerCallback,
+        WorkerCallback,
+        WorkerGroupCallback,
+    )
+    from ray.train.v2._internal.execution.context import get_train_context
+except ImportError as error:
+    raise ImportError("Tracing Ray Train v2 needs an extra: install otel-rl-trace[train].") from error
+
+_guard = Guard("tracing a Train run")
+_ENDINGS = {"FinishedState": "FINISHED", "ErroredState": "ERRORED", "AbortedState": "ABORTED"}
+_FLUSH_S = 2.0
+
+
+class TraceCallback(ControllerCallback, WorkerGroupCallback, WorkerCallback):  # type: ignore[misc]
+    """Give it to `ray.train.RunConfig(callbacks=...)`."""
+
+    def __init__(self, packed_attempt: bytes = b"") -> None:
+        self._run: Call | None = None
+        self._attempt: Call | None = None
+        self._attempts, self._packed_attempt = 0, packed_attempt
+
+    def __reduce__(self) -> Any:
+        # Train pickles its callbacks for each new group of workers, which is how they learn their attempt.
+        return type(self), (self._packed_attempt,)
+
+    def after_controller_start(self, train_run_context: Any) -> None:
+        with _guard:
+            if (pipeline := runtime.active()) is not None:
+                run = train_run_context
+                self._identity = run.run_id, run.run_config.name
+                attributes = shape.run_attributes(
+                    *self._identity,
+                    loop=run.train_loop_config,
+                    scaling=run.scaling_config,
+                    failures=run.run_config.failure_config,
+                )
+                self._run = Call(pipeline, shape.RUN_SPAN, attributes, get_current())
+                self._run.start_trace(shape.SUBJECT, run.run_id)
+
+    def before_worker_group_start(self, worker_group_context: Any) -> None:
+        self._end_attempt("ERRORED", "its workers did not start")
+        with _guard:
+            if self._run is not None:
+                self._attempts += 1
+                group = worker_group_context
+                attributes = shape.attempt_attributes(
+                    *self._identity, group.run_attempt_id, self._attempts, group.num_workers
+                )
+                self._attempt = attempt = self._run.child(shape.ATTEMPT_SPAN, attributes)
+                attempt.start(None)
+                assert attempt.scope is not None
+                attempt.spans[0].anchor = attempt.spans[0].context  # rollouts and steps link to the attempt
+                self._packed_attempt = propagation.pack(attempt.scope, ())
+
+    def before_worker_group_shutdown(self, worker_group: Any) -> None:
+        with _guard:
+            status = worker_group.get_latest_poll_status()
+            failure = status.get_error_string() if status and status.errors else None
+            self._end_attempt("FINISHED" if failure is None else "ERRORED", failure)
+
+    def after_controller_state_update(self, previous_state: Any, current_state: Any) -> None:
+        if status := _ENDINGS.get(type(current_state).__name__):
+            self._end_run(status, getattr(current_state, "training_failed_error", None))
+
+    def before_controller_abort(self) -> None:
+        self._end_run("ABORTED", None)
+
+    def after_init_train_context(self) -> None:
+        """In a worker. The training loop runs in a thread that no Ray call's context reaches."""
+        with _guard:
+            if self._packed_attempt:
+                context = get_train_context()
+                runner, rank = context.execution_context.training_thread_runner, context.get_world_rank()
+                run = runner.run
+                runner.run = lambda loop: run(lambda: self._inside_attempt(loop, rank))
+
+    def _inside_attempt(self, loop: Callable[[], Any], rank: int) -> Any:
+        with _guard:
+            attach(propagation.unpack(self._packed_attempt))
+            if (scope := current_scope()) is not None and scope.frame is not None:
+                scope.frame.fields = {"worker_rank": rank}
+        try:
+            return loop()
+        finally:
+            runtime.flush_trace(_FLUSH_S)  # Train kills its workers
+
+    def _end_attempt(self, status: str, failure: object) -> None:
+        attempt, self._attempt = self._attempt, None
+        _end(attempt, status, failure)
+
+    def _end_run(self, status: str, failure: object) -> None:
+        self._end_attempt(status, failure)
+        run, self._run = self._run, None
+        _end(run, status, failure)
+        runtime.flush_trace(_FLUSH_S)
+
+
+def _end(call: Call | None, status: str, failure: object) -> None:
+    with _guard:
+        if call is not None:
+            call.note({shape.STATUS: status}, failure=last_lines(failure) if status == "ERRORED" else None)
+            call.end()

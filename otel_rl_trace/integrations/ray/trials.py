@@ -1,0 +1,59 @@
+"""Makes a trial the scope of what its trainable does, so that two trials' rollouts never mix."""
+
+import weakref
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from opentelemetry.context import Context, attach, get_current
+from opentelemetry.trace import SpanContext
+
+from otel_rl_exporters.guard import Guard
+from otel_rl_exporters.lines import Details, Trial
+from otel_rl_exporters.values import clean_text
+from otel_rl_trace.integrations.patches import Patches
+from otel_rl_trace.integrations.ray import job
+from otel_rl_trace.tracing import propagation, runtime
+from otel_rl_trace.tracing.pipeline import FLAGS, Pipeline
+from otel_rl_trace.tracing.scope import Scope, context_with
+from otel_rl_trace.tracing.span import RemoteSpan
+
+MODULE = "ray.tune.trainable.trainable"
+
+_guard = Guard("entering a Tune trial")
+_contexts: "weakref.WeakKeyDictionary[Any, tuple[str, Context]]" = weakref.WeakKeyDictionary()
+
+
+def publish(trial_id: str, scope: Scope | None) -> None:
+    """Tell the trial's actor of its span, or with None that there is no more."""
+    if (worker := job.connected_worker()) is not None:
+        board, key = job.Board(worker), f"trial/{trial_id}".encode()
+        board.delete(key) if scope is None else board.put(key, propagation.pack(scope, ()))
+
+
+def attach_to(module: ModuleType, patches: Patches) -> None:
+    # A function trainable's thread starts inside `train` too, and takes the scope with it.
+    patches.wrap(module.Trainable, "train", _train)
+
+
+def _train(original: Callable[..., Any], trainable: Any, /, *args: Any, **kwargs: Any) -> Any:
+    outside = get_current()
+    with _guard:
+        if (pipeline := runtime.active()) is not None:
+            trial_id = clean_text(trainable.trial_id)
+            if _contexts.get(trainable, ("",))[0] != trial_id:  # an actor may be reused
+                _contexts[trainable] = trial_id, _context_of(trial_id, pipeline)
+            attach(_contexts[trainable][1])
+    try:
+        return original(trainable, *args, **kwargs)
+    finally:
+        attach(outside)
+
+
+def _context_of(trial_id: str, pipeline: Pipeline) -> Context:
+    worker = job.connected_worker()
+    if worker is not None and (packed := job.Board(worker).get(f"trial/{trial_id}".encode())):
+        return propagation.unpack(packed)
+    no_span = SpanContext(pipeline.trace_ids.of("trial", trial_id), 0, True, FLAGS[pipeline.sample_ratio > 0])
+    frame = RemoteSpan(no_span, Details("", None, {}, "trial", trial=Trial(trial_id)))
+    return context_with(Scope({}, frame, None), Context())

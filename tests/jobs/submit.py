@@ -1,0 +1,19 @@
+"""Submits the example job three times at once with the real Jobs API, and prints how each ended."""
+
+import json
+import sys
+import time
+
+from ray.job_submission import JobSubmissionClient
+
+address, working_dir, *jobs = sys.argv[1:]
+client = JobSubmissionClient(address)
+submitted = [
+    client.submit_job(
+        entrypoint=f"python train.py {flag}", runtime_env={"working_dir": working_dir, "env_vars": env}
+    )
+    for flag, env in map(json.loads, jobs)
+]
+while not all(client.get_job_status(job).is_terminal() for job in submitted):
+    time.sleep(0.2)
+print(json.dumps([[client.get_job_status(job), client.get_job_logs(job)] for job in submitted]))

@@ -1,0 +1,120 @@
+"""`collect` and `doctor`, with a second Ray node whose trace folder is in a mount namespace of its own."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+from otel_rl_trace.analysis import Run
+from support.cluster import ray_cluster
+from support.common import eventually, free_port, lines, python, tracing_on
+from support.programs import program, running
+from support.scripted import Script
+
+JOIN = (
+    'mount -t tmpfs none "$1" && exec "$2" start --address "$RAY_ADDRESS" --node-ip-address 127.0.0.1 '
+    '--block "${@:3}"'
+)
+
+
+def command(cluster, *arguments, env=None, code=0):
+    done = python("-m", "otel_rl_trace", *arguments, "--json", env=cluster.env | (env or {}), check=False)
+    assert done.returncode == code, done.stdout + done.stderr
+    return json.loads(done.stdout[done.stdout.index("{\n") :])
+
+
+def test_two_nodes_that_cannot_see_each_others_folder_one_of_which_dies(folder, tmp_path, receiver):
+    folder.mkdir()
+    out, env = tmp_path / "collected", tracing_on(folder, write_mode="direct")
+    unshare = [program("unshare"), "--mount", *([] if os.geteuid() == 0 else ["--map-root-user"])]
+    flags = [
+        "--num-cpus=1",
+        "--object-store-memory=100000000",
+        '--resources={"TPU": 0}',
+        "--dashboard-agent-listen-port=0",
+    ]
+    ray = os.path.join(os.path.dirname(sys.executable), "ray")
+    with ray_cluster(dashboard=False) as cluster:
+        join = [*unshare, "bash", "-c", JOIN, "-", folder, ray, *flags]
+        with running(
+            join, env=os.environ | cluster.env, start_new_session=True, stdout=subprocess.PIPE, text=True
+        ) as node:
+            try:
+                assert any("Ray runtime started" in line for line in node.stdout)
+                cluster.run("on_each_node.py", "first", env=env)
+                assert len(lines(folder)) == 1
+
+                checked = command(
+                    cluster, "doctor", env=env | {"OTEL_EXPORTER_OTLP_ENDPOINT": receiver.url}, code=1
+                )
+                assert [(row["shared"], row["collector_error"]) for row in checked["nodes"]] == [
+                    (False, None)
+                ] * 2
+                (problem,) = checked["problems"]
+                assert "loopback" in problem["finding"] and "collect" in checked["notes"][0]
+
+                first = command(cluster, "collect", folder, "-o", out)
+                assert len(lines(out)) == 2 and all(abs(row["clock_offset_s"]) < 5 for row in first["nodes"])
+                follow = [sys.executable, "-m", "otel_rl_trace", "collect", folder, "-o", out, "--follow"]
+                with running(
+                    follow, env=os.environ | cluster.env, stderr=subprocess.PIPE, text=True
+                ) as following:
+                    cluster.run("on_each_node.py", "second", env=env)
+                    eventually(lambda: len(lines(out)) == 4)
+                    os.killpg(node.pid, signal.SIGKILL)
+                    assert any("Could not reach" in line for line in following.stderr)
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(node.pid, signal.SIGKILL)
+        assert len(command(cluster, "collect", folder, "-o", out, code=1)["unreachable"]) == 1
+    assert (
+        len({line["uid"] for line in lines(out)})
+        == len(lines(out))
+        == Run.open(out).report()["rollouts"]
+        == 4
+    )
+
+
+def test_a_measured_clock_offset_is_corrected_for(folder):
+    script = Script(folder)
+    request = script.process().span("request", 10, 20, uid=1)
+    script.process("Engine", host="late", skew_s=-7).span("engine", 11, 19, request)
+    script.write()
+    assert Run.open(folder).report()["health"]["clock_skew"][0]["at_least_s"] == -6
+    for file in folder.glob("rl_trace*"):
+        file.write_text(
+            file.read_text().replace('"host.name":"late"', '"host.name":"late","ray.node.id":"n"')
+        )
+    clock = {"v": 1, "kind": "clock", "data": {"node_id": "n", "offset_s": -7, "error_s": 0.001}}
+    (folder / "rl_trace_clocks_000000.jsonl").write_text(
+        json.dumps({"timestamp_s": script.zero, "otel": clock})
+    )
+    run = Run.open(folder)
+    assert [span["start_s"] - script.zero for span in run.show(1)["spans"]] == [10, 11]
+    assert run.report()["health"]["notes"] == []
+
+
+def test_doctor_gives_each_settings_source_and_how_to_mend_what_is_wrong(cli, tmp_path):
+    (tmp_path / "file").touch()
+    os.environ.update(XTUNER_TRACE_ENABLED="1", OTEL_RL_TRACE_OUTPUT_DIR=str(tmp_path / "file" / "x"))
+    os.environ.update(
+        OTEL_RL_TRACE_OTLP_HEADERS="key=hunter2",
+        OTEL_EXPORTER_OTLP_ENDPOINT=f"http://127.0.0.1:{free_port()}",
+    )
+    result = cli("doctor", "--local", "--json", code=1)
+    sources = {row["setting"]: row["source"] for row in result["config"]}
+    assert [sources[key] for key in ("enabled", "output_dir", "run_id")] == [
+        "XTUNER_TRACE_ENABLED",
+        "OTEL_RL_TRACE_OUTPUT_DIR",
+        "default",
+    ]
+    folder, collector = result["problems"]
+    assert (
+        "cannot write" in folder["finding"]
+        and "no answer" in collector["finding"]
+        and "hunter2" not in str(result)
+    )
+    os.environ.update(OTEL_RL_TRACE_OUTPUT_DIR=str(tmp_path), OTEL_RL_TRACE_OTLP_ENABLED="0")
+    assert "No problem found" in cli("doctor", "--local") and not list(tmp_path.glob(".doctor*"))
