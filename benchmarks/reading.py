@@ -1,6 +1,8 @@
 """How long the commands and the viewer take on large made-up runs, beside a baseline in the same run.
 
 python benchmarks/reading.py [report] [report-10m] [history] [viewer]
+
+The data takes 10 GB and some minutes to make. Set BENCHMARK_DATA to a folder to keep it.
 """
 
 import gzip
@@ -16,6 +18,8 @@ from pathlib import Path
 from synthetic import write_run
 
 from otel_rl_trace.viewer import start_trace_viewer
+from otel_rl_trace.viewer.settings import Settings
+from otel_rl_trace.viewer.views import Views
 
 COMMAND = [sys.executable, "-m", "otel_rl_trace"]
 LOOP = """
@@ -38,7 +42,8 @@ def measure(*command):
 def written(folder, events, **options):
     """In a process of its own, since a child's peak memory starts from its parent's."""
     code = f"import synthetic; synthetic.write_run({str(folder)!r}, {events}, **{options})"
-    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent, check=True)
+    if not folder.exists():
+        subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent, check=True)
     os.sync()
     time.sleep(2)
     return folder
@@ -102,15 +107,26 @@ def viewer(scratch):
         for _ in range(6):  # until it has let go of the history
             get(f"{handle.url}/api/view?name=now")
             time.sleep(1)
+        views = Views(Settings(str(scratch / "live")))
         for view in ("now", "steps", "hotspots"):
             refreshes = []
             for _ in range(7):
                 run.trickle(100)
-                time.sleep(0.3)
+                time.sleep(1)
                 refreshes.append(get(f"{handle.url}/api/view?name={view}"))
             took_s, kilobytes = map(statistics.median, zip(*refreshes, strict=True))
+            work_s = statistics.median(worked_out(run, views, view) for _ in range(5))
+            print(f"  {view}: worked out anew in {work_s * 1e3:.0f} ms")
             print(f"  refresh of {view} after 1,000 new events: {took_s * 1e3:.0f} ms, {kilobytes:.0f} kB")
         zoom(handle.url)
+
+
+def worked_out(run, views, view):
+    run.trickle(100)
+    time.sleep(0.3)
+    began = time.perf_counter()
+    views.get(view)
+    return time.perf_counter() - began
 
 
 def zoom(url):
@@ -147,4 +163,4 @@ if __name__ == "__main__":
     for name in sys.argv[1:] or ["report-10m", "history", "viewer"]:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["XDG_CACHE_HOME"] = folder
-            CASES[name](Path(folder))
+            CASES[name](Path(folder if name == "viewer" else os.getenv("BENCHMARK_DATA", folder)))

@@ -8,6 +8,7 @@ import shutil
 import signal
 import threading
 import time
+from contextlib import suppress
 
 import pytest
 from opentelemetry.sdk.resources import Resource
@@ -249,6 +250,55 @@ def test_a_folder_that_is_removed_comes_back(configure, folder):
     shutil.rmtree(folder, ignore_errors=True)  # the writer may be quick enough to put a file back
     eventually(lambda: rl.trace_event(State(), "after") and lines(folder))
     assert rl.flush_trace(10) and balanced() and rl.trace_stats()["events_dropped"] >= 1
+
+
+def test_a_finished_span_whose_end_was_dropped_is_not_shown_as_stuck(configure, folder, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    configure(write_mode="direct", heartbeat_interval_s=0.05)
+    with rl.trace_span(State(1), "really open"):
+        with rl.trace_span(State(2), "finished"):
+            monkeypatch.setattr(shards.Shards, "append", full)
+        monkeypatch.undo()
+        eventually(lambda: records(folder, "open"))
+        assert [row["stage"] for row in Run.open(folder).stuck()["stuck"]] == ["really open"]
+
+
+def test_a_disk_budget_removes_only_this_runs_oldest_shards_and_reports_say_so(configure, folder, cli):
+    configure(run_id="other")
+    rl.trace_event([State(uid) for uid in range(5000)], "not to be removed")
+    rl.close_trace()
+    others = set(folder.iterdir())
+    configure(run_id="ours", max_disk_mb=1, heartbeat_interval_s=0.05)
+    for uid in range(10_000):
+        rl.trace_event(State(uid), "x")
+
+    def within_budget():
+        with suppress(FileNotFoundError):
+            return sum(file.stat().st_size for file in set(folder.iterdir()) - others) <= 2**20 + 2**17
+
+    rl.flush_trace(10)
+    eventually(within_budget)
+    rl.close_trace()
+    kept = [each["uid"] for each in lines(folder) if each["stage"] == "x"]
+    assert kept == list(range(kept[0], 10_000)) and kept[0] > 5000 and len(lines(folder)) == len(kept) + 5000
+    assert "The disk budget removed the oldest" in cli("report", folder, "--run", "ours")
+
+
+def test_an_operator_pauses_and_resumes_with_a_file_and_reports_show_the_gap(configure, folder, cli):
+    configure(heartbeat_interval_s=0.05)
+    with rl.trace_span(State(), "across"):
+        (folder / "PAUSE").touch()
+        eventually(lambda: rl.trace_stats()["paused"])
+        rl.trace_event(None, "unseen")
+    assert rl.get_trace_env_vars()
+    (folder / "PAUSE").unlink()
+    eventually(lambda: not rl.trace_stats()["paused"])
+    rl.trace_event(State(), "after")
+    rl.close_trace()
+    assert [each["stage"] for each in lines(folder)] == ["across.start", "across.end", "after"]
+    assert [pause["resumed"] for pause in cli("report", folder, "--json")["health"]["pauses"]] == [True]
 
 
 def test_many_threads_lose_and_tear_nothing(configure, folder):

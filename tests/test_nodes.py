@@ -9,14 +9,11 @@ from contextlib import suppress
 
 from otel_rl_trace.analysis import Run
 from support.cluster import ray_cluster
-from support.common import eventually, free_port, lines, python, tracing_on
+from support.common import ROOT, eventually, free_port, lines, python, tracing_on
 from support.programs import program, running
 from support.scripted import Script
 
-JOIN = (
-    'mount -t tmpfs none "$1" && exec "$2" start --address "$RAY_ADDRESS" --node-ip-address 127.0.0.1 '
-    '--block "${@:3}"'
-)
+JOIN = 'mount -t tmpfs none "$1" && exec "$2" "$3"'
 
 
 def command(cluster, *arguments, env=None, code=0):
@@ -29,20 +26,13 @@ def test_two_nodes_that_cannot_see_each_others_folder_one_of_which_dies(folder, 
     folder.mkdir()
     out, env = tmp_path / "collected", tracing_on(folder, write_mode="direct")
     unshare = [program("unshare"), "--mount", *([] if os.geteuid() == 0 else ["--map-root-user"])]
-    flags = [
-        "--num-cpus=1",
-        "--object-store-memory=100000000",
-        '--resources={"TPU": 0}',
-        "--dashboard-agent-listen-port=0",
-    ]
-    ray = os.path.join(os.path.dirname(sys.executable), "ray")
     with ray_cluster(dashboard=False) as cluster:
-        join = [*unshare, "bash", "-c", JOIN, "-", folder, ray, *flags]
+        join = [*unshare, "bash", "-c", JOIN, "-", folder, sys.executable, ROOT / "tests/jobs/second_node.py"]
         with running(
             join, env=os.environ | cluster.env, start_new_session=True, stdout=subprocess.PIPE, text=True
         ) as node:
             try:
-                assert any("Ray runtime started" in line for line in node.stdout)
+                assert any("joined" in line for line in node.stdout)
                 cluster.run("on_each_node.py", "first", env=env)
                 assert len(lines(folder)) == 1
 

@@ -37,14 +37,14 @@ class LineProcessor(SpanProcessor):
             if details.kind == "span":
                 details.loop = watch_running_loop()
                 if self.writer is not None:
-                    self.writer.open_spans += 1
+                    self.writer.open_spans.add(span.context[1])
                 self.emit(start_line(span, details), details.more)
 
     def on_end(self, span: ReadableSpan) -> None:
         with _guard:
             details = details_of(span)
-            if self.writer is not None and details.kind == "span":
-                self.writer.open_spans -= 1
+            if self.writer is not None:
+                self.writer.open_spans.discard(span.context[1])
             data = self.emit(end_line(span, details), details.more)
             if self.on_sampled_span is not None and span.context.trace_flags & 1:
                 self.on_sampled_span(data)

@@ -44,7 +44,7 @@ class Shards:
         header: Callable[[], bytes] = bytes,
     ) -> None:
         self._folder, self._stem, self._header = folder, stem, header
-        self._shard_bytes, self._min_free_bytes = shard_bytes, min_free_bytes
+        self.shard_bytes, self._min_free_bytes = shard_bytes, min_free_bytes
         self._number = 0
         self._fd: int | None = None
         self._size = 0
@@ -53,7 +53,7 @@ class Shards:
 
     def append(self, data: bytes, events: int) -> None:
         try:
-            if self._size >= self._shard_bytes:
+            if self._size >= self.shard_bytes:
                 self.close()
             fd = self._fd
             if fd is None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from otel_rl_exporters import process
+from otel_rl_exporters.budget import Budget
 from otel_rl_exporters.guard import Guard, warn_once
 from otel_rl_exporters.loops import blocked_loops
 from otel_rl_exporters.modes import STALLED_WRITE_S, ModeChooser, WriteMode
@@ -26,11 +27,13 @@ from otel_rl_exporters.schema import (
 from otel_rl_exporters.shards import SHARD_BYTES, Shards, on_network_disk
 
 HEARTBEAT_INTERVAL_S = 5.0
+PAUSE_FILE = "PAUSE"
 BUFFER_BYTES = 64 * 2**20
 _DRAIN_INTERVAL_S = 0.05
 _RETRY_AFTER_S = 0.25
 _LINES_A_WRITE = 4096
 _CLOSE_TIMEOUT_S = 2.0
+_MOST_LISTED = 200_000
 
 _guard = Guard("writing trace files")
 
@@ -55,8 +58,10 @@ class JsonlWriter:
         min_free_bytes: int | None = None,
         shard_bytes: int = SHARD_BYTES,
         buffer_bytes: int = BUFFER_BYTES,
+        budget: Budget | None = None,
     ) -> None:
-        self.folder = folder
+        self.folder, self._budget = folder, budget
+        self.on_pause: Callable[[bool], None] | None = None  # set by an owner that can pause
         # Set by the owner; both are asked again at each heartbeat.
         self.resource: Callable[[], Mapping[str, Any]] = dict
         self.other_drops: Callable[[], Mapping[str, int]] = dict
@@ -67,14 +72,15 @@ class JsonlWriter:
             buffer_bytes,
         )
         self._network_disk = mode == "auto" and on_network_disk(folder)
-        self._closed = False
+        self._closed = self._paused = False
         self._become_new_writer()
         process.adopt(self)
 
     def _become_new_writer(self) -> None:
         self.id = os.urandom(8).hex()
         self.mode = ModeChooser(self._wanted_mode, network_disk=self._network_disk)
-        self.events = self.written = self.open_spans = 0
+        self.events = self.written = self._drops_accounted_for = 0
+        self.open_spans: set[int] = set()
         self.dropped = {"disk": 0, "buffer": 0, "closed": 0}
         self._seq = itertools.count(1)
         rollouts, others = (
@@ -97,7 +103,7 @@ class JsonlWriter:
         return Shards(
             self.folder,
             prefix + self.id,
-            shard_bytes=self._shard_bytes,
+            shard_bytes=self._shard_bytes if self._budget is None else self._budget.shard_bytes,
             min_free_bytes=self._min_free_bytes,
             header=header,
         )
@@ -169,6 +175,9 @@ class JsonlWriter:
         self._rollouts.shards.close()
         self._others.shards.close()
         self._become_new_writer()
+        if self._paused and self.on_pause is not None:
+            self._paused = False  # or no line would ever start the thread that reads the control file
+            self.on_pause(False)
 
     def _write_late(self, lane: _Lane, data: bytes, kind: str) -> None:
         """A span that was open at `close` still gets its end, or it would look stuck for ever."""
@@ -263,7 +272,9 @@ class JsonlWriter:
         return self._record_line("resource", data)
 
     def _counts(self) -> dict[str, Any]:
-        counts: dict[str, Any] = {"events": self.events, "open": self.open_spans}
+        counts: dict[str, Any] = {"events": self.events, "open": len(self.open_spans)}
+        if self._budget is not None and self._budget.removed["shards"]:
+            counts["removed"] = dict(self._budget.removed)
         if dropped := {cause: n for cause, n in {**self.dropped, **self.other_drops()}.items() if n}:
             counts["dropped"] = dropped
         return counts
@@ -278,18 +289,40 @@ class JsonlWriter:
                 if now >= next_check:
                     next_check = now + check_interval_s
                     self._inspect()
+                    self._obey_control_file()
                     blocked = blocked_loops()
                     # A loop that blocks or recovers is news, and does not wait for the next beat.
                     if now - last_beat >= self._heartbeat_interval_s or bool(blocked) != was_blocked:
                         last_beat, was_blocked = now, bool(blocked)
                         self._record("heartbeat", self._counts() | ({"blocked": blocked} if blocked else {}))
                 self._drain()
+                self._list_open_spans_after_drops()
             self._wake.wait(max(next_check - time.monotonic(), 0) if self.mode.direct else _DRAIN_INTERVAL_S)
             self._wake.clear()
         with _guard:
             self._finish()
 
+    def _obey_control_file(self) -> None:
+        if self.on_pause is not None and (paused := os.path.exists(self.folder / PAUSE_FILE)) != self._paused:
+            self._paused = paused
+            self.on_pause(paused)
+            self._record("pause" if paused else "resume", {})
+
+    def _list_open_spans_after_drops(self) -> None:
+        """Or a span whose end was dropped would look stuck for ever."""
+        dropped = sum(self.dropped.values())
+        if dropped != self._drops_accounted_for and not self._retry_at and not self._queued_bytes:
+            before, spans = next(self._seq), list(self.open_spans)
+            if len(spans) <= _MOST_LISTED:
+                self._record("open", {"before": before, "spans": [f"{span:016x}" for span in spans]})
+                self._drain()
+            if not self._retry_at:
+                self._drops_accounted_for = dropped
+
     def _inspect(self) -> None:
+        if self._budget is not None:
+            self._budget.enforce()
+            self._rollouts.shards.shard_bytes = self._others.shards.shard_bytes = self._budget.shard_bytes
         with self._lock:
             lost = self._rollouts.shards.inspect() + self._others.shards.inspect()
             self.written -= lost
@@ -304,6 +337,7 @@ class JsonlWriter:
         self._drain()
         self._record("close", self._counts())
         self._drain()
+        self._list_open_spans_after_drops()
         with self._lock:
             self._rollouts.shards.release()
             self._others.shards.release()

@@ -1,10 +1,11 @@
 """How far the trace itself can be trusted."""
 
 from dataclasses import asdict
+from datetime import datetime
 
 from otel_rl_trace.analysis.database import Row
 from otel_rl_trace.analysis.frame import Frame
-from otel_rl_trace.analysis.words import counted, seconds
+from otel_rl_trace.analysis.words import counted, seconds, size
 
 _SKEW_FLOOR_S = 0.005
 _DROPS = {
@@ -25,12 +26,34 @@ def health(frame: Frame, *, clocks: bool = True) -> Row:
         "writers": db.value("SELECT count(*) FROM chosen_writers WHERE writer IS NOT NULL"),
         "has_heartbeats": state != "unknown",
         "dropped": {row["key"]: row["count"] for row in drops},
+        "removed": db.row(
+            """SELECT coalesce(sum(number(counts, 'removed/shards')), 0)::BIGINT AS shards,
+                coalesce(sum(number(counts, 'removed/bytes')), 0)::BIGINT AS bytes FROM chosen_writers"""
+        ),
+        "pauses": _pauses(frame),
         "skipped_lines": skipped,
         "problems": [asdict(problem) for problem in problems],
         "duplicate_lines": db.value("SELECT count(*) FROM lines WHERE state = 'duplicate'"),
         "clock_skew": _clock_skew(frame) if clocks else [],
     }
     return found | {"notes": _notes(found, bool(db.value("SELECT 1 FROM activity WHERE writer IS NULL")))}
+
+
+def _pauses(frame: Frame) -> list[Row]:
+    """Each time that tracing was paused: from when the first process stopped until the last went on."""
+    own = frame.db.rows(
+        """SELECT at_s AS start_s, resumed_s AS end_s, last_s FROM (
+            SELECT kind, at_s, last_s, lead(at_s) OVER (PARTITION BY writer ORDER BY seq) AS resumed_s
+            FROM records JOIN chosen_writers USING (writer) WHERE kind IN ('pause', 'resume')
+        ) WHERE kind = 'pause' ORDER BY at_s"""
+    )
+    pauses: list[Row] = []
+    for pause in own:
+        end_s, resumed = pause["end_s"] or pause["last_s"], pause["end_s"] is not None
+        if not pauses or pause["start_s"] > pauses[-1]["end_s"] + 1:
+            pauses.append({"start_s": pause["start_s"], "end_s": end_s, "resumed": resumed})
+        pauses[-1].update(end_s=max(end_s, pauses[-1]["end_s"]), resumed=resumed or pauses[-1]["resumed"])
+    return pauses
 
 
 def _clock_skew(frame: Frame) -> list[Row]:
@@ -60,6 +83,19 @@ def _notes(found: Row, from_xtuner: bool) -> list[str]:
                 f"{counted(count, 'event')} {_DROPS.get(cause, f'were dropped ({cause})')}, so figures may "
                 f"be off."
             )
+    if (removed := found["removed"])["shards"]:
+        notes.append(
+            f"The disk budget removed the oldest {counted(removed['shards'], 'shard')} "
+            f"({size(removed['bytes'])})."
+        )
+    for pause in found["pauses"][-3:]:
+        began = datetime.fromtimestamp(pause["start_s"]).isoformat(" ", "seconds")
+        length = (
+            f"for {seconds(pause['end_s'] - pause['start_s'])}"
+            if pause["resumed"]
+            else "and has not been resumed"
+        )
+        notes.append(f"Tracing was paused at {began} {length}; spans begun then are missing.")
     if found["problems"]:
         first = found["problems"][0]
         where = first["file"] + ("" if first["line"] is None else f":{first['line']}")

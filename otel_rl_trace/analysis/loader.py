@@ -128,6 +128,8 @@ class Loader:
             )""",
             since=since,
         )
+        if db.value("SELECT 1 FROM records WHERE kind = 'open' LIMIT 1"):
+            db.execute(script("dropped_ends"))
         if db.value(f"SELECT 1 {new} AND by_name LIMIT 1"):
             db.execute(script("pair_by_name"))
 

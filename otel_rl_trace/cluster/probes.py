@@ -25,7 +25,7 @@ def chunk(folder: str, name: str, offset: int, size: int) -> bytes:
 def inspect(
     folder: str | None, marker: str, destination: tuple[str, str, dict[str, str]] | None
 ) -> dict[str, Any]:
-    """What `doctor` wants to know of this node. It leaves `marker` in the folder, for the others to look for."""
+    """What `doctor` asks of a node. It leaves `marker` in the folder, for the others to look for."""
     found: dict[str, Any] = {}
     if folder is not None:
         try:

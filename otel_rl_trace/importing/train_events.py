@@ -59,7 +59,7 @@ class TrainEvents:
 
 def read_train_events(paths: Sequence[Path]) -> TrainEvents:
     found = TrainEvents()
-    for path in dict.fromkeys(each for path in paths for each in _with_rotated(path)):
+    for path in dict.fromkeys(each for given in paths for each in _with_rotated(given)):
         for number, line in lines_of(path):
             if '"EXPORT_TRAIN_RUN' not in line:
                 continue
@@ -80,7 +80,7 @@ def read_train_events(paths: Sequence[Path]) -> TrainEvents:
 
 
 def write_train_spans(pipeline: Pipeline, events: TrainEvents, known: Mapping[str, bool]) -> int:
-    """`known` says, of each run or attempt in the folder, whether it is whole there. Returns how many grew."""
+    """`known` says, of each run or attempt in the folder, whether it is whole. Returns how many grew."""
     written = 0
     ordered = sorted(
         events.latest.items(),
@@ -109,7 +109,11 @@ def write_train_spans(pipeline: Pipeline, events: TrainEvents, known: Mapping[st
         # Derived, so that a later import can end a span that this one left open.
         span_id = pipeline.trace_ids.of("train span", f"{run_id} {attempt_id}") >> 64
         span = pipeline.new_span(
-            details, pipeline.trace_ids.of(shape.SUBJECT, run_id), True, run and run.context, span_id=span_id
+            details,
+            pipeline.trace_ids.of(shape.SUBJECT, run_id),
+            True,
+            None if run is None else run.context,
+            span_id=span_id,
         )
         run = run if attempt_id else span
         whole, ended = known.get(attempt_id or run_id), state.status in _FINAL

@@ -45,6 +45,7 @@ class TraceConfig(BaseModel):
     write_mode: WriteMode = "auto"
     heartbeat_interval_s: _Seconds = HEARTBEAT_INTERVAL_S
     min_free_mb: int | None = Field(default=None, ge=0)
+    max_disk_mb: int | None = Field(default=None, ge=1)
 
     otlp_enabled: bool = True
     otlp_endpoint: Annotated[str, Field(pattern=r"^[^\x00-\x20]+$")] | None = None

@@ -15,6 +15,7 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 from opentelemetry.trace import INVALID_SPAN_CONTEXT, SpanContext, TraceFlags
 
 from otel_rl_exporters import attributes as names
+from otel_rl_exporters.budget import Budget
 from otel_rl_exporters.guard import Guard, warn_once
 from otel_rl_exporters.jsonl import LineProcessor, process_attributes
 from otel_rl_exporters.lines import Details
@@ -47,7 +48,7 @@ class _Provider(TracerProvider):
 
 class Pipeline:
     def __init__(self, config: TraceConfig) -> None:
-        self.config = config
+        self.config, self.paused = config, False
         self.run_id = config.run_id or ids.new_run_id()
         self.launch_id = config.launch_id or ids.new_launch_id()
         self.trace_ids = ids.TraceIds(self.run_id, self.launch_id)
@@ -142,13 +143,18 @@ class Pipeline:
         config = self.config
         if config.output_dir is None:
             return None
+        folder = Path(os.path.abspath(os.path.expanduser(config.output_dir)))
         writer = JsonlWriter(
-            Path(os.path.abspath(os.path.expanduser(config.output_dir))),
+            folder,
+            budget=None
+            if config.max_disk_mb is None
+            else Budget(folder, self.run_id, config.max_disk_mb << 20),
             mode=config.write_mode,
             heartbeat_interval_s=config.heartbeat_interval_s,
             min_free_bytes=None if config.min_free_mb is None else config.min_free_mb << 20,
         )
         writer.resource = self.resource
+        writer.on_pause = lambda paused: setattr(self, "paused", paused)
         writer.other_drops = lambda: {"otlp": self.sender.dropped} if self.sender else {}
         return writer
 

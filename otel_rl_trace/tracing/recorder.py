@@ -70,7 +70,7 @@ Recorder = TraceRecorder | NoopTraceRecorder
 def record_points(
     pipeline: Pipeline | None, target: Any, stage: str, fields: Mapping[str, Any]
 ) -> list[RlSpan]:
-    if pipeline is not None:
+    if pipeline is not None and not pipeline.paused:
         with _guard:
             call = Call(pipeline, stage, fields, get_current())
             call.point(target)

@@ -37,10 +37,11 @@ _switches_seen: tuple[Any, Any] = (None, None)
 
 
 def active() -> Pipeline | None:
-    """Where a span made here and now goes, or None when tracing is off."""
+    """Where a span made here and now goes, or None when tracing is off or paused."""
     recorder = override.get() or _recorder
     if recorder is not None:
-        return recorder.pipeline
+        pipeline = recorder.pipeline
+        return None if pipeline is None or pipeline.paused else pipeline
     if (_raw_get(_OURS), _raw_get(_XTUNERS)) == _switches_seen:
         return None
     return get_tracer().pipeline
@@ -113,7 +114,7 @@ def configure_trace(
 
 def flush_trace(timeout_s: float = FLUSH_TIMEOUT_S) -> bool:
     """Wait until the files and OTLP have all that was recorded. False if they do not after `timeout_s`."""
-    pipeline = active()
+    pipeline = current_trace_recorder().pipeline
     return pipeline is None or pipeline.flush(timeout_s)
 
 

@@ -59,7 +59,7 @@ class RlSpan(Span):
             details.train_step,
             details.attrs,
             details.outcome,
-            details.trial and details.trial.id,
+            None if details.trial is None else details.trial.id,
         )
         return MappingProxyType({k: tuple(v) if type(v) is list else v for k, v in found.items()})
 

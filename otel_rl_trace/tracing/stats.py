@@ -3,20 +3,21 @@
 from typing import Any
 
 from otel_rl_exporters.guard import fault_count
-from otel_rl_trace.tracing.runtime import active
+from otel_rl_trace.tracing.runtime import current_trace_recorder
 
 
 def trace_stats() -> dict[str, Any]:
     """Counters since tracing started in this process. docs/api.md lists the keys."""
-    pipeline = active()
+    pipeline = current_trace_recorder().pipeline
     writer, sender = (None, None) if pipeline is None else (pipeline.writer, pipeline.sender)
     return {
         "enabled": pipeline is not None,
+        "paused": pipeline is not None and pipeline.paused,
         "run_id": pipeline and pipeline.run_id,
         "launch_id": pipeline and pipeline.launch_id,
         "output_dir": writer and str(writer.folder),
         "write_mode": writer and writer.mode.name,
-        "open_spans": writer.open_spans if writer else 0,
+        "open_spans": len(writer.open_spans) if writer else 0,
         "events": writer.events if writer else 0,
         "events_written": writer.written if writer else 0,
         "events_pending": writer.pending if writer else 0,

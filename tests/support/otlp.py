@@ -44,6 +44,9 @@ class Receiver(trace_service_pb2_grpc.TraceServiceServicer):
             def do_POST(self):
                 body = self.rfile.read(int(self.headers["Content-Length"]))
                 status = receiver.status if self.path == "/v1/traces" else 404
+                if status is None:  # as if it had been stopped
+                    self.close_connection = True
+                    return
                 if status == 200:
                     request = trace_service_pb2.ExportTraceServiceRequest.FromString(body)
                     receiver.take(request, self.headers.items())

@@ -7,7 +7,8 @@ from itertools import islice
 from typing import Any
 
 _SECRET = re.compile(
-    r"secret|passw|passphrase|credential|authoriz|cookie|header|webhook|(api|access|private|license|ssh)[-_. ]?key"
+    r"secret|passw|passphrase|credential|authoriz|cookie|header|webhook"
+    r"|(api|access|private|license|ssh)[-_. ]?key"
     r"|(?<![a-z])(token|key|auth|pwd|pass|dsn)(?![a-z])|token$|env_vars|runtime_env",
     re.IGNORECASE,
 )

@@ -1,6 +1,8 @@
 """A Ray Tune callback that gives the experiment and each trial a span."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from opentelemetry.context import Context, get_current
@@ -139,4 +141,7 @@ class TraceCallback(Callback):  # type: ignore[misc]
 
 
 def _failure(trial: Any) -> str:
-    return last_lines(trial.get_error() or "the trial failed")
+    # The local copy, since `get_error` reads one that has not been uploaded yet.
+    with suppress(OSError, TypeError):
+        return last_lines(Path(trial.error_file).read_text(errors="replace"))
+    return "the trial failed"
