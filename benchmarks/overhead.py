@@ -1,0 +1,266 @@
+"""What tracing costs, each case as a ratio to a baseline measured in the same run.
+
+python benchmarks/overhead.py [spans] [contended] [start] [ray] [memory]
+"""
+
+import asyncio
+import logging
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import uuid
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from unittest import mock
+
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
+
+import otel_rl_trace as rl
+from otel_rl_exporters import shards
+from otel_rl_trace.demo.cluster import private_ray
+
+SCRATCH = tempfile.TemporaryDirectory()
+SINK = """
+from http.server import *
+class Sink(BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.send_response(200), self.send_header("Content-Length", "0"), self.end_headers()
+    def log_message(self, *_): pass
+server = HTTPServer(("127.0.0.1", 0), Sink)
+print(server.server_port, flush=True)
+server.serve_forever()
+"""
+
+
+@dataclass
+class Sample:
+    uid: int
+    task_name: str = "gsm8k"
+    status: str = "init"
+    session_uid: int = 7
+    extra_fields: dict = field(default_factory=lambda: {"_trace_train_step": 3, "_trace_model_step": 2})
+
+
+SAMPLES = [Sample(uuid.uuid4().int) for _ in range(8192)]
+
+
+class Discard(SpanExporter):
+    def export(self, spans):
+        return SpanExportResult.SUCCESS
+
+
+def compare(cases, rounds, clock=time.process_time, count=1, unit=("us", 1e6)):
+    """Run the cases in turn, and print each one's median and its median ratio to the first."""
+
+    def timed(work):
+        began = clock()
+        own = work()
+        return (clock() - began if own is None else own) / count
+
+    results = [[timed(work) for work in cases.values()] for _ in range(rounds)]
+    for number, name in enumerate(cases):
+        each, ratio = (
+            statistics.median(r[number] / (r[0] if relative else 1) for r in results) for relative in (0, 1)
+        )
+        print(f"{name:44} {each * unit[1]:9.2f} {unit[0]}  {ratio:.3f}x")
+    print()
+
+
+def sdk(exporter=Discard, in_caller=False):
+    provider = TracerProvider()
+    provider.add_span_processor(BatchSpanProcessor(exporter(), max_queue_size=len(SAMPLES)))
+    tracer, began = provider.get_tracer("benchmark"), time.perf_counter()
+    for sample in SAMPLES:
+        attributes = {
+            "rl.rollout.uid": str(sample.uid),
+            "rl.task.name": sample.task_name,
+            "rl.rollout.status": sample.status,
+            "rl.rollout.session_uid": str(sample.session_uid),
+            "rl.train_step": 3,
+            "rl.model_step": 2,
+            "rl.worker.rank": 1,
+            "engine": "vllm",
+        }
+        with tracer.start_as_current_span("generate", attributes=attributes):
+            pass
+    took_s = time.perf_counter() - began
+    provider.shutdown()
+    return took_s if in_caller else None
+
+
+def configure(**settings):
+    folder = Path(tempfile.mkdtemp(dir=SCRATCH.name))
+    rl.configure_trace(rl.TraceConfig(enabled=True, output_dir=folder, min_free_mb=0, **settings))
+    return folder
+
+
+def ours(targets=SAMPLES, in_caller=False, **settings):
+    configure(**settings)
+    began = time.perf_counter()
+    for target in targets:
+        with rl.trace_span(target, "generate", worker_rank=1, engine="vllm"):
+            pass
+    took_s = time.perf_counter() - began
+    assert rl.flush_trace(60) and rl.trace_stats()["events_written"] == 2 * len(SAMPLES)
+    rl.close_trace()
+    return took_s if in_caller else None
+
+
+def spans():
+    cases = {
+        "bare SDK span": sdk,
+        "span with JSONL": ours,
+        "span with JSONL, buffered": lambda: ours(write_mode="buffered"),
+    }
+    compare(cases | {"a sample of one span over 8,192": lambda: ours([SAMPLES])}, 11, count=len(SAMPLES))
+    folder = max(
+        Path(SCRATCH.name).iterdir(), key=lambda folder: -sum(f.stat().st_size for f in folder.iterdir())
+    )
+    print(f"on disk: {sum(f.stat().st_size for f in folder.iterdir()) / len(SAMPLES):.0f} bytes a span\n")
+    with subprocess.Popen([sys.executable, "-c", SINK], stdout=subprocess.PIPE, text=True) as sink:
+        url = f"http://127.0.0.1:{sink.stdout.readline().strip()}/v1/traces"
+        cases = {
+            "SDK span with OTLP": lambda: sdk(lambda: OTLPSpanExporter(url)),
+            "span with JSONL and OTLP": lambda: ours(otlp_endpoint=url),
+        }
+        compare(cases, 5, count=len(SAMPLES))
+        sink.kill()
+
+    def calls(function):
+        for _ in range(200_000):
+            function(None)
+
+    plain = lambda sample: None  # noqa: E731
+    traced = rl.trace_function("generate")(plain)
+    compare(
+        {"plain call": lambda: calls(plain), "decorated, with tracing off": lambda: calls(traced)},
+        9,
+        count=200_000,
+    )
+
+
+@contextmanager
+def busy_thread():
+    running = [True]
+
+    def spin():
+        while running:
+            pass
+
+    threading.Thread(target=spin).start()
+    try:
+        yield
+    finally:
+        running.clear()
+
+
+def contended():
+    """Wall time in the caller. The slow disk is a stand-in that sleeps 50 ms before each write."""
+    append = shards.Shards.append
+    slow_disk = mock.patch.object(shards.Shards, "append", lambda *args: (time.sleep(0.05), append(*args)))
+    for name, condition in (("beside a CPU-bound thread", busy_thread()), ("on a slow disk", slow_disk)):
+        with condition:
+            cases = {
+                f"bare SDK span {name}": lambda: sdk(in_caller=True),
+                f"span {name}": lambda: ours(in_caller=True),
+            }
+            compare(cases, 3, count=len(SAMPLES))
+
+
+def start():
+    def importing(modules):
+        subprocess.run([sys.executable, "-c", f"import {modules}"], check=True)
+
+    cases = {
+        "importing the SDK and pydantic": lambda: importing(
+            "opentelemetry.sdk.trace.export; from pydantic import BaseModel"
+        ),
+        "import otel_rl_trace": lambda: importing("otel_rl_trace"),
+    }
+    compare(cases, 7, time.perf_counter, unit=("ms", 1e3))
+
+
+class Engine:
+    @rl.trace_function("engine.generate")
+    async def generate(self, sample):
+        await asyncio.sleep(1)
+
+
+def on_ray():
+    configure()
+    with private_ray():
+        import ray
+
+        def start_actor(cls, traced):
+            return (
+                ray.remote(num_cpus=0, max_concurrency=4096 if cls is Engine else 1)(cls)
+                .options(
+                    runtime_env=rl.trace_runtime_env()
+                    if traced
+                    else {"env_vars": {"OTEL_RL_TRACE_ENABLED": "0", "XTUNER_TRACE_ENABLED": "0"}}
+                )
+                .remote()
+            )
+
+        empty = start_actor(type("Empty", (), {"nothing": lambda self: None}), True)
+
+        def calls(target):
+            with rl.trace_span(target, "caller"):
+                for _ in range(1000):
+                    ray.get(empty.nothing.remote())
+
+        calls(SAMPLES[0])
+        cases = {
+            "empty actor call": lambda: calls(None),
+            "with its parent carried": lambda: calls(SAMPLES[0]),
+        }
+        compare(cases, 7, time.perf_counter, 1000)
+
+        engines = {traced: start_actor(Engine, traced) for traced in (False, True)}
+
+        def step(traced):
+            samples = [{"uid": uuid.uuid4().int} for _ in range(4096)]
+            recorder = rl.get_tracer() if traced else rl.NoopTraceRecorder()
+            with rl.use_trace_recorder(recorder), rl.trace_step(0), rl.trace_span(samples, "group"):
+                ray.get([engines[traced].generate.remote(sample) for sample in samples])
+
+        step(False), step(True)
+        cases = {"step of 4,096 rollouts of 1 s, untraced": lambda: step(False), "traced": lambda: step(True)}
+        compare(cases, 3, time.perf_counter, unit=("s", 1))
+        rl.close_trace()
+
+
+def memory(total=int(os.getenv("BENCHMARK_SPANS", "10000000"))):  # noqa: B008
+    """With a collector that never answers, and the disk budget on so that this fits."""
+    logging.getLogger("otel_rl_trace").disabled = True
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        configure(otlp_endpoint=f"http://127.0.0.1:{silent.getsockname()[1]}", max_disk_mb=200)
+        megabytes = []
+        for tenth in range(10):
+            for uid in range(tenth * total // 10, (tenth + 1) * total // 10):
+                with rl.trace_span({"uid": uid}, "generate"):
+                    pass
+            megabytes.append(
+                int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+            )
+        rl.close_trace()
+    print(
+        f"{total:,} spans, collector down: {megabytes[-1]:.0f} MB, {megabytes[-1] / megabytes[1]:.3f}x "
+        f"that after a fifth"
+    )
+
+
+CASES = {"spans": spans, "contended": contended, "start": start, "ray": on_ray, "memory": memory}
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or CASES:
+        CASES[name]()
