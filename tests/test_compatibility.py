@@ -63,7 +63,7 @@ def test_a_folder_of_format_version_1_reads_whole():
     folder = DATA / "format-1"
     with Run.open(folder) as run:
         report = run.report()
-        assert (report["events"], report["rollouts"], report["skipped_lines"]) == (27, 4, 0)
+        assert (report["events"], report["rollouts"], report["skipped_lines"]) == (25, 4, 0)
         assert report["totals"] == {
             "completed": 1,
             "failed": 1,

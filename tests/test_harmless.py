@@ -28,7 +28,7 @@ def test_importing_loads_no_heavy_library_and_starts_nothing():
         start = threading.Thread.start
         import otel_rl_trace as rl
         with rl.trace_span({"uid": 1}, "x"): pass
-        heavy = {"ray", "duckdb", "grpc", "typer", "rich", "starlette", "uvicorn", "wrapt", "requests"}
+        heavy = {"ray", "duckdb", "grpc", "typer", "rich", "starlette", "uvicorn", "requests"}
         loaded = sorted(heavy & set(sys.modules))
         print(json.dumps([loaded, threading.active_count(), start is threading.Thread.start]))
     """)

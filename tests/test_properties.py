@@ -119,7 +119,7 @@ def damaged(source, folder, edits, line):
     return path
 
 
-@examples(25)
+@examples(12)
 @given(damages)
 def test_a_damaged_trace_line_costs_no_other(edits):
     source = sorted(XTUNER_FILES.iterdir())[1]

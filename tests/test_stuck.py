@@ -1,6 +1,7 @@
 import asyncio
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -97,17 +98,23 @@ def test_a_long_rollout_between_two_turns_does_not_trip_the_watchdog(job, cli):
 def test_a_synchronous_call_that_freezes_a_real_loop_is_named(configure, folder):
     configure(heartbeat_interval_s=0.1)
 
+    def blocked():
+        rows = Run.open(folder).stuck()["stuck"] if records(folder, "heartbeat") else []
+        return [row for row in rows if row["verdict"] == "event loop blocked"]
+
     def blocking_tool():
-        while not any("blocked" in beat for beat in records(folder, "heartbeat")[-1:]):
-            time.sleep(0.3)
-        return Run.open(folder).stuck()["stuck"]
+        with ThreadPoolExecutor() as watcher:
+            answer = watcher.submit(eventually, blocked)
+            while not answer.done():
+                time.sleep(0.5)
+        return answer.result()
 
     async def main():
         async with rl.trace_span(State(), "tool"):
             return blocking_tool()
 
     (row,) = asyncio.run(main())
-    assert row["verdict"] == "event loop blocked" and "blocking_tool" in row["evidence"]
+    assert row["stage"] == "tool" and "blocking_tool" in row["evidence"]
 
 
 def test_an_actor_that_falls_silent_is_dead_or_frozen_and_trips_the_watchdog(job, cli):

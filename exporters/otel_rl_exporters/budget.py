@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from otel_rl_exporters.attributes import RUN_ID
-from otel_rl_exporters.schema import OTHER_PREFIX, ROLLOUT_PREFIX, OtherLine
+from otel_rl_exporters.schema import BAD_JSON, OTHER_PREFIX, ROLLOUT_PREFIX, OtherLine
 from otel_rl_exporters.shards import SHARD_BYTES
 
 _NAME = re.compile(rf"({ROLLOUT_PREFIX}|{OTHER_PREFIX})([0-9a-f]{{16}})_(\d{{6,}})\.jsonl")
@@ -65,7 +65,7 @@ class Budget:
     def _belongs(self, writer: str, series: dict[tuple[str, str], list[tuple[int, float, int, str]]]) -> bool:
         """A writer names its run at the top of each `rl_trace` shard. In doubt, its files are not ours."""
         if writer not in self._is_ours:
-            with suppress(OSError, ValueError, KeyError, TypeError):
+            with suppress(*BAD_JSON, OSError, KeyError, TypeError):
                 with open(max(series.get((OTHER_PREFIX, writer), ()))[3], "rb") as file:
                     data = msgspec.json.decode(file.readline(), type=OtherLine).otel.data or {}
                 self._is_ours[writer] = data["attrs"][RUN_ID] == self._run_id

@@ -13,7 +13,7 @@ ROLLOUT_PREFIX = "producer_trace_"
 OTHER_PREFIX = "rl_trace_"
 LIBRARY = "otel_rl_trace"
 
-SPAN_KINDS = ("start", "end", "point")
+BAD_JSON = (ValueError, msgspec.MsgspecError)  # the second is no ValueError in older versions
 FAILED_OUTCOMES = ("error", "cancelled", "unfinished", "stuck")  # `ship` makes the last two
 
 

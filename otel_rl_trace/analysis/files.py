@@ -14,7 +14,7 @@ from typing import IO, cast
 
 import msgspec
 
-from otel_rl_exporters.schema import OTHER_PREFIX, ROLLOUT_PREFIX
+from otel_rl_exporters.schema import BAD_JSON, OTHER_PREFIX, ROLLOUT_PREFIX
 from otel_rl_exporters.shards import SHARD_BYTES
 from otel_rl_trace.analysis.errors import InputError
 
@@ -196,6 +196,6 @@ def fingerprint(start: bytes) -> int:
 def _is_json(line: bytes) -> bool:
     try:
         msgspec.json.decode(line.removeprefix(codecs.BOM_UTF8), type=dict)
-    except ValueError:
+    except BAD_JSON:
         return False
     return True

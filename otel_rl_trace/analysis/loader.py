@@ -11,7 +11,7 @@ from pathlib import Path
 import duckdb
 import msgspec
 
-from otel_rl_exporters.schema import FORMAT_VERSION
+from otel_rl_exporters.schema import BAD_JSON, FORMAT_VERSION
 from otel_rl_trace.analysis.database import Database, script
 from otel_rl_trace.analysis.errors import InputError
 from otel_rl_trace.analysis.files import Piece, Shard
@@ -153,5 +153,5 @@ def _one_object_a_line(data: bytes) -> Iterator[bytes]:
         try:
             msgspec.json.decode(line, type=dict)
             yield line + b"\n"
-        except ValueError:
+        except BAD_JSON:
             yield b"{}\n"

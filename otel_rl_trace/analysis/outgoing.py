@@ -9,7 +9,7 @@ from opentelemetry.sdk.trace import ReadableSpan
 
 from otel_rl_exporters import attributes as names
 from otel_rl_exporters.rebuild import rebuild_span
-from otel_rl_exporters.schema import FORMAT_VERSION, Line, OtherLine, RolloutLine
+from otel_rl_exporters.schema import BAD_JSON, FORMAT_VERSION, Line, OtherLine, RolloutLine
 from otel_rl_exporters.sender import BATCH_BYTES, BATCH_SPANS
 from otel_rl_exporters.values import clean_attributes, clean_error
 from otel_rl_trace.analysis.frame import Frame
@@ -78,7 +78,7 @@ def _span(
         line["error_msg"] = "the span never ended"
     try:
         return _rebuild(line, resource, shift_s)
-    except (ValueError, KeyError, TypeError):
+    except (*BAD_JSON, KeyError, TypeError):
         # Damage in the parts that are rarely there costs only those parts.
         otel |= {"links": None, "events": None, "span_kind": None, "library": None}
         return _rebuild(line | {"uid": str(line["uid"]), "session_uid": None}, resource, shift_s)

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -48,20 +48,18 @@ def opened(
     recent: bool = False,
 ) -> Iterator[Run]:
     """`Run.open`, with a progress bar on standard error for a long load."""
-    errors = console(stderr=True)
-    with Progress(
-        *Progress.get_default_columns(),
-        DownloadColumn(),
-        console=errors,
-        transient=True,
-        disable=not errors.is_terminal,
-    ) as bar:
-        loading, tenths = bar.add_task("Reading", visible=False), 0
+    errors, tenths = console(stderr=True), 0
+    bar = Progress(*Progress.get_default_columns(), DownloadColumn(), console=errors, transient=True)
+    loading = bar.add_task("Reading")
+    with ExitStack() as showing:
 
         def show(done: int, total: int) -> None:
             nonlocal tenths
-            bar.update(loading, completed=done, total=total, visible=total >= _LONG_LOAD_BYTES)
-            if bar.disable and total >= 10 * _LONG_LOAD_BYTES and done * 10 // total > tenths:
+            if errors.is_terminal and total >= _LONG_LOAD_BYTES:
+                if not bar.live.is_started:
+                    showing.enter_context(bar)
+                bar.update(loading, completed=done, total=total)
+            elif total >= 10 * _LONG_LOAD_BYTES and done * 10 // total > tenths:
                 tenths = done * 10 // total
                 errors.print(f"Read {tenths}0%")
 

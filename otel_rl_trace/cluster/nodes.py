@@ -13,7 +13,7 @@ from otel_rl_trace.analysis.words import brief
 from otel_rl_trace.cluster import probes
 from otel_rl_trace.tracing import environment
 
-_PATIENCE_S = 60.0
+_PATIENCE_S = 30.0
 
 
 class Unreachable(Exception):

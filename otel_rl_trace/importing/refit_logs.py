@@ -12,6 +12,7 @@ import msgspec
 from opentelemetry.context import Context
 
 from otel_rl_exporters import attributes as names
+from otel_rl_exporters.schema import BAD_JSON
 from otel_rl_trace.analysis.files import Problem
 from otel_rl_trace.importing.logs import lines_of, process_in, time_in
 from otel_rl_trace.refit.cycle import Cycle, digest
@@ -78,7 +79,7 @@ def read_refit_log(path: Path) -> RefitLog:
             try:
                 parsed, start = json.JSONDecoder().raw_decode(text, match.end())
                 record = msgspec.to_builtins(msgspec.convert(parsed, _Record, strict=False))
-            except (ValueError, RecursionError) as error:
+            except (*BAD_JSON, RecursionError) as error:
                 reason = (
                     str(error)
                     if isinstance(error, msgspec.ValidationError)
@@ -133,7 +134,7 @@ def _unwrapped(line: str) -> str:
     """A structured log holds the record as a string inside JSON. Put its other fields in front."""
     try:
         fields = msgspec.json.decode(line, type=dict[str, Any])
-    except ValueError:
+    except BAD_JSON:
         return line
     texts = [value for value in fields.values() if isinstance(value, str)]
     return " ".join(sorted(texts, key=lambda text: MX_REFIT_TIMING_PREFIX in text))

@@ -13,6 +13,7 @@ import msgspec
 
 from otel_rl_exporters import attributes as names
 from otel_rl_exporters.lines import Details
+from otel_rl_exporters.schema import BAD_JSON
 from otel_rl_exporters.values import clean_attributes, clean_error
 from otel_rl_trace.analysis.files import Problem
 from otel_rl_trace.importing.logs import lines_of
@@ -65,7 +66,7 @@ def read_train_events(paths: Sequence[Path]) -> TrainEvents:
                 continue
             try:
                 event = msgspec.json.decode(line, type=_Event, strict=False)
-            except ValueError as error:
+            except BAD_JSON as error:
                 found.problems.append(Problem(str(path), number, f"not a whole Ray Train event: {error}"))
                 continue
             found.read += 1

@@ -13,7 +13,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from otel_rl_exporters.guard import Guard, warn_once
 from otel_rl_exporters.lines import Details, Trial
-from otel_rl_exporters.schema import Rollout
+from otel_rl_exporters.schema import BAD_JSON, Rollout
 from otel_rl_exporters.values import clean_integer, clean_text
 from otel_rl_trace.tracing import targets
 from otel_rl_trace.tracing.handle import current_span
@@ -156,7 +156,7 @@ def _read_baggage(text: object) -> _About:
     """Anyone can send a header, so clean it like any other input."""
     try:
         about = msgspec.json.decode(str(text), type=_About)
-    except ValueError:
+    except BAD_JSON:
         return _About()
     rollout = about.rollout and targets.read(about.rollout, {})
     subject = clean_text(about.subject or "other", 32)

@@ -15,16 +15,20 @@ WITH edges AS (
     SELECT *, lag(row_id) OVER at_level AS row_before, lag(at_s) OVER at_level AS time_before,
         lead(row_id) OVER at_level AS row_after
     FROM levelled WINDOW at_level AS (PARTITION BY owner, trace, name, level ORDER BY at_s, row_id)
-), pairs AS MATERIALIZED (
+), unnamed AS (
     SELECT n.row_id, owner, n.trace,
         CASE WHEN change = 1 THEN n.row_id WHEN level > 0 THEN row_before END AS start_row,
         CASE WHEN change = 1 THEN n.at_s WHEN level > 0 THEN time_before
             ELSE n.at_s - coalesce(l.elapsed_s, 0) END AS start_s,
         CASE WHEN change = -1 THEN n.at_s END AS end_s,
-        md5_number_lower(concat_ws(' ', owner, n.trace, n.name, start_s, level,
-            row_number() OVER (PARTITION BY owner, n.trace, n.name, start_s, level ORDER BY n.row_id))) AS id
+        n.name, level
     FROM neighbours n JOIN good_lines l USING (row_id)
     WHERE change = -1 OR row_after IS NULL
+), pairs AS MATERIALIZED (
+    -- Ids that are the same each time, since `ship` sends them.
+    SELECT * EXCLUDE (name, level), md5_number_lower(concat_ws(' ', owner, trace, name, start_s, level,
+        row_number() OVER (PARTITION BY owner, trace, name, start_s, level ORDER BY row_id))) AS id
+    FROM unnamed
 ), nested AS (
     -- The parent is the newest span of the rollout that was open for the whole of this one.
     SELECT child.row_id, arg_max(outer_span.id, (outer_span.start_s, outer_span.start_row)) AS parent
