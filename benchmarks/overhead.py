@@ -188,6 +188,19 @@ def start():
     }
     compare(cases, 7, time.perf_counter, unit=("ms", 1e3))
 
+    def job(**variables):
+        code = "import otel_rl_trace as rl; rl.trace_event({'uid': 1}, 'x')"
+        env = os.environ | {"OTEL_RL_TRACE_ENABLED": "1"} | variables
+        subprocess.run([sys.executable, "-c", code], env=env, stderr=subprocess.DEVNULL, check=True)
+
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        cases = {
+            "a job of one span": job,
+            "with a collector that never answers": lambda: job(OTEL_EXPORTER_OTLP_ENDPOINT=url),
+        }
+        compare(cases, 3, time.perf_counter, unit=("s", 1))
+
 
 class Engine:
     @rl.trace_function("engine.generate")

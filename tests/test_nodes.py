@@ -22,7 +22,9 @@ def command(cluster, *arguments, env=None, code=0):
     return json.loads(done.stdout[done.stdout.index("{\n") :])
 
 
-def test_two_nodes_that_cannot_see_each_others_folder_one_of_which_dies(folder, tmp_path, receiver, monkeypatch):
+def test_two_nodes_that_cannot_see_each_others_folder_one_of_which_dies(
+    folder, tmp_path, receiver, monkeypatch
+):
     monkeypatch.setenv("RAY_health_check_period_ms", "500")  # or Ray takes a minute to call it dead
     folder.mkdir()
     out, env = tmp_path / "collected", tracing_on(folder, write_mode="direct")

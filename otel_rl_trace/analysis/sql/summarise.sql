@@ -8,6 +8,7 @@ WITH placed AS NOT MATERIALIZED (
     -- What else an open rollout or refit has done, or tried again.
     UNION ALL SELECT row_id, 'pin' FROM paired WHERE end_s IS NOT NULL AND trace IN (SELECT trace FROM opened)
     UNION ALL SELECT arg_max(row_id, seq), 'pin' FROM records GROUP BY writer, kind
+    UNION ALL SELECT arg_max(row_id, at_s), 'pin' FROM records WHERE kind = 'clock' GROUP BY attr(data, 'node_id')
     UNION ALL SELECT arg_max(row_id, at_s), 'pin' FROM good_lines GROUP BY writer
 ), entries AS (
     SELECT 'range' AS kind, train_step AS step, min(row_id) AS a, max(row_id) AS b,

@@ -83,6 +83,8 @@ def publish_ids(pipeline: Pipeline) -> None:
 
 
 def attributes() -> dict[str, str]:
+    if ids.forks != _forks_at_import:  # or readers would take the child for the driver, or a restarted actor
+        return {key: value for key, value in _known.items() if key in (names.RAY_JOB_ID, names.RAY_NODE_ID)}
     found = dict(_known)
     worker = getattr(sys.modules.get(WORKER_MODULE), "global_worker", None)
     for actor_id, actor in list(getattr(worker, "actors", {}).items()):

@@ -4,12 +4,14 @@ The pair is a marker and the packed spans. Unpickling the marker readies the wor
 again, whether or not the worker has this package.
 """
 
+import importlib
 import inspect
+import operator
 import pickle
 import sys
 import threading
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -160,13 +162,12 @@ def _marker() -> _Calls:
         import sys
 
         signature: Any = sys.modules[signature_module]
-        if vars(signature).get(key) == "receiving":
-            return key
         switches = {os.getenv("OTEL_RL_TRACE_ENABLED", "0"), os.getenv("XTUNER_TRACE_ENABLED", "0")}
         if receiver_module in sys.modules or (key not in vars(signature) and switches != {"0"}):
             try:
                 __import__(receiver_module, fromlist=["receive"]).receive()
                 setattr(signature, key, "receiving")
+                setattr(signature, key + "ready", lambda: key)
             except Exception:
                 pass
         if key not in vars(signature):
@@ -178,4 +179,7 @@ def _marker() -> _Calls:
         return key
 
     dumps = sys.modules["ray.cloudpickle"].dumps
-    return _Calls(pickle.loads, dumps(_Calls(prepare, _KEY, _SIGNATURE_MODULE, __name__)))
+    first_time = partial(pickle.loads, dumps(_Calls(prepare, _KEY, _SIGNATURE_MODULE, __name__)))
+    # Rebuilding `prepare` is slow, so a ready worker skips it: getattr(module, "ready", first_time)().
+    step = _Calls(getattr, _Calls(importlib.import_module, _SIGNATURE_MODULE), _KEY + "ready", first_time)
+    return _Calls(pickle.loads, pickle.dumps(_Calls(operator.methodcaller("__call__"), step)))
