@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -105,7 +106,8 @@ def otel_tui(folder, *flags):
     command = [program("otel-tui"), "--host", "127.0.0.1", "--disable-internal-metrics", *flags]
     command += ["--grpc", str(ports["grpc"]), "--http", str(ports["http/protobuf"])]
     tmux = [program("tmux"), "-S", str(folder / "t"), "-f", "/dev/null"]
-    subprocess.run([*tmux, "new-session", "-d", "-x", "250", "-y", "60", *command], check=True, cwd=folder)
+    start = [*tmux, "new-session", "-d", "-P", "-F", "#{pane_pid}", "-x", "250", "-y", "60", *command]
+    pid = int(subprocess.check_output(start, cwd=folder))
 
     def listening():
         with socket.socket() as one, socket.socket() as other:
@@ -117,4 +119,4 @@ def otel_tui(folder, *flags):
         endpoints = {protocol: f"http://127.0.0.1:{port}" for protocol, port in ports.items()}
         yield endpoints, lambda: subprocess.check_output([*tmux, "capture-pane", "-p"], text=True)
     finally:
-        subprocess.run([*tmux, "kill-server"], check=False)
+        os.kill(pid, signal.SIGKILL)  # it ignores a hang-up; tmux ends with it
