@@ -41,6 +41,9 @@ def test_every_setting_reaches_another_process_by_variable(folder):
         "forward_to_global_provider": True,
         "propagate_ray": False,
         "propagate_threads": False,
+        "functions": "colorsys:rgb_to_hls=convert",
+        "functions_file": ROOT / "examples" / "functions.toml",
+        "configure_workers": False,
     }
     assert set(settings) == set(rl.TraceConfig.model_fields)
     sent = rl.configure_trace(rl.TraceConfig(**settings)).store.config

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from otel_rl_trace.analysis import InputError
-from otel_rl_trace.cli import demo, report, steps, stuck, transfer, view
+from otel_rl_trace.cli import demo, report, run, steps, stuck, transfer, view
 from otel_rl_trace.cli.output import printable
 from otel_rl_trace.tracing.pipeline import version
 
@@ -31,6 +31,7 @@ _COMMANDS: list[Callable[..., None]] = [
     transfer.ship,
     transfer.export,
     transfer.import_,
+    run.run,
 ]
 for command in _COMMANDS:
     app.command(command.__name__.rstrip("_"))(command)

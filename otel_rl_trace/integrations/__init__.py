@@ -6,7 +6,7 @@ from functools import partial
 from types import ModuleType
 
 from otel_rl_exporters.guard import Guard
-from otel_rl_trace.integrations import modelexpress, ray, threads
+from otel_rl_trace.integrations import attach, modelexpress, ray, threads, verl
 from otel_rl_trace.integrations.patches import Patches
 from otel_rl_trace.tracing import environment, hooks
 from otel_rl_trace.tracing.config import TraceConfig
@@ -17,6 +17,7 @@ Attach = Callable[[ModuleType, Patches], None]
 _patches = Patches()
 _wanted: dict[str, list[Attach]] = {}  # by module, while tracing is on
 _awaited: set[str] = set()
+_config: list[TraceConfig] = []  # the one that `_wanted` was made from
 
 
 def register() -> None:
@@ -31,6 +32,13 @@ def register() -> None:
                 _want(config)
 
 
+def refresh() -> None:
+    """Plan again, now that a plugin has been loaded."""
+    with Guard("attaching to other packages"):
+        if _wanted:
+            _want(_config[0])
+
+
 def _plan(config: TraceConfig) -> list[tuple[str, Attach]]:
     plan: list[tuple[str, Attach]] = [("ray", ray.attach), (modelexpress.MODULE, modelexpress.attach)]
     if config.propagate_ray:
@@ -40,7 +48,7 @@ def _plan(config: TraceConfig) -> list[tuple[str, Attach]]:
             ("threading", threads.attach_to_threads),
             ("concurrent.futures.thread", threads.attach_to_pools),
         ]
-    return plan
+    return plan + attach.plan(config, verl.hooks())
 
 
 def _start(pipeline: Pipeline) -> None:
@@ -50,6 +58,7 @@ def _start(pipeline: Pipeline) -> None:
 def _stop(pipeline: Pipeline) -> None:
     _wanted.clear()
     _patches.undo()
+    attach.undo()
 
 
 def _want(config: TraceConfig) -> None:
@@ -57,8 +66,10 @@ def _want(config: TraceConfig) -> None:
 
     _wanted.clear()
     _patches.undo()  # those made at import, which the config in code may not want
-    for name, attach in _plan(config):
-        _wanted.setdefault(name, []).append(attach)
+    attach.undo()
+    _config[:] = [config]
+    for name, step in _plan(config):
+        _wanted.setdefault(name, []).append(step)
     for name in _wanted.keys() - _awaited:
         _awaited.add(name)
         wrapt.register_post_import_hook(partial(_imported, name), name)
@@ -66,6 +77,6 @@ def _want(config: TraceConfig) -> None:
 
 def _imported(name: str, module: ModuleType) -> None:
     _awaited.discard(name)
-    for attach in _wanted.get(name, ()):
+    for step in _wanted.get(name, ()):
         with Guard(f"attaching to {name}"):
-            attach(module, _patches)
+            step(module, _patches)

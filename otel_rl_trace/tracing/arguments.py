@@ -82,6 +82,30 @@ class Plan:
         return self._order.index(key) if key in self._order else len(self._order)
 
 
+class Parameters:
+    """Names the arguments of a call. Those that `**kwargs` takes are named like any other."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        try:
+            every = list(inspect.signature(function).parameters.values())
+        except (TypeError, ValueError):
+            every = []
+        self.names = [p.name for p in every if p.kind is not p.VAR_KEYWORD]
+        self._takes_any = len(self.names) < len(every)
+        self._positional = [p.name for p in every if p.kind in _POSITIONAL]
+        self._rest = next((p.name for p in every if p.kind is p.VAR_POSITIONAL), None)
+        self._defaults = {p.name: p.default for p in every if p.default is not p.empty}
+
+    def may_have(self, name: str) -> bool:
+        return self._takes_any or name in self.names
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        named = self._defaults | kwargs | dict(zip(self._positional, args, strict=False))
+        if self._rest is not None:
+            named[self._rest] = args[len(self._positional) :]
+        return named
+
+
 def _ask(getter: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     with _guard:
         return getter(*args, **kwargs)

@@ -1,5 +1,7 @@
 """The settings. docs/configuration.md describes each one."""
 
+import os
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -16,6 +18,18 @@ TRACE_VIEWER_SCOPE_ALL: TraceViewerScope = "all"
 # These travel in environment variables, which cannot hold control characters.
 _Name = Annotated[str, Field(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f]*$")]
 _Seconds = Annotated[float, Field(gt=0, le=86400)]
+
+_DOTTED = r"[^\W\d]\w*(\.[^\W\d]\w*)*"
+FUNCTION_NAME = f"{_DOTTED}:{_DOTTED}"
+
+
+def split_functions(text: str) -> list[tuple[str, str]]:
+    """The name and the stage, which may be empty, of each entry of `functions`."""
+    entries = [entry.partition("=") for entry in text.split(",") if entry.strip()]
+    for name, equals, stage in entries:
+        if not (re.fullmatch(FUNCTION_NAME, name.strip()) and re.fullmatch(r"[^=\x00-\x1f]*", stage.strip())):
+            raise ValueError(f"{(name + equals + stage).strip()!r} is not like package.module:function=stage")
+    return [(name.strip(), stage.strip()) for name, _, stage in entries]
 
 
 class TraceConfig(BaseModel):
@@ -56,6 +70,22 @@ class TraceConfig(BaseModel):
 
     propagate_ray: bool = True
     propagate_threads: bool = True
+
+    functions: str | None = None
+    functions_file: str | Path | None = None
+    configure_workers: bool | None = None
+
+    @field_validator("functions")
+    @classmethod
+    def _check_functions(cls, text: str | None) -> str | None:
+        split_functions(text or "")
+        return text
+
+    @field_validator("functions_file")
+    @classmethod
+    def _anchor_file(cls, file: str | Path | None) -> Path | None:
+        # Workers may start in another folder.
+        return None if file is None else Path(os.path.abspath(os.path.expanduser(file)))
 
     @field_validator("output_dir")
     @classmethod

@@ -6,13 +6,18 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from types import FunctionType
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 from otel_rl_trace.tracing import generators, runtime
 from otel_rl_trace.tracing.arguments import Plan
 
 F = TypeVar("F", bound=Callable[..., Any])
 _Function = Callable[..., Any]
+
+
+class Planner(Protocol):
+    def block(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A context manager for one call, with a `result` to set."""
 
 
 def trace_function(
@@ -36,12 +41,17 @@ def trace_function(
         if not callable(function) or inspect.isclass(function):
             raise TypeError('trace_function takes a name and then a function: @trace_function("stage")')
         plan = Plan(function, name, target_getter or target, trace_kwargs_getter, fields)
-        return _disguise(_wrapper_for(function, plan), function)
+        return traced(function, plan)
 
     return cast(Callable[[F], F], decorate)
 
 
-def _wrapper_for(function: _Function, plan: Plan) -> _Function:
+def traced(function: _Function, plan: Planner) -> _Function:
+    """A function of the same kind and signature, that runs each call inside the plan's block."""
+    return _disguise(_wrapper_for(function, plan), function)
+
+
+def _wrapper_for(function: _Function, plan: Planner) -> _Function:
     # The wrappers use no globals: `_disguise` may give them others, and Ray pickles them by value.
     active, no_context = runtime.active, nullcontext
     run, stepped, first_step = generators.Run, generators.Stepped, generators.first_step

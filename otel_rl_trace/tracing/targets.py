@@ -23,6 +23,7 @@ _SCALARS = (type(None), str, bytes, bytearray, memoryview, UserString, int, floa
 _DEPTH = 3  # a batch of groups of samples
 _ON_CLASS = "_otel_rl_trace_sources"
 _EXTRA = (
+    ("producer_future_step", "producer_future_step", clean_integer),
     (TRACE_EXTRA_TRAIN_STEP, "train_step", clean_integer),
     (TRACE_EXTRA_MODEL_STEP, "model_step", clean_integer),
     (TRACE_EXTRA_PRODUCER_FUTURE_STEP, "producer_future_step", clean_integer),
@@ -70,6 +71,8 @@ def read(sample: Any, fields: Fields) -> Rollout | None:
         value := get(sample, "message_uid", None)
     ) is not None:
         rollout.group_id = clean_id(value)
+    elif get(sample, "group_index", ...) is not ...:
+        _read_slime(sample, get, rollout)
     if (value := get(sample, "model_step", None)) is not None:
         rollout.model_step = clean_integer(value)
     if isinstance(extra := get(sample, "extra_fields", None), dict) and extra:
@@ -122,12 +125,21 @@ def holds_samples(value: Any) -> bool:
     return False
 
 
+def each(target: Any) -> list[Any]:
+    """The samples in a sample, a list of samples or a list of groups, whether or not they have a uid."""
+    return list(_flatten(target, _DEPTH)) if _is_collection(type(target)) else [target]
+
+
+def field_of(sample: Any, name: str, default: Any) -> Any:
+    return (_getter(type(sample)) or _get_nothing)(sample, name, default)
+
+
 def explain_no_rollout(target: Any) -> None:
     """A sample may lack a uid for a while, but a type that has no place for one is a mistake."""
     get = _getter(type(target))
     if _is_collection(type(target)) or type(get) is partial:
         return
-    if get is None or all(get(target, name, ...) is ... for name in ("uid", "rollout_id")):
+    if get is None or all(get(target, name, ...) is ... for name in ("uid", "rollout_id", "group_index")):
         warn_once(
             f"nothing is recorded for a target of type {type(target).__name__}: it has no uid or rollout_id. "
             "Pass uid=..., or call register_sample_type."
@@ -139,7 +151,20 @@ _batch_id = lru_cache(maxsize=256)(build_produce_batch_id)
 
 def _uid(sample: Any, get: _Get) -> int | str | None:
     uid = get(sample, "uid", None)
-    return clean_id(get(sample, "rollout_id", None) if uid is None else uid)
+    if uid is None:
+        # slime's `rollout_id` is an episode, which several samples can share.
+        is_slimes = get(sample, "group_index", ...) is not ... and get(sample, "index", ...) is not ...
+        uid = get(sample, "index" if is_slimes else "rollout_id", None)
+    return clean_id(uid)
+
+
+def _read_slime(sample: Any, get: _Get, rollout: Rollout) -> None:
+    rollout.group_id = clean_id(get(sample, "group_index", None))
+    if rollout.session_uid is None and get(sample, "index", None) is not None:
+        rollout.session_uid = clean_id(get(sample, "rollout_id", None))
+    if isinstance(versions := get(sample, "weight_versions", None), (list, tuple)) and versions:
+        oldest = versions[0]  # SGLang gives them as text
+        rollout.model_step = clean_integer(int(oldest) if str(oldest).isdecimal() else oldest)
 
 
 def _read_the_rest(sample: Any, get: _Get, rollout: Rollout) -> None:

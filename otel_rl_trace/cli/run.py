@@ -1,0 +1,118 @@
+"""`run`: starts a command with tracing turned on."""
+
+import os
+import shlex
+import signal
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from pydantic import ValidationError
+
+from otel_rl_trace.analysis import InputError
+from otel_rl_trace.cli.options import DEFAULT_FOLDER, writable_folder
+from otel_rl_trace.cli.output import say
+from otel_rl_trace.integrations.attach import names
+from otel_rl_trace.tracing import environment, ids
+from otel_rl_trace.tracing.config import TraceConfig
+
+_FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+_PASSED_ON = (*_FROM_THE_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def run(
+    command: Annotated[list[str], typer.Argument(help="What to run, after --.")],
+    output_dir: Annotated[Path | None, typer.Option(help="Where traces go. [default: traces]")] = None,
+    functions: Annotated[
+        list[str] | None, typer.Option(help="Trace these: package.module:Class.method=stage,...")
+    ] = None,
+    functions_file: Annotated[Path | None, typer.Option(help="A TOML file of functions to trace.")] = None,
+    run_id: Annotated[str | None, typer.Option(help="Give a restarted job the same one.")] = None,
+    otlp_endpoint: Annotated[str | None, typer.Option(help="Send spans here too.")] = None,
+) -> None:
+    """Run a command with tracing on, in it and in its Ray workers."""
+    given = {
+        "functions": ",".join(functions) if functions else None,
+        "functions_file": functions_file or environment.read("functions_file"),
+        "run_id": environment.read("run_id") or ids.new_run_id() if run_id is None else run_id,
+        "launch_id": environment.read("launch_id") or ids.new_launch_id(),
+        "otlp_endpoint": otlp_endpoint,
+        "configure_workers": environment.read("configure_workers") is not False,
+    }
+    config = _checked({field: value for field, value in given.items() if value is not None})
+    folder = writable_folder(Path(output_dir or environment.read("output_dir") or DEFAULT_FOLDER))
+    settings = {field: getattr(config, field) for field in config.model_fields_set}
+    settings |= {"enabled": 1, "output_dir": folder}
+    variables = {environment.PREFIX + field.upper(): str(value) for field, value in settings.items()}
+
+    before = set(folder.glob("*.jsonl"))
+    code = _wait_for(command, os.environ | variables)
+    with suppress(OSError):  # a terminal that has hung up must not cost the exit code
+        if set(folder.glob("*.jsonl")) - before:
+            say(f"Traces of run {config.run_id} are in {folder}", stderr=True)
+            say(f"Read them with: otel-rl-trace report {shlex.quote(str(folder))}", stderr=True)
+        else:
+            say(
+                f"No traces were written to {folder}. Is otel-rl-trace installed in the command's Python, "
+                "and was a traced function called with a sample?",
+                stderr=True,
+            )
+    raise typer.Exit(code if code >= 0 else 128 - code)
+
+
+def _checked(settings: dict[str, Any]) -> TraceConfig:
+    try:
+        config = TraceConfig(**settings)
+        if config.functions_file is not None:
+            names.from_file(config.functions_file)
+    except ValidationError as error:
+        first = error.errors()[0]
+        option = str(first["loc"][0]).replace("_", "-")
+        raise InputError(f"--{option}: {first['msg'].removeprefix('Value error, ')}") from None
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    return config
+
+
+def _wait_for(command: list[str], variables: dict[str, str]) -> int:
+    child: subprocess.Popen[bytes] | None = None
+    early: list[int] = []
+
+    def pass_on(number: int, frame: object) -> None:
+        if child is None:
+            early.append(number)
+        # The terminal has told the child already, and a second Ctrl-C would cut its clean-up short.
+        elif not (number in _FROM_THE_KEYBOARD and _in_the_foreground()):
+            child.send_signal(number)
+
+    with _handling(pass_on):
+        try:
+            child = subprocess.Popen(command, env=variables, close_fds=False)
+        except OSError as error:
+            raise InputError(f"cannot run {command[0]}: {error.strerror}") from None
+        for number in early:
+            child.send_signal(number)
+        return child.wait()
+
+
+@contextmanager
+def _handling(handler: Any) -> Iterator[None]:
+    # One that is ignored, as under nohup, must stay so for the child to inherit that.
+    numbers = [number for number in _PASSED_ON if signal.getsignal(number) is not signal.SIG_IGN]
+    before = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous)
+
+
+def _in_the_foreground() -> bool:
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False

@@ -1,0 +1,92 @@
+"""Reads a call's sample and fields along the dotted paths of a functions file. Nothing is evaluated."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from otel_rl_exporters.guard import warn_once
+from otel_rl_trace.integrations.attach.hook import Arguments, Block, Spanned
+from otel_rl_trace.tracing import targets
+from otel_rl_trace.tracing.fields import CLEANERS
+from otel_rl_trace.tracing.handle import SpanHandle
+from otel_rl_trace.tracing.spans import trace_span, trace_step
+
+SAMPLE, RESULT = "sample", "result"
+AT_THE_END = ("reward", "staleness", "input_tokens", "output_tokens")
+FIELDS = (*CLEANERS, *AT_THE_END)
+Path = tuple[str, ...]
+
+_MISSING = object()
+
+
+@dataclass(frozen=True)
+class Paths:
+    """A hook's `around`. It is plain data, since Ray may pickle it."""
+
+    name: str
+    sample: Path | None
+    fields: dict[str, Path]
+    is_step: bool
+
+    def __call__(self, stage: str, arguments: Arguments) -> Block:
+        keywords, of_each, late = {}, {}, {}
+        for field, path in self.fields.items():
+            if field in AT_THE_END or path[0] == RESULT:
+                late[field] = path
+            elif path[0] == SAMPLE and self.sample is not None:
+                of_each[field] = path
+            else:
+                keywords[field] = self.follow(path, arguments)
+        finish = partial(self._finish, late, arguments)
+        if self.is_step:
+            step = keywords.pop("train_step")
+            return Block() if step is None else Spanned(trace_step(step, stage, **keywords), finish)
+        target = None
+        if self.sample is not None and (found := self.follow(self.sample, arguments)) is not None:
+            target = [_Seen(sample, self, of_each) for sample in targets.each(found)]
+            if "uid" not in self.fields and not targets.holds_samples(found):
+                targets.explain_no_rollout(next(iter(targets.each(found)), []))
+        return Spanned(trace_span(target, stage, **keywords), finish)
+
+    def follow(self, path: Path, roots: Mapping[str, Any]) -> Any:
+        value: Any = roots
+        for part in path:
+            if value is None:
+                break
+            if (value := _step(value, part)) is _MISSING:
+                warn_once(f"{'.'.join(path)} leads nowhere in a call of {self.name}: there is no {part}.")
+                return None
+        return value
+
+    def _finish(self, late: dict[str, Path], arguments: Arguments, handle: SpanHandle, result: Any) -> None:
+        for span in handle.spans if late else ():
+            roots = arguments | {RESULT: result}
+            if self.sample is not None:
+                roots[SAMPLE] = getattr(span.sample, "_sample", None)  # type: ignore[union-attr]
+            SpanHandle([span]).set(**{field: self.follow(path, roots) for field, path in late.items()})
+
+
+class _Seen:
+    """A sample as the file describes it. Other fields are looked for under their usual names."""
+
+    def __init__(self, sample: Any, paths: Paths, fields: dict[str, Path]) -> None:
+        self._sample, self._paths, self._fields = sample, paths, fields
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._fields:
+            return self._paths.follow(self._fields[name], {SAMPLE: self._sample})
+        if (value := targets.field_of(self._sample, name, _MISSING)) is _MISSING:
+            raise AttributeError(name)
+        return value
+
+
+targets.register_sample_type(_Seen)
+
+
+def _step(value: Any, part: str) -> Any:
+    if isinstance(value, Mapping) and part in value:
+        return value[part]
+    if part.isdecimal() and isinstance(value, Sequence):
+        return value[int(part)] if int(part) < len(value) else _MISSING
+    return getattr(value, part, _MISSING)

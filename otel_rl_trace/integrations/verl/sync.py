@@ -1,0 +1,84 @@
+"""verl's weight sync as a refit: the drain is a phase, and what follows it is the cycle."""
+
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from itertools import count
+from typing import Any
+
+from otel_rl_exporters.guard import Guard
+from otel_rl_trace.integrations.attach.hook import Arguments, Block, Spanned
+from otel_rl_trace.refit import RefitTimingRecorder, refit_phase
+from otel_rl_trace.tracing.spans import trace_span
+
+_current: ContextVar["Sync | None"] = ContextVar("otel_rl_trace_verl_sync", default=None)
+_unnumbered = count(1)
+_guard = Guard("recording verl's weight sync")
+
+
+class Sync(Block):
+    """One `update_weights`."""
+
+    def __init__(self, stage: str, arguments: Arguments) -> None:
+        step = arguments["global_steps"]
+        self._version = f"unnumbered-{next(_unnumbered)}" if step is None else step
+        self._backend = arguments["self"].backend
+        self._whole = refit_phase(_short(stage), self._version, train_step=step)
+        self._recorder: RefitTimingRecorder | None = None
+        self._open: AbstractContextManager[Any] | None = None
+
+    def __enter__(self) -> None:
+        self._whole.__enter__()
+        self._before = _current.get()
+        _current.set(self)
+        if self._backend == "naive":  # colocated engines: one call does it all
+            self.begin("wire_transfer")
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self.end(error)
+        if self._recorder is not None:
+            self._recorder.finish()
+        _current.set(self._before)
+        self._whole.__exit__(kind, error, traceback)
+
+    def begin(self, stage: str) -> None:
+        self.end(None)
+        with _guard:
+            if self._recorder is None:
+                self._recorder = RefitTimingRecorder(backend=f"verl.{self._backend}", version=self._version)
+            timed = self._recorder.span(stage)
+            timed.__enter__()
+            self._open = timed
+
+    def end(self, error: BaseException | None) -> None:
+        timed, self._open = self._open, None
+        if timed is not None:
+            with _guard:
+                timed.__exit__(error and type(error), error, error and error.__traceback__)  # type: ignore[arg-type]
+
+
+class Stage(Block):
+    """A call that is a stage of the cycle. Outside a sync it records nothing."""
+
+    def __init__(self, stage: str, arguments: Arguments) -> None:
+        self._stage, self._sync = _short(stage), _current.get()
+
+    def __enter__(self) -> None:
+        if self._sync is not None:
+            self._sync.begin(self._stage)
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if self._sync is not None:
+            self._sync.end(error)
+            # The transfer has no function of its own: it is what happens until the next stage.
+            if error is None and self._stage == "setup_registration":
+                self._sync.begin("wire_transfer")
+
+
+def phase(stage: str, arguments: Arguments) -> Block:
+    if _current.get() is None:  # the colocated async trainer drains in its step, long before the sync
+        return Spanned(trace_span(None, f"train.{_short(stage)}"))
+    return Spanned(refit_phase(_short(stage)))
+
+
+def _short(stage: str) -> str:
+    return stage.removeprefix("refit.")

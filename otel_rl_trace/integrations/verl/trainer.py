@@ -1,0 +1,12 @@
+"""The v1 trainer's step and its phases."""
+
+from otel_rl_trace.integrations.attach.hook import Arguments, Block, Spanned
+from otel_rl_trace.tracing.spans import trace_span, trace_step
+
+
+def step(stage: str, arguments: Arguments) -> Block:
+    return Spanned(trace_step(arguments["self"].global_steps, stage))
+
+
+def phase(stage: str, arguments: Arguments) -> Block:
+    return Spanned(trace_span(None, stage))
