@@ -5,6 +5,7 @@ import os
 import subprocess
 from collections import Counter
 from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -48,7 +49,7 @@ def traced(cluster, tmp_path_factory):
 
     with verl_job(cluster, work, tracing_on(folder)) as driver:
         if eventually(lambda: hanging() or driver.poll() is not None, 240) and hanging():
-            stuck = python("-m", "otel_rl_trace", "stuck", folder, "--older-than", 0, "--json").stdout
+            stuck = python("-m", "otel_rl_trace", "stuck", folder, "--json").stdout
     outputs = json.loads((work / "outputs.json").read_text())
     return SimpleNamespace(folder=folder, stuck=json.loads(stuck), outputs=outputs, log=work / "log")
 
@@ -112,13 +113,19 @@ def test_tokens_rewards_and_versions_are_those_of_the_job(traced):
 
 def test_a_tool_failure_that_verl_swallows_is_an_error(traced):
     tools = Counter(line["stage"] for line in ends(traced.folder) if line["stage"].startswith("tool."))
-    assert tools == {"tool.divide.end": 8, "tool.divide.error": 2, "tool.unknown.error": 2, "tool.wait_for.end": 2}
+    assert tools == {
+        "tool.divide.end": 8,
+        "tool.divide.error": 2,
+        "tool.unknown.error": 2,
+        "tool.wait_for.end": 2,
+    }
     assert not any("a_secret" in file.read_text() for file in traced.folder.glob("*.jsonl"))
 
 
 def test_stuck_names_the_tool_that_hangs(traced):
-    print(traced.stuck)
-    assert [(row["stage"], row["rollouts"]) for row in traced.stuck["stages"]] == [("tool.wait_for", 2)]
+    blamed = {(row["rollout"], row["stage"], row["actor"]) for row in traced.stuck["stuck"] if row["blamed"]}
+    assert blamed == {(f"classic:{uid}", "tool.wait_for", "AgentLoopWorker") for uid in ("c_0_4", "c_1_5")}
+    assert traced.stuck["counts"]["lost"] == 0
 
 
 def test_the_trainers_steps_have_their_phases(traced):
@@ -170,6 +177,17 @@ def test_a_hook_that_has_moved_costs_one_span_and_one_warning(folder):
     assert done.stderr.count("otel-rl-trace:") == 2
     page = (ROOT / "docs" / "verl.md").read_text()
     assert [row["name"] for row in rows if row["name"].rpartition(".")[2] + "`" not in page] == []
+
+
+def test_a_module_that_has_moved_is_warned_of_when_the_plugin_loads(tmp_path, folder):
+    real = next(Path(environment_python("verl")).parents[1].glob("lib/*/site-packages/verl"))
+    for file in real.rglob("*.py"):  # the same layout, with empty files
+        copy = tmp_path / file.relative_to(real.parent)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.with_name(copy.name.replace("llm_server", "llm_servers")).touch()
+    code = "import os, otel_rl_trace.integrations.verl.plugin; os._exit(0)"
+    (warning,) = script(code, env=tracing_on(folder), cwd=tmp_path).stderr.splitlines()
+    assert "LLMServerClient.generate is not traced" in warning and "near matches: llm_servers" in warning
 
 
 def test_the_example_with_a_real_model(cluster, folder):

@@ -32,7 +32,7 @@ MODEL, WORK = sys.argv[1], Path(sys.argv[2])
 
 @ray.remote
 class Engine(GlobalRequestLoadBalancer):
-    """Calls the tool that the prompt spells out, then repeats its answer. One process: verl imports slowly."""
+    """Calls the tool that the prompt spells out, then repeats its answer. It routes and scores too."""
 
     def __init__(self, model):
         super().__init__({"engine": ray.get_runtime_context().current_actor})

@@ -30,6 +30,8 @@ def plan(
 ) -> list[tuple[str, Callable[[ModuleType, Patches], None]]]:
     """What to do to which module. A function that the user names replaces a built-in hook."""
     _hooks.update({hook.name: hook for hook in (*built_in, *_named(config))})
+    # Not when each is installed: a worker can be sent a wrapper whose module it never imports.
+    detached.difference_update(_hooks)
     steps = [(module, partial(_attach_module, module)) for module in {h.module: 0 for h in _hooks.values()}]
     if _hooks:
         atexit.unregister(warn_of_missing)
@@ -96,7 +98,6 @@ def _attach_module(name: str, module: ModuleType, patches: Patches | None) -> No
             _states[hook.name] = NOT_FOUND, _reason(error)
             _warn(hook.name, _reason(error))
         else:
-            detached.discard(hook.name)
             _states[hook.name] = ATTACHED, ""
 
 

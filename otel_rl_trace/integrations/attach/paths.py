@@ -63,7 +63,7 @@ class Paths:
         for span in handle.spans if late else ():
             roots = arguments | {RESULT: result}
             if self.sample is not None:
-                roots[SAMPLE] = getattr(span.sample, "_sample", None)  # type: ignore[union-attr]
+                roots[SAMPLE] = getattr(span.sample, "_sample", None)
             SpanHandle([span]).set(**{field: self.follow(path, roots) for field, path in late.items()})
 
 

@@ -119,9 +119,9 @@ def _undress(value: Any) -> tuple[Any, Callable[[Any], Any]]:
     if isinstance(value, (staticmethod, classmethod)):
         function, dress = _undress(value.__func__)
         return function, lambda inner: type(value)(dress(inner))
-    home = getattr(value, "__globals__", {})
+    home, wrapped = getattr(value, "__globals__", {}), getattr(value, "__wrapped__", None)
     # verl's `auto_await` blocks unless its caller is a coroutine, so nothing may come between the two.
-    if home.get("__name__", "").startswith("verl.") and _origin(value)[0] == _origin(home.get("auto_await"))[0]:
-        if inspect.iscoroutinefunction(getattr(value, "__wrapped__", None)):
-            return value.__wrapped__, home["auto_await"]
+    is_verls = home.get("__name__", "").startswith("verl.") and "auto_await" in home
+    if is_verls and value.__code__ in home["auto_await"].__code__.co_consts and wrapped is not None:
+        return wrapped, home["auto_await"]
     return value, lambda inner: inner
