@@ -146,7 +146,7 @@ def test_a_name_that_does_not_resolve_is_one_warning_with_near_matches(package, 
         "",
     ]
     assert rows[-1] == {"name": "theirs.library:plain", "stage": "fine", "state": "attached", "detail": ""}
-    attach.warn_of_missing()
+    rl.close_trace()
     assert warnings_given() == [
         f"otel-rl-trace: {r['name']} is not traced: {r['detail']}." for r in rows[:-1]
     ]
@@ -276,6 +276,31 @@ def test_ray_workers_of_a_running_cluster_are_traced(cluster, package, folder, t
     done = cluster.run(tmp_path / "train.py", env=tracing_on(folder, functions=functions))
     assert done.stdout.split() == ["1", "kept"] and "otel-rl-trace" not in done.stderr
     assert ancestry(folder, "plain") == [["act", "task", "plain"]]
+
+
+def test_the_config_joins_a_job_configs_runtime_env_unless_that_is_turned_off():
+    code = """
+        import ray
+        ray.init = lambda **options: options.get("runtime_env")  # shows what Ray would be given
+        import otel_rl_trace as rl
+        job = ray.job_config.JobConfig(runtime_env={"env_vars": {"OTEL_RL_TRACE_RUN_ID": "theirs"}})
+        named = {"enabled": True, "functions": "colorsys:rgb_to_hls"}
+        rl.configure_trace(rl.TraceConfig(**named, run_id="ours"))
+        given = ray.init(job_config=job)["env_vars"]
+        print(given["OTEL_RL_TRACE_RUN_ID"], given["OTEL_RL_TRACE_FUNCTIONS"])
+        rl.configure_trace(rl.TraceConfig(**named, configure_workers=False))
+        print(ray.init(job_config=job))
+    """
+    assert script(code).stdout.split() == ["theirs", "colorsys:rgb_to_hls", "None"]
+
+
+def test_a_function_is_traced_again_after_its_module_is_reloaded(package, configure, folder):
+    configure(functions="theirs.library:plain")
+    theirs = library()
+    importlib.reload(theirs)
+    attach.imported("theirs.library")
+    theirs.plain({"uid": 1})
+    assert stages(folder) == ["plain"]
 
 
 def test_a_process_that_imports_no_named_module_does_not_load_us(package, folder):

@@ -56,6 +56,7 @@ def _start(pipeline: Pipeline) -> None:
 
 
 def _stop(pipeline: Pipeline) -> None:
+    attach.warn_of_missing()
     _wanted.clear()
     _patches.undo()
     attach.undo()

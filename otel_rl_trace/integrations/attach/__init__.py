@@ -68,7 +68,7 @@ def status(import_modules: bool = False) -> list[dict[str, str]]:
 
 
 def warn_of_missing(prefix: str = "") -> None:
-    """Run at exit, since until then `sys.path` may yet grow to hold a module."""
+    """Run when tracing stops, since until then `sys.path` may yet grow to hold a module."""
     with Guard("looking for named functions"):
         for hook in [hook for hook in _hooks.values() if hook.name.startswith(prefix)]:
             state, detail = _state(hook, import_module=False)
