@@ -95,7 +95,10 @@ def _wait_for(command: list[str], variables: dict[str, str]) -> int:
             raise InputError(f"cannot run {command[0]}: {error.strerror}") from None
         for number in early:
             child.send_signal(number)
-        return child.wait()
+        # A wait with a timeout polls. One without would sleep through a signal that lands on another thread.
+        while True:
+            with suppress(subprocess.TimeoutExpired):
+                return child.wait(timeout=60)
 
 
 @contextmanager
