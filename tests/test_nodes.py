@@ -111,3 +111,12 @@ def test_doctor_gives_each_settings_source_and_how_to_mend_what_is_wrong(cli, tm
     )
     os.environ.update(OTEL_RL_TRACE_OUTPUT_DIR=str(tmp_path), OTEL_RL_TRACE_OTLP_ENABLED="0")
     assert "No problem found" in cli("doctor", "--local") and not list(tmp_path.glob(".doctor*"))
+
+
+def test_doctor_lists_what_attached(folder):
+    env = tracing_on(folder, functions="colorsys:rgb_to_hls=a,colorsys:rgb_to_hlss=b")
+    result = json.loads(
+        python("-m", "otel_rl_trace", "doctor", "--local", "--json", env=env, check=False).stdout
+    )
+    assert [row["state"] for row in result["functions"]] == ["attached", "not found"]
+    assert "rgb_to_hls" in result["problems"][0]["finding"].partition("was not found")[2]

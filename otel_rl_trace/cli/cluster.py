@@ -14,6 +14,7 @@ from otel_rl_trace.cli.output import Column, print_json, print_notes, print_tabl
 from otel_rl_trace.cluster import doctor as checks
 from otel_rl_trace.cluster.collect import collector
 from otel_rl_trace.cluster.nodes import connected, nodes
+from otel_rl_trace.integrations import attach
 from otel_rl_trace.tracing import environment
 
 Address = Annotated[
@@ -72,7 +73,7 @@ def doctor(
 ) -> None:
     """Show the effective config, and check from every node that tracing would work."""
     config = environment.resolve(None)
-    result = {"config": checks.settings(config)}
+    result = {"config": checks.settings(config), "functions": attach.status(import_modules=True)}
     notes = []
     with ExitStack() as stack:
         try:
@@ -82,6 +83,7 @@ def doctor(
                 raise
             cluster, notes = None, ["No Ray cluster was found, so only this host was checked."]
         result |= checks.examine(config, cluster)
+    result["problems"] += checks.function_problems(result["functions"])
     if as_json:
         print_json(result)
     else:
@@ -97,6 +99,9 @@ def doctor(
             columns,
             (dict.fromkeys(("version", "free_mb", "shared")) | row for row in result["nodes"]),
         )
+        if result["functions"]:
+            columns = [Column(key, key) for key in ("name", "stage", "state", "detail")]
+            print_table("Named functions", columns, result["functions"])
         print_notes([*notes, *map(str, result["notes"])])
         say()
         for problem in result["problems"]:

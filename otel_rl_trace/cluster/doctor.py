@@ -78,6 +78,11 @@ def examine(config: TraceConfig, cluster: list[Node] | None) -> Row:
     return {"nodes": rows, "problems": problems, "notes": notes}
 
 
+def function_problems(functions: list[Row]) -> list[Row]:
+    missing = (row for row in functions if row["state"] == "not found")
+    return [_problem(f"{row['name']} was not found. {row['detail']}", "Correct its name.") for row in missing]
+
+
 def _destination(config: TraceConfig) -> Destination | None:
     return (
         find_destination(config.otlp_endpoint, config.otlp_protocol, config.plain_headers())
