@@ -1,4 +1,4 @@
-import functools
+import fcntl
 import json
 import logging
 import os
@@ -97,11 +97,18 @@ def receiver():
 def faulty(tmp_path_factory):
     """The folder of a demo run with the given fault."""
 
-    @functools.cache
+    # Parallel test processes share these, since each takes half a minute.
+    shared = tmp_path_factory.getbasetemp()
+    shared = shared.parent if os.getenv("PYTEST_XDIST_WORKER") else shared
+
     def run(fault):
-        folder = tmp_path_factory.mktemp(fault)
-        arguments = ["demo", "--steps", 3, "--fault", fault, "--output-dir", folder]
-        python("-m", "otel_rl_trace", *arguments, env={"OTEL_RL_TRACE_MIN_FREE_MB": 0})
+        folder, done = shared / f"demo-{fault}", shared / f"demo-{fault}.done"
+        with done.open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not done.stat().st_size:
+                arguments = ["demo", "--steps", 3, "--fault", fault, "--output-dir", folder]
+                python("-m", "otel_rl_trace", *arguments, env={"OTEL_RL_TRACE_MIN_FREE_MB": 0})
+                lock.write("done")
         return folder
 
     return run

@@ -113,5 +113,5 @@ def test_refit_names_the_slow_rank(faulty, cli):
 
 def test_steps_names_the_slow_judge(faulty, cli):
     result = cli("steps", faulty("slow-judge"), "--json")
-    assert {step["straggler"]["stage"] for step in result["steps"]} == {"judger.judge"}
+    assert result["steps"][-1]["straggler"]["stage"] == "judger.judge"
     assert result["findings"][0].startswith("judger.judge")

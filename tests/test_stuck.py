@@ -184,6 +184,17 @@ def test_in_a_run_that_ended_ages_count_to_its_end(folder, cli):
     assert (result["run"]["state"], result["stuck"][0]["age_s"]) == ("ended", 30)
 
 
+@pytest.mark.parametrize(("error_s", "verdict"), [(129.5, "process dead"), (130.2, "slow but alive")])
+def test_an_actor_that_ray_ends_with_the_job_did_not_die_of_itself(folder, error_s, verdict):
+    script = Script(folder)
+    script.process(until=130, closes=True)
+    request = script.process("Router", until=131).span(
+        "request", 99, error_s, uid=1, error="ActorDiedError: x"
+    )
+    script.process("Engine", until=129).span("engine", 100, None, request)
+    assert [row["verdict"] for row in culprits(script)] == [verdict]
+
+
 def test_data_that_stops_arriving_trips_the_watchdog(folder, cli):
     script = Script(folder)
     script.process(until=400).span("engine", 100, 110, uid=1)

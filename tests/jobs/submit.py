@@ -1,16 +1,20 @@
 """Submits the example job three times at once with the real Jobs API, and prints how each ended."""
 
 import json
+import os
 import sys
 import time
 
 from ray.job_submission import JobSubmissionClient
 
 address, working_dir, *jobs = sys.argv[1:]
+# Left to itself, Ray picks any cluster that runs on this machine, such as another test's.
+this_cluster = f"RAY_ADDRESS={os.environ['RAY_ADDRESS']}"
 client = JobSubmissionClient(address)
 submitted = [
     client.submit_job(
-        entrypoint=f"python train.py {flag}", runtime_env={"working_dir": working_dir, "env_vars": env}
+        entrypoint=f"{this_cluster} python train.py {flag}",
+        runtime_env={"working_dir": working_dir, "env_vars": env},
     )
     for flag, env in map(json.loads, jobs)
 ]

@@ -14,6 +14,9 @@ WITH opened AS MATERIALIZED (
     WHERE caller.outcome = 'error' AND regexp_matches(caller.error,
         '^\w*(ActorDied|WorkerCrashed|NodeDied|RayActor|OutOfMemory)')
         AND o.heard_s <= caller.end_s + 0.5 AND o.writer <> caller.writer
+        -- Once the driver has closed, Ray ends the actors, which says nothing of why one was stuck.
+        AND NOT EXISTS (FROM writers d WHERE d.role = 'driver' AND starts_with(o.launch, d.launch)
+            AND d.closed_s <= caller.end_s)
 ), judged AS MATERIALIZED (
     SELECT * REPLACE (CASE WHEN writer IN (FROM caller_told) AND life <> 'earlier launch'
         THEN 'reported' ELSE life END AS life)

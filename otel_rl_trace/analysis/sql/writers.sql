@@ -5,7 +5,7 @@ WITH said AS (
         arg_max(data, seq) FILTER (kind = 'resource') AS resource,
         arg_max(data, seq) FILTER (kind IN ('heartbeat', 'close')) AS counts,
         arg_max(data, seq) FILTER (kind = 'mode') AS mode,
-        bool_or(kind = 'close') AS closed
+        min(at_s) FILTER (kind = 'close') AS closed_s
     FROM records WHERE kind <> 'heartbeat' OR row_id IN (
         SELECT arg_max(row_id, seq) FROM records WHERE kind = 'heartbeat' GROUP BY writer)
     GROUP BY writer
@@ -23,6 +23,6 @@ SELECT writer, attr(attrs, 'rl.run.id') AS run, attr(attrs, 'rl.launch.id') AS l
     attr(attrs, 'ray.actor.class') AS actor, attr(attrs, 'ray.actor.id') AS actor_id,
     attr(attrs, 'ray.role') AS role, number(resource, 'heartbeat_interval_s') AS beat_s,
     coalesce(offset_s, 0) AS ahead_s, first_s - ahead_s AS first_s, last_s - ahead_s AS last_s,
-    coalesce(closed, false) AS closed, counts, mode, attrs
+    closed_s IS NOT NULL AS closed, closed_s - ahead_s AS closed_s, counts, mode, attrs
 FROM heard LEFT JOIN (SELECT *, json_extract(resource, '/attrs')::VARCHAR AS attrs FROM said) USING (writer)
 LEFT JOIN clocks ON node = attr(attrs, 'ray.node.id');
