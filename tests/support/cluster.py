@@ -10,7 +10,13 @@ from dataclasses import dataclass
 from support.common import ROOT, free_port, python
 
 _HOLD = """
-import json, os, sys
+import functools, json, os, sys, wrapt
+
+@wrapt.when_imported("ray._private.parameter")
+def own_agent_port(module):  # the Jobs API needs it, and by default all clusters on a machine want the same
+    init = module.RayParams.__init__
+    module.RayParams.__init__ = functools.partialmethod(init, dashboard_agent_listen_port=int(sys.argv[3]))
+
 from otel_rl_trace.demo.cluster import private_ray
 with private_ray(num_cpus=8, include_dashboard=sys.argv[2] == "True", dashboard_port=int(sys.argv[1])):
     import ray
@@ -33,7 +39,7 @@ class Cluster:
 @contextmanager
 def ray_cluster(dashboard=True):
     port = free_port()
-    command = [sys.executable, "-c", _HOLD, str(port), str(dashboard)]
+    command = [sys.executable, "-c", _HOLD, str(port), str(dashboard), str(free_port())]
     # Ray runs a profiled worker as `nsys profile ... python`, and finds both on the PATH.
     path = os.pathsep.join(
         [str(ROOT / "tests/support/bin"), os.path.dirname(sys.executable), os.environ["PATH"]]
