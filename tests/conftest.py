@@ -1,4 +1,5 @@
 import fcntl
+import importlib.util
 import json
 import logging
 import os
@@ -116,5 +117,6 @@ def faulty(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def cluster():
-    with ray_cluster() as running:
+    # The Jobs API needs ray[default], which the run on the oldest versions does without.
+    with ray_cluster(dashboard=importlib.util.find_spec("aiohttp_cors") is not None) as running:
         yield running
