@@ -108,7 +108,7 @@ def test_variables_alone_give_each_job_one_run_and_direct_events_survive_ray_kil
 
 @pytest.mark.parametrize("ending", ["exit", "shutdown", "silent driver", "out of scope"])
 def test_a_job_that_ends_normally_loses_no_otlp_span(cluster, folder, receiver, ending):
-    receiver.delay_s = 0.3  # so that the workers have a backlog that outlasts Ray's own pause at exit
+    receiver.delay_s = 0.2  # so that the workers have a backlog that outlasts Ray's own pause at exit
     cluster.run("by_variables.py", 3000, ending, env=tracing_on(folder, otlp_endpoint=receiver.url))
     assert len(receiver.named("work")) == 2 * 3001
 

@@ -33,7 +33,7 @@ class Backlog:
     """Hears from the sending thread whether spans are waiting. Ray's driver uses it to wait for workers."""
 
     def waiting(self) -> None:
-        """Spans are waiting after an idle time, or a batch was delivered and a full one is still waiting."""
+        """Spans are waiting after an idle time, or a full batch was delivered."""
 
     def cleared(self) -> None:
         """Nothing is waiting."""
@@ -169,11 +169,15 @@ class OtlpSender:
                 self.backlog.cleared()
 
     def _send_until_idle(self) -> None:
+        full = False
         while self._queue and not self._closed:
-            if len(self._queue) < BATCH_SPANS and self._queued_bytes < BATCH_BYTES:
+            # The last of a backlog goes at once, like the rest of it.
+            was_full, full = full, len(self._queue) >= BATCH_SPANS or self._queued_bytes >= BATCH_BYTES
+            if not (full or was_full):
                 self._hurry.wait(SEND_DELAY_S)
                 self._hurry.clear()
-            if self._send_batch() and (len(self._queue) >= BATCH_SPANS or self._queued_bytes >= BATCH_BYTES):
+                full = len(self._queue) >= BATCH_SPANS or self._queued_bytes >= BATCH_BYTES
+            if self._send_batch() and full:
                 with _guard:
                     self.backlog.waiting()
         self._unanswered_since = None
