@@ -1,16 +1,13 @@
 """What tracing costs, each case as a ratio to a baseline measured in the same run.
 
-python benchmarks/overhead.py [spans] [contended] [start] [ray] [memory]
+python benchmarks/overhead.py [spans] [contended] [start] [calls] [steps] [memory]
 """
 
-import asyncio
 import logging
 import os
 import socket
-import statistics
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 import uuid
@@ -23,11 +20,11 @@ from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExport
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 
+import on_ray
 import otel_rl_trace as rl
+from measure import FOLDER, SCRATCH, compare, configure
 from otel_rl_exporters import shards
-from otel_rl_trace.demo.cluster import private_ray
 
-SCRATCH = tempfile.TemporaryDirectory()
 SINK = """
 from http.server import *
 class Sink(BaseHTTPRequestHandler):
@@ -58,23 +55,6 @@ class Discard(SpanExporter):
         return SpanExportResult.SUCCESS
 
 
-def compare(cases, rounds, clock=time.process_time, count=1, unit=("us", 1e6)):
-    """Run the cases in turn, and print each one's median and its median ratio to the first."""
-
-    def timed(work):
-        began = clock()
-        own = work()
-        return (clock() - began if own is None else own) / count
-
-    results = [[timed(work) for work in cases.values()] for _ in range(rounds)]
-    for number, name in enumerate(cases):
-        each, ratio = (
-            statistics.median(r[number] / (r[0] if relative else 1) for r in results) for relative in (0, 1)
-        )
-        print(f"{name:44} {each * unit[1]:9.2f} {unit[0]}  {ratio:.3f}x")
-    print()
-
-
 def sdk(exporter=Discard, in_caller=False):
     provider = TracerProvider()
     provider.add_span_processor(BatchSpanProcessor(exporter(), max_queue_size=len(SAMPLES)))
@@ -97,12 +77,6 @@ def sdk(exporter=Discard, in_caller=False):
     return took_s if in_caller else None
 
 
-def configure(**settings):
-    folder = Path(tempfile.mkdtemp(dir=SCRATCH.name))
-    rl.configure_trace(rl.TraceConfig(enabled=True, output_dir=folder, min_free_mb=0, **settings))
-    return folder
-
-
 def ours(targets=SAMPLES, in_caller=False, **settings):
     configure(**settings)
     began = time.perf_counter()
@@ -121,18 +95,16 @@ def spans():
         "span with JSONL": ours,
         "span with JSONL, buffered": lambda: ours(write_mode="buffered"),
     }
-    compare(cases | {"a sample of one span over 8,192": lambda: ours([SAMPLES])}, 11, count=len(SAMPLES))
-    folder = max(
-        Path(SCRATCH.name).iterdir(), key=lambda folder: -sum(f.stat().st_size for f in folder.iterdir())
-    )
-    print(f"on disk: {sum(f.stat().st_size for f in folder.iterdir()) / len(SAMPLES):.0f} bytes a span\n")
+    compare(cases | {"a sample of one span over 8,192": lambda: ours([SAMPLES])}, 21, count=len(SAMPLES))
+    ours()
+    print(f"on disk: {sum(f.stat().st_size for f in FOLDER.iterdir()) / len(SAMPLES):.0f} bytes a span\n")
     with subprocess.Popen([sys.executable, "-c", SINK], stdout=subprocess.PIPE, text=True) as sink:
         url = f"http://127.0.0.1:{sink.stdout.readline().strip()}/v1/traces"
         cases = {
             "SDK span with OTLP": lambda: sdk(lambda: OTLPSpanExporter(url)),
             "span with JSONL and OTLP": lambda: ours(otlp_endpoint=url),
         }
-        compare(cases, 5, count=len(SAMPLES))
+        compare(cases, 11, count=len(SAMPLES))
         sink.kill()
 
     def calls(function):
@@ -177,21 +149,25 @@ def contended():
 
 
 def start():
-    def importing(modules):
-        subprocess.run([sys.executable, "-c", f"import {modules}"], check=True)
+    # A cache of compiled modules for both sides, as after `pip install`.
+    env = os.environ | {"PYTHONPYCACHEPREFIX": SCRATCH.name, "PYTHONDONTWRITEBYTECODE": ""}
 
+    def importing(modules):
+        subprocess.run([sys.executable, "-c", f"import {modules}"], env=env, check=True)
+
+    importing("otel_rl_trace")
     cases = {
         "importing the SDK and pydantic": lambda: importing(
             "opentelemetry.sdk.trace.export; from pydantic import BaseModel"
         ),
         "import otel_rl_trace": lambda: importing("otel_rl_trace"),
     }
-    compare(cases, 7, time.perf_counter, unit=("ms", 1e3))
+    compare(cases, 21, time.perf_counter, unit=("ms", 1e3))
 
     def job(**variables):
         code = "import otel_rl_trace as rl; rl.trace_event({'uid': 1}, 'x')"
-        env = os.environ | {"OTEL_RL_TRACE_ENABLED": "1"} | variables
-        subprocess.run([sys.executable, "-c", code], env=env, stderr=subprocess.DEVNULL, check=True)
+        variables |= env | {"OTEL_RL_TRACE_ENABLED": "1"}
+        subprocess.run([sys.executable, "-c", code], env=variables, stderr=subprocess.DEVNULL, check=True)
 
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
@@ -200,56 +176,6 @@ def start():
             "with a collector that never answers": lambda: job(OTEL_EXPORTER_OTLP_ENDPOINT=url),
         }
         compare(cases, 3, time.perf_counter, unit=("s", 1))
-
-
-class Engine:
-    @rl.trace_function("engine.generate")
-    async def generate(self, sample):
-        await asyncio.sleep(1)
-
-
-def on_ray():
-    configure()
-    with private_ray():
-        import ray
-
-        def start_actor(cls, traced):
-            return (
-                ray.remote(num_cpus=0, max_concurrency=4096 if cls is Engine else 1)(cls)
-                .options(
-                    runtime_env=rl.trace_runtime_env()
-                    if traced
-                    else {"env_vars": {"OTEL_RL_TRACE_ENABLED": "0", "XTUNER_TRACE_ENABLED": "0"}}
-                )
-                .remote()
-            )
-
-        empty = start_actor(type("Empty", (), {"nothing": lambda self: None}), True)
-
-        def calls(target):
-            with rl.trace_span(target, "caller"):
-                for _ in range(1000):
-                    ray.get(empty.nothing.remote())
-
-        calls(SAMPLES[0])
-        cases = {
-            "empty actor call": lambda: calls(None),
-            "with its parent carried": lambda: calls(SAMPLES[0]),
-        }
-        compare(cases, 7, time.perf_counter, 1000)
-
-        engines = {traced: start_actor(Engine, traced) for traced in (False, True)}
-
-        def step(traced):
-            samples = [{"uid": uuid.uuid4().int} for _ in range(4096)]
-            recorder = rl.get_tracer() if traced else rl.NoopTraceRecorder()
-            with rl.use_trace_recorder(recorder), rl.trace_step(0), rl.trace_span(samples, "group"):
-                ray.get([engines[traced].generate.remote(sample) for sample in samples])
-
-        step(False), step(True)
-        cases = {"step of 4,096 rollouts of 1 s, untraced": lambda: step(False), "traced": lambda: step(True)}
-        compare(cases, 3, time.perf_counter, unit=("s", 1))
-        rl.close_trace()
 
 
 def memory(total=int(os.getenv("BENCHMARK_SPANS", "10000000"))):  # noqa: B008
@@ -272,8 +198,21 @@ def memory(total=int(os.getenv("BENCHMARK_SPANS", "10000000"))):  # noqa: B008
     )
 
 
-CASES = {"spans": spans, "contended": contended, "start": start, "ray": on_ray, "memory": memory}
+CASES = {
+    "spans": spans,
+    "contended": contended,
+    "start": start,
+    "calls": on_ray.calls,
+    "steps": on_ray.steps,
+    "memory": memory,
+}
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or CASES:
-        CASES[name]()
+    names = sys.argv[1:] or list(CASES)
+    if unknown := set(names) - set(CASES):
+        sys.exit(f"no such case: {', '.join(unknown)}. Choose from {', '.join(CASES)}")
+    if len(names) == 1:
+        CASES[names[0]]()
+    else:  # a process each, so that none meets what another has left
+        for name in names:
+            subprocess.run([sys.executable, __file__, name], check=True)

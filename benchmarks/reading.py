@@ -15,11 +15,10 @@ import time
 import urllib.request
 from pathlib import Path
 
-from synthetic import write_run
-
 from otel_rl_trace.viewer import start_trace_viewer
 from otel_rl_trace.viewer.settings import Settings
 from otel_rl_trace.viewer.views import Views
+from synthetic import write_run
 
 COMMAND = [sys.executable, "-m", "otel_rl_trace"]
 LOOP = """

@@ -1,5 +1,8 @@
 """OpenTelemetry tracing for reinforcement-learning jobs on Ray."""
 
+import importlib as _importlib
+import typing as _typing
+
 from otel_rl_exporters.schema import build_produce_batch_id, build_trace_id
 from otel_rl_trace import integrations as _integrations
 from otel_rl_trace.integrations.ray.env import merge_trace_runtime_env, trace_runtime_env
@@ -40,7 +43,9 @@ from otel_rl_trace.tracing.targets import (
     TRACE_EXTRA_TRAIN_STEP,
     register_sample_type,
 )
-from otel_rl_trace.viewer import tracing_session
+
+if _typing.TYPE_CHECKING:
+    from otel_rl_trace.viewer import tracing_session
 
 __all__ = [
     "TRACE_ENV_ENABLED",
@@ -84,5 +89,16 @@ __all__ = [
     "use_context",
     "use_trace_recorder",
 ]
+
+if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        """What a job that only makes spans has no need to load."""
+        if name == "tracing_session":
+            return __getattr__("viewer").tracing_session
+        if name in ("refit", "viewer"):
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 _integrations.register()

@@ -25,7 +25,10 @@ def warn_once(message: str, *, key: str | None = None) -> None:
 
 
 class Guard:
-    """A reusable `with` block that turns an exception into a counted fault and one warning."""
+    """Turns an exception into a counted fault and one warning. It is a reusable `with` block.
+
+    Where a span's cost counts, `except Exception` with `caught` does the same for two calls less.
+    """
 
     __slots__ = ("_doing",)
 
@@ -38,16 +41,19 @@ class Guard:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> bool:
-        if kind is None or not isinstance(error, Exception):
+        if not isinstance(error, Exception):
             return False
+        self.caught(error)
+        return True
+
+    def caught(self, error: Exception) -> None:
         global _faults
         _faults += 1
         warn_once(
             f"failed while {self._doing} ({describe_error(error)}). Your code goes on; "
             "trace_stats() counts further failures.",
-            key=f"{self._doing}:{kind.__name__}",
+            key=f"{self._doing}:{type(error).__name__}",
         )
-        return True
 
 
 def fault_count() -> int:

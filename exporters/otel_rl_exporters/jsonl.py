@@ -28,31 +28,35 @@ class LineProcessor(SpanProcessor):
 
     def __init__(self, writer: JsonlWriter | None) -> None:
         self.writer = writer
-        self.on_rollout_event: Callable[[str, bytes], None] | None = None
+        self.on_rollout_line: Callable[[bytes], None] | None = None
         self.on_sampled_span: Callable[[bytes], None] | None = None
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
-        with _guard:
+        try:
             details = details_of(span)
             if details.kind == "span":
                 details.loop = watch_running_loop()
                 if self.writer is not None:
                     self.writer.open_spans.add(span.context[1])
                 self.emit(start_line(span, details), details.more)
+        except Exception as error:
+            _guard.caught(error)
 
     def on_end(self, span: ReadableSpan) -> None:
-        with _guard:
+        try:
             details = details_of(span)
             if self.writer is not None:
                 self.writer.open_spans.discard(span.context[1])
             data = self.emit(end_line(span, details), details.more)
             if self.on_sampled_span is not None and span.context.trace_flags & 1:
                 self.on_sampled_span(data)
+        except Exception as error:
+            _guard.caught(error)
 
     def emit(self, line: Line, more: bool = False) -> bytes:
         data = encode_line(line) if self.writer is None else self.writer.write(line, more)
-        if self.on_rollout_event is not None and type(line) is RolloutLine:
-            self.on_rollout_event(line.trace_id, data)
+        if self.on_rollout_line is not None and type(line) is RolloutLine:
+            self.on_rollout_line(data)
         return data
 
     def force_flush(self, timeout_millis: int = 30000) -> bool:

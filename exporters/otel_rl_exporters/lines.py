@@ -50,11 +50,11 @@ class Details(Struct, gc=False):
     name: str
     rollout: Rollout | None
     attrs: Attributes  # replaced, never changed: the spans of one call share it
+    kind: str = "span"  # or "point", or "end" for a span whose rollout was unknown until it ended
+    call: int | None = None
     subject: str | None = None  # what a span that is not a rollout's belongs to: "step", "refit", "other"
     train_step: int | None = None  # of such a span
-    kind: str = "span"  # or "point", or "end" for a span whose rollout was unknown until it ended
     within: int | None = None  # our nearest span, where the parent is another library's
-    call: int | None = None
     loop: int | None = None
     more: bool = False  # another span of this call follows at once, so the write can wait for it
     outcome: str | None = None
@@ -65,7 +65,7 @@ class Details(Struct, gc=False):
     trial: Trial | None = None
     links: list[Link] | None = None
     plain: bool = True  # no events, status, span kind or other links: the usual case, with no SDK locks
-    hex_ids: tuple[str, str, str | None] | None = None  # trace, span and parent, kept for the end line
+    identity: tuple[str, str, str | None, bool] | None = None  # trace, span, parent and unsampled
 
 
 def details_of(span: ReadableSpan) -> Details:
@@ -87,36 +87,54 @@ def details_of(span: ReadableSpan) -> Details:
 
 
 def start_line(span: ReadableSpan, details: Details) -> Line:
-    otel = _otel("start", span, details)
+    otel = Otel(FORMAT_VERSION, "start")
     otel.loop = details.loop
-    return _line(details, details.name + ".start", (span.start_time or 0) // 1000 / 1e6, None, None, otel)
+    return _line(span, details, otel, details.name + ".start", (span.start_time or 0) // 1000 / 1e6)
 
 
 def end_line(span: ReadableSpan, details: Details) -> Line:
     """Holds the whole span, so that it can be rebuilt when its start is in another shard or lost."""
     end_us = (span.end_time or 0) // 1000
     if details.kind == "point":
+        otel = Otel(FORMAT_VERSION, "point")
         timestamp_s = end_us / 1e6 if details.timestamp_s is None else details.timestamp_s
-        otel = _otel("point", span, details)
-        return _line(details, details.name, timestamp_s, details.elapsed_s, details.error_msg, otel)
-    otel = _otel("end", span, details)
+        return _line(span, details, otel, details.name, timestamp_s, details.elapsed_s, details.error_msg)
+    otel = Otel(FORMAT_VERSION, "end")
     outcome, error_msg = details.outcome or "ok", details.error_msg
     if not details.plain and error_msg is None and span.status.status_code is StatusCode.ERROR:
         outcome, error_msg = "error", clean_error(span.status.description or "error")
     otel.outcome = outcome
     stage = details.name + (".error" if outcome in FAILED_OUTCOMES else ".end")
-    elapsed_s = max(end_us - (span.start_time or 0) // 1000, 0) / 1e6
-    return _line(details, stage, end_us / 1e6, elapsed_s, error_msg, otel)
+    elapsed_us = end_us - (span.start_time or 0) // 1000
+    return _line(
+        span, details, otel, stage, end_us / 1e6, elapsed_us / 1e6 if elapsed_us > 0 else 0.0, error_msg
+    )
 
 
 def _line(
+    span: ReadableSpan,
     details: Details,
+    otel: Otel,
     stage: str,
     timestamp_s: float,
-    elapsed_s: float | None,
-    error_msg: str | None,
-    otel: Otel,
+    elapsed_s: float | None = None,
+    error_msg: str | None = None,
 ) -> Line:
+    if details.identity is None:
+        details.identity = _identity(span)
+    otel.trace, otel.span, otel.parent, otel.unsampled = details.identity
+    if details.links is not None:
+        otel.links = details.links
+    if details.trial is not None:
+        otel.trial = details.trial.id
+    if details.within is not None:
+        otel.within = _hex(details.within)
+    if details.call is not None:
+        otel.call = _hex(details.call)
+    if details.attrs:
+        otel.attrs = details.attrs
+    if not details.plain:
+        _add_rare_parts(otel, span, details)
     rollout = details.rollout
     if rollout is None:
         otel.subject = details.subject
@@ -168,27 +186,14 @@ def _hex(span_id: int) -> str:
     return span_id.to_bytes(8, "big").hex()  # three times as fast as a format string
 
 
-def _otel(kind: str, span: ReadableSpan, details: Details) -> Otel:
-    context = span.context
-    if details.hex_ids is None:
-        parent = span.parent
-        trace = context[0].to_bytes(16, "big").hex()
-        details.hex_ids = trace, _hex(context[1]), None if parent is None else _hex(parent[1])
-    otel = Otel(FORMAT_VERSION, kind, None, None, *details.hex_ids)
-    otel.links = details.links
-    if details.trial is not None:
-        otel.trial = details.trial.id
-    if details.within is not None:
-        otel.within = _hex(details.within)
-    if details.call is not None:
-        otel.call = _hex(details.call)
-    if not context[3] & 1:
-        otel.unsampled = True
-    if details.attrs:
-        otel.attrs = details.attrs
-    if not details.plain:
-        _add_rare_parts(otel, span, details)
-    return otel
+def _identity(span: ReadableSpan) -> tuple[str, str, str | None, bool]:
+    context, parent = span.context, span.parent
+    return (
+        context[0].to_bytes(16, "big").hex(),
+        _hex(context[1]),
+        parent and _hex(parent[1]),
+        not context[3] & 1,
+    )
 
 
 def _add_rare_parts(otel: Otel, span: ReadableSpan, details: Details) -> None:

@@ -18,13 +18,13 @@ class Resident(Protocol):
     def close(self) -> bool: ...
 
 
-_residents: "weakref.WeakSet[Resident]" = weakref.WeakSet()
+_residents: "weakref.WeakKeyDictionary[Resident, bool]" = weakref.WeakKeyDictionary()
 _guard = Guard("shutting down or forking")
 _finalizer_pid = 0
 
 
-def adopt(resident: Resident) -> None:
-    _residents.add(resident)
+def adopt(resident: Resident, *, closes_last: bool = False) -> None:
+    _residents[resident] = closes_last
 
 
 def start_thread(name: str, target: Callable[[], None]) -> threading.Thread | None:
@@ -50,8 +50,7 @@ def _close_at_child_exit() -> None:
 
 
 def _close_all() -> None:
-    # Files last, so that their closing record counts what OTLP lost.
-    for resident in sorted(_residents, key=lambda resident: hasattr(resident, "folder")):
+    for resident in sorted(_residents, key=_residents.__getitem__):
         with _guard:
             resident.close()
 

@@ -105,7 +105,7 @@ def write_train_spans(pipeline: Pipeline, events: TrainEvents, known: Mapping[st
             shape.ATTEMPT_SPAN if attempt_id else shape.RUN_SPAN,
             None,
             clean_attributes(attributes),
-            shape.SUBJECT,
+            subject=shape.SUBJECT,
         )
         # Derived, so that a later import can end a span that this one left open.
         span_id = pipeline.trace_ids.of("train span", f"{run_id} {attempt_id}") >> 64

@@ -4,17 +4,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from opentelemetry.context import Context
-from opentelemetry.trace import Span, SpanContext
 
 from otel_rl_exporters import attributes as names
 from otel_rl_exporters.guard import Guard
-from otel_rl_exporters.lines import Details, Trial
+from otel_rl_exporters.lines import Details
 from otel_rl_exporters.schema import Rollout
 from otel_rl_exporters.values import MAX_NAME_BYTES, clean_error, clean_text, describe_error
-from otel_rl_trace.tracing import clock, ids, targets
+from otel_rl_trace.tracing import clock, ids, lineage, targets
 from otel_rl_trace.tracing.fields import Fields, as_attributes, split
 from otel_rl_trace.tracing.pipeline import Pipeline
-from otel_rl_trace.tracing.scope import SCOPE_KEY, SPAN_KEY, Scope, context_with
+from otel_rl_trace.tracing.scope import SCOPE_KEY, Scope, context_with
 from otel_rl_trace.tracing.span import AnySpan, RlSpan
 
 # By name, since concurrent.futures, asyncio and Ray each have their own.
@@ -29,6 +28,7 @@ class Call:
         "_context",
         "_fields",
         "_forks",
+        "_frame",
         "_given",
         "_id",
         "_name",
@@ -48,6 +48,7 @@ class Call:
         self._name = clean_text(name, MAX_NAME_BYTES)
         self._fields, self._given, self._attrs = split(keywords)
         self._outer: Scope | None = context.get(SCOPE_KEY)  # type: ignore[assignment]
+        self._frame = None if self._outer is None else self._outer.frame
         self._start_ns, self._offset = clock.start()
         if self._given and "timestamp_s" in self._given:
             shift = round(self._given["timestamp_s"] * 1e6) * 1000 - self._start_ns
@@ -61,39 +62,34 @@ class Call:
     def start(self, target: Any, kind: str = "span") -> None:
         """Start a span for each rollout of `target`. None stands for what is current."""
         outer, fields = self._outer, self._fields
-        frame = None if outer is None else outer.frame
         if target is not None or "uid" in fields:
             self._target = target
             found = targets.collect(target, fields)
             if not found:
                 targets.explain_no_rollout(target)
-            self._name_call(len(found))
-            for sample, rollout in found.values():
-                self.spans.append(self._rollout_span(sample, rollout, fields, kind))
+                return
+            if len(found) > 1:
+                self._id = ids.new_span_id()
+            rollouts: dict[str, AnySpan] = {}
+            for key, (sample, rollout) in found.items():
+                rollouts[key] = span = self._rollout_span(sample, rollout, fields, kind)
+                self.spans.append(span)
         elif outer is not None and outer.rollouts:
-            self._inherit(outer, kind)
-        elif frame is not None:
-            self._phase_of(frame, kind)
+            rollouts = self._inherit(outer, kind)
+        else:
+            if self._frame is not None:
+                self._phase_of(self._frame, kind)
             return
-        rollouts: dict[str, AnySpan] = {span.details.rollout.id: span for span in self.spans}  # type: ignore[union-attr]
-        if rollouts:
-            self.scope = Scope(rollouts, frame, outer)
-            self._start(self.spans)
+        self.scope = Scope(rollouts, self._frame, outer)
+        self._start(self.spans)
 
     def start_trace(self, subject: str, key: object) -> None:
         """Start a span in the trace of a step, a refit or a trial: a root, unless we are already in it."""
-        pipeline = self._pipeline
-        frame = None if self._outer is None else self._outer.frame
-        trace_id = pipeline.trace_ids.of(subject, _within_trial(frame, key))
-        if frame is not None and frame.get_span_context().trace_id == trace_id:
-            self._phase_of(frame, "span")
-            return
-        details = self._frame_details(subject, "span", frame)
-        span = pipeline.new_span(details, trace_id, pipeline.sample_ratio > 0, None, _links(frame))
-        span.anchor = span.context
-        if subject == "trial":
-            details.trial = Trial(str(key), trace_id, span.context.span_id)
-        self._start_frame(span)
+        root = lineage.first_of_frame(self._frame, self._frame_details(subject, "span"), self._pipeline, key)
+        if root is not None:
+            self._start_frame(root)
+        elif self._frame is not None:
+            self._phase_of(self._frame, "span")
 
     def context(self) -> Context:
         """A context in which this call's spans are current."""
@@ -132,8 +128,10 @@ class Call:
         if self._given and "elapsed_s" in self._given:
             end_ns = self._start_ns + round(self._given["elapsed_s"] * 1e6) * 1000
         spans = self.spans
-        with _reading:
-            spans = spans + self._read_again(result)
+        try:
+            spans = self._read_again(result)
+        except Exception as fault:
+            _reading.caught(fault)
         if error is not None:
             with _ending:
                 self.mark(error, spans)
@@ -144,8 +142,9 @@ class Call:
         self.start(target, "point")
         self._end(self.spans, self._start_ns)
 
-    def _inherit(self, outer: Scope, kind: str) -> None:
-        self._name_call(len(outer.rollouts))
+    def _inherit(self, outer: Scope, kind: str) -> dict[str, AnySpan]:
+        if len(outer.rollouts) > 1:
+            self._id = ids.new_span_id()
         for parent in outer.rollouts.values():
             known = parent.details.rollout
             assert known is not None
@@ -154,89 +153,58 @@ class Call:
             rollout = targets.read(sample, fields)
             assert rollout is not None
             self.spans.append(self._rollout_span(sample, rollout, fields, kind))
+        return dict(zip(outer.rollouts, self.spans, strict=True))
 
     def _rollout_span(self, sample: Any, rollout: Rollout, fields: Fields, kind: str) -> RlSpan:
-        pipeline, outer = self._pipeline, self._outer
-        frame = None if outer is None else outer.frame
-        step = None if frame is None else frame.details.train_step
+        frame, step = self._frame, None
         details = self._details(rollout, kind)
-        details.call = self._id
-        ours = None if outer is None else outer.find(rollout.id)
         if frame is not None:
-            details.trial = frame.details.trial
+            step, details.trial = frame.details.train_step, frame.details.trial
             if frame.fields and "worker_rank" not in fields and rollout.worker_rank is None:
                 fields, rollout.worker_rank = fields | frame.fields, frame.fields["worker_rank"]
-        if ours is not None:
+        ours = None if self._outer is None else self._outer.find(rollout.id)
+        if ours is None:
+            targets.complete(rollout, step)
+            span = lineage.first_of_rollout(frame, details, self._pipeline, self._context)
+        else:
             known = ours.details.rollout
             assert known is not None
             targets.complete(rollout, step if known.train_step is None else known.train_step, known.group_id)
             details.trial = ours.details.trial
-            span = self._child_of(ours, details)
-        else:
-            targets.complete(rollout, step)
-            trace_id = pipeline.trace_ids.of(
-                "rollout", rollout.id if frame is None else _within_trial(frame, rollout.id)
-            )
-            parent = self._foreign_parent(trace_id)
-            deciding = parent or (None if frame is None else frame.get_span_context())
-            sampled = pipeline.samples(rollout) and (deciding is None or deciding.trace_flags.sampled)
-            span = pipeline.new_span(details, trace_id, sampled, parent, () if parent else _links(frame))
+            span = lineage.child_of(ours, details, self._pipeline, self._context)
         span.sample, span.fields = sample, fields
         return span
 
     def _phase_of(self, frame: AnySpan, kind: str) -> None:
-        span = self._child_of(frame, self._frame_details(frame.details.subject, kind, frame))
+        details = self._frame_details(frame.details.subject, kind)
+        span = lineage.child_of(frame, details, self._pipeline, self._context)
         span.anchor = frame.anchor
         self._start_frame(span)
 
     def _start_frame(self, span: RlSpan) -> None:
-        frame = None if self._outer is None else self._outer.frame
-        span.fields = {} if frame is None else frame.fields  # the rank, inside a Train worker
+        span.fields = {} if self._frame is None else self._frame.fields  # the rank, inside a Train worker
         self.spans.append(span)
         self.scope = Scope({}, span, self._outer)
         self._start(self.spans)
 
-    def _child_of(self, ours: AnySpan, details: Details) -> RlSpan:
-        context = ours.get_span_context()
-        parent = None if self._context.get(SPAN_KEY) is ours else self._foreign_parent(context.trace_id)
-        if parent is not None:
-            details.within = context.span_id
-        # A trial with no callback has a trace but no span.
-        parent = parent or (context if context.span_id else None)
-        return self._pipeline.new_span(details, context.trace_id, bool(context.trace_flags & 1), parent)
-
-    def _foreign_parent(self, trace_id: int) -> SpanContext | None:
-        """Another library's current span, if it is in this trace and will be exported."""
-        span: Span | None = self._context.get(SPAN_KEY)  # type: ignore[assignment]
-        if span is None or (context := span.get_span_context()).trace_id != trace_id:
-            return None
-        return context if context.is_remote or span.is_recording() else None
-
     def _details(self, rollout: Rollout | None, kind: str) -> Details:
-        details = Details(self._name, rollout, self._attrs, None, None, kind)
+        details = Details(self._name, rollout, self._attrs, kind, self._id)
         if given := self._given:
             details.error_msg, details.elapsed_s = given.get("error_msg"), given.get("elapsed_s")
             details.timestamp_s = given.get("timestamp_s")
         return details
 
-    def _frame_details(self, subject: str | None, kind: str, frame: AnySpan | None) -> Details:
-        details = self._details(None, kind)
-        details.subject, details.attrs = (
-            subject,
-            as_attributes(self._fields if frame is None else frame.fields | self._fields) | self._attrs,
-        )
-        details.trial = None if frame is None else frame.details.trial
-        details.train_step = self._fields.get(
-            "train_step", None if frame is None else frame.details.train_step
-        )
+    def _frame_details(self, subject: str | None, kind: str) -> Details:
+        details, fields = self._details(None, kind), self._fields
+        if (frame := self._frame) is not None:
+            details.trial, details.train_step = frame.details.trial, frame.details.train_step
+            fields = frame.fields | fields
+        details.subject, details.attrs = subject, as_attributes(fields) | self._attrs
+        details.train_step = self._fields.get("train_step", details.train_step)
         return details
 
-    def _name_call(self, rollouts: int) -> None:
-        if rollouts > 1 and self._id is None:
-            self._id = ids.new_span_id()
-
     def _read_again(self, result: Any) -> list[RlSpan]:
-        """Bring each span's rollout up to date. Returns spans for rollouts that were unknown at the start."""
+        """Bring each span's rollout up to date. Returns the spans, with any for rollouts only now known."""
         latest: targets.Found = {}
         if result is not None and targets.holds_samples(result):
             latest = targets.collect(result, self._fields)
@@ -246,16 +214,18 @@ class Call:
             known = span.details.rollout
             if known is None:
                 continue
-            sample, rollout = latest.pop(known.id, (span.sample, None))
+            sample, rollout = latest.pop(known.id, None) or (span.sample, None)
             if rollout is None or span.fields is not self._fields:
                 rollout = targets.read(sample, span.fields | {"uid": known.uid, "task_name": known.task_name})
                 assert rollout is not None
             span.details.rollout = targets.complete(rollout, known.train_step, known.group_id)
-        if not latest:
-            return []
-        self._name_call(len(latest) + len(self.spans))
+        return self.spans + self._start_late(latest) if latest else self.spans
+
+    def _start_late(self, found: targets.Found) -> list[RlSpan]:
+        if self._id is None and len(found) + len(self.spans) > 1:
+            self._id = ids.new_span_id()
         late = [
-            self._rollout_span(sample, rollout, self._fields, "end") for sample, rollout in latest.values()
+            self._rollout_span(sample, rollout, self._fields, "end") for sample, rollout in found.values()
         ]
         if self.spans and self.spans[0].details.rollout is None:
             # A sampler inside a step: tell readers that the phase and these are one call, to count it once.
@@ -269,29 +239,18 @@ class Call:
         last = spans[-1]
         for span in spans:
             span.details.more = span is not last
-            with _starting:
+            try:
                 span.start(self._start_ns, self._context)
+            except Exception as fault:
+                _starting.caught(fault)
 
     def _end(self, spans: list[RlSpan], end_ns: int) -> None:
         for span in spans:
             span.details.more = span is not spans[-1]
             span.sample = None
-            with _ending:
+            try:
                 span.end(end_ns)
+            except Exception as fault:
+                _ending.caught(fault)
         if self.scope is not None:
             self.scope.end()
-
-
-def _within_trial(frame: AnySpan | None, key: object) -> object:
-    trial = None if frame is None else frame.details.trial
-    return key if trial is None else f"{trial.id}\0{key}"
-
-
-def _links(frame: AnySpan | None) -> list[SpanContext]:
-    """A root links to the step, refit or attempt that it began in, and to its trial."""
-    if frame is None:
-        return []
-    links, trial = [] if frame.anchor is None else [frame.anchor], frame.details.trial
-    if trial is not None and trial.span_id and not (links and links[0].span_id == trial.span_id):
-        links.append(SpanContext(trial.trace_id, trial.span_id, True))
-    return links

@@ -1,6 +1,5 @@
 """The config as environment variables, in both directions."""
 
-import difflib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -155,5 +154,7 @@ def _format_headers(headers: Mapping[str, str]) -> str:
 def _warn_of_misspellings() -> None:
     for name in os.environ:
         if name.startswith(PREFIX) and name not in _OURS.values():
-            near = difflib.get_close_matches(name[len(PREFIX) :].lower(), list(_OURS), n=1)
+            from difflib import get_close_matches
+
+            near = get_close_matches(name[len(PREFIX) :].lower(), list(_OURS), n=1)
             warn_once(f"{name} is not a setting." + (f" Did you mean {_OURS[near[0]]}?" if near else ""))

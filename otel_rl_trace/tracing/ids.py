@@ -27,11 +27,12 @@ class TraceIds:
     """The trace ids of one launch of one run."""
 
     def __init__(self, run_id: str, launch_id: str) -> None:
-        self._seed = f"{run_id}\0{launch_id}\0"
+        self._seeded = blake2b(f"{run_id}\0{launch_id}\0".encode(), digest_size=16)
 
     def of(self, subject: str, key: object) -> int:
-        digest = blake2b(f"{self._seed}{subject}\0{key}".encode(), digest_size=16).digest()
-        return int.from_bytes(digest, "big")
+        hashed = self._seeded.copy()
+        hashed.update(f"{subject}\0{key}".encode())
+        return int.from_bytes(hashed.digest(), "big")
 
     def share(self, subject: str, key: object) -> float:
         """A number in [0, 1) to sample by."""

@@ -3,16 +3,14 @@
 import os
 import threading
 import time
-from collections.abc import Sequence
 from functools import lru_cache
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-from opentelemetry.sdk.trace import SpanLimits, SynchronousMultiSpanProcessor, TracerProvider
+from opentelemetry.sdk.trace import SynchronousMultiSpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
-from opentelemetry.trace import INVALID_SPAN_CONTEXT, SpanContext, TraceFlags
+from opentelemetry.trace import SpanContext, TraceFlags
 
 from otel_rl_exporters import attributes as names
 from otel_rl_exporters.budget import Budget
@@ -20,22 +18,17 @@ from otel_rl_exporters.guard import Guard, warn_once
 from otel_rl_exporters.jsonl import LineProcessor, process_attributes
 from otel_rl_exporters.lines import Details
 from otel_rl_exporters.otlp import find_destination
-from otel_rl_exporters.rebuild import instrumentation_scope
-from otel_rl_exporters.schema import LIBRARY, Rollout
+from otel_rl_exporters.schema import Rollout
 from otel_rl_exporters.sender import OtlpSender
-from otel_rl_exporters.values import MAX_ITEMS, MAX_TEXT_BYTES, Attributes, clean_attributes
+from otel_rl_exporters.values import Attributes, clean_attributes
 from otel_rl_exporters.writer import JsonlWriter
 from otel_rl_trace.tracing import hooks, ids
 from otel_rl_trace.tracing.config import TraceConfig
-from otel_rl_trace.tracing.span import RlSpan
+from otel_rl_trace.tracing.span import LIMITS, RlSpan
 
 DEFAULT_SERVICE_NAME = "otel-rl-trace"
 FLAGS = {True: TraceFlags(TraceFlags.SAMPLED), False: TraceFlags(TraceFlags.DEFAULT)}
 
-_SCOPE = instrumentation_scope(LIBRARY)
-_COUNT_LIMITS = [f"max_{what}" for what in ("attributes", "events", "links")]
-_COUNT_LIMITS += [f"max_{owner}_attributes" for owner in ("span", "event", "link")]
-_LENGTH_LIMITS = ["max_attribute_length", "max_span_attribute_length"]
 _describing = Guard("describing this process")
 
 
@@ -60,28 +53,16 @@ class Pipeline:
         self.lines = LineProcessor(self.writer)
         if self.sender is not None:
             self.lines.on_sampled_span = self.sender.add
-        # All given, so that no OTEL_* variable can thin the files or make the SDK raise.
-        limits = SpanLimits(
-            **dict.fromkeys(_COUNT_LIMITS, MAX_ITEMS), **dict.fromkeys(_LENGTH_LIMITS, MAX_TEXT_BYTES)
-        )
-        resource = Resource(self.resource())
-        processors = SynchronousMultiSpanProcessor()  # type: ignore[no-untyped-call]
-        processors.add_span_processor(self.lines)
+        self._resource = Resource(self.resource())
+        self._processors = SynchronousMultiSpanProcessor()  # type: ignore[no-untyped-call]
+        self._processors.add_span_processor(self.lines)
         self.provider = _Provider(
             sampler=ALWAYS_ON,
-            resource=resource,
+            resource=self._resource,
             shutdown_on_exit=False,
-            active_span_processor=processors,
+            active_span_processor=self._processors,
             id_generator=ids.PrivateIdGenerator(),
-            span_limits=limits,
-        )
-        self._blank = RlSpan(
-            "",
-            INVALID_SPAN_CONTEXT,
-            resource=resource,
-            span_processor=processors,
-            limits=limits,
-            instrumentation_scope=_SCOPE,
+            span_limits=LIMITS,
         )
 
     def new_span(
@@ -90,15 +71,11 @@ class Pipeline:
         trace_id: int,
         sampled: bool,
         parent: SpanContext | None = None,
-        links: Sequence[SpanContext] = (),
         span_id: int | None = None,
     ) -> RlSpan:
         """A span on our provider, not yet started. A tracer would choose the trace id itself."""
         context = SpanContext(trace_id, span_id or ids.new_span_id(), False, FLAGS[sampled])
-        span = self._blank.copy(details, context, parent)
-        for link in links:
-            span.link_to(link)
-        return span
+        return RlSpan.new(details, context, parent, self._resource, self._processors)
 
     def samples(self, rollout: Rollout) -> bool:
         """Whether OTLP gets this rollout. Its whole group gets the same answer, in every process."""
@@ -144,11 +121,10 @@ class Pipeline:
         if config.output_dir is None:
             return None
         folder = Path(os.path.abspath(os.path.expanduser(config.output_dir)))
+        budget = None if config.max_disk_mb is None else Budget(folder, self.run_id, config.max_disk_mb << 20)
         writer = JsonlWriter(
             folder,
-            budget=None
-            if config.max_disk_mb is None
-            else Budget(folder, self.run_id, config.max_disk_mb << 20),
+            budget=budget,
             mode=config.write_mode,
             heartbeat_interval_s=config.heartbeat_interval_s,
             min_free_bytes=None if config.min_free_mb is None else config.min_free_mb << 20,
@@ -169,6 +145,8 @@ class Pipeline:
 
 @lru_cache(maxsize=1)
 def version() -> str:
+    from importlib import metadata  # slow to import
+
     try:
         return metadata.version("otel-rl-trace")
     except metadata.PackageNotFoundError:  # shipped to a worker as plain modules

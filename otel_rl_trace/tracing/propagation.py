@@ -28,6 +28,7 @@ _BAGGAGE_KEY = "otel_rl_trace"
 _HEADERS = ("traceparent", "tracestate", "baggage")
 _MOST_UNNAMED = 64  # rollouts carried by a call whose arguments name none of them
 
+_EMPTY = Context()
 _traceparent, _baggage = TraceContextTextMapPropagator(), W3CBaggagePropagator()
 _guard = Guard("carrying the trace context")
 
@@ -120,8 +121,11 @@ def pack(scope: Scope, arguments: Iterable[Any]) -> bytes:
         spans = [span for value in given for span in current_span(value).spans] or spans
     if scope.frame is not None:
         spans.append(scope.frame)
-    contexts = ((span, span.get_span_context()) for span in spans)
-    return _encode([_Carried(c.trace_id, c.span_id, c.trace_flags.sampled, _about(s)) for s, c in contexts])
+    carried = []
+    for span in spans:
+        context = span.get_span_context()
+        carried.append(_Carried(context[0], context[1], bool(context[3] & 1), _about(span)))
+    return _encode(carried)
 
 
 def unpack(data: bytes) -> Context:
@@ -129,7 +133,7 @@ def unpack(data: bytes) -> Context:
         _remote(SpanContext(carried.trace_id, carried.span_id, True, FLAGS[carried.sampled]), carried.about)
         for carried in _decode_spans(data)
     ]
-    return context_with(_scope_of(spans), Context())
+    return context_with(_scope_of(spans), _EMPTY)
 
 
 def _is_one_rollout(scope: Scope) -> bool:
@@ -172,9 +176,8 @@ def _remote(context: SpanContext, about: _About) -> RemoteSpan:
         about.rollout.worker_rank = None  # it is the sender's
         return RemoteSpan(context, Details("", about.rollout, {}, trial=about.trial))
     anchor = about.anchor and SpanContext(context.trace_id, about.anchor, True, context.trace_flags)
-    return RemoteSpan(
-        context, Details("", None, {}, about.subject, about.train_step, trial=about.trial), anchor or None
-    )
+    details = Details("", None, {}, subject=about.subject, train_step=about.train_step, trial=about.trial)
+    return RemoteSpan(context, details, anchor or None)
 
 
 def _scope_of(spans: list[RemoteSpan]) -> Scope:

@@ -2,41 +2,71 @@
 
 import json
 from collections.abc import Mapping
+from functools import cached_property
 from threading import Lock
 from time import time_ns
 from types import MappingProxyType
 from typing import Any
 
 from opentelemetry.context import Context
-from opentelemetry.sdk.trace import Span
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import Span, SpanLimits, SpanProcessor
 from opentelemetry.sdk.util import BoundedList
-from opentelemetry.trace import Link, NonRecordingSpan, SpanContext, Status, StatusCode
+from opentelemetry.trace import INVALID_SPAN_CONTEXT, Link, NonRecordingSpan, SpanContext, Status, StatusCode
 
 from otel_rl_exporters.guard import Guard
 from otel_rl_exporters.lines import Details, line_link
-from otel_rl_exporters.rebuild import span_attributes
-from otel_rl_exporters.values import MAX_ITEMS, MAX_NAME_BYTES, Attributes, clean_attributes, clean_text
+from otel_rl_exporters.rebuild import instrumentation_scope, span_attributes
+from otel_rl_exporters.schema import LIBRARY
+from otel_rl_exporters.values import (
+    MAX_ITEMS,
+    MAX_NAME_BYTES,
+    MAX_TEXT_BYTES,
+    Attributes,
+    clean_attributes,
+    clean_text,
+)
 from otel_rl_trace.tracing.fields import Fields
+
+# All given, so that no OTEL_* variable can thin the files or make the SDK raise.
+LIMITS = SpanLimits(
+    **{f"max_{what}": MAX_ITEMS for what in ("attributes", "events", "links")},
+    **{f"max_{owner}_attributes": MAX_ITEMS for owner in ("span", "event", "link")},
+    max_attribute_length=MAX_TEXT_BYTES,
+    max_span_attribute_length=MAX_TEXT_BYTES,
+)
 
 _guard = Guard("changing a span")
 
 
 class RlSpan(Span):
-    """The SDK checks and copies every attribute, which is most of what its spans cost. Ours are clean."""
+    """The SDK checks and copies every attribute, which is most of what its spans cost. Ours are clean.
+
+    What its constructor would set to the same value in every span is on this class instead.
+    """
 
     details: Details
     sample: Any = None  # until the span ends
     fields: Fields
     anchor: SpanContext | None = None  # the step, refit or trial span that this one is a phase of
 
-    def copy(self, details: Details, context: SpanContext, parent: SpanContext | None) -> "RlSpan":
-        """A new span like this unused one, at a fifth of the cost of the SDK's constructor."""
+    @staticmethod
+    def new(
+        details: Details,
+        context: SpanContext,
+        parent: SpanContext | None,
+        resource: Resource,
+        processor: SpanProcessor,
+    ) -> "RlSpan":
         span = object.__new__(RlSpan)
-        span.__dict__ = self.__dict__.copy()
         span.details, span._name, span._context, span._parent = details, details.name, context, parent
-        span._events = span._links = ()
-        span._lock = Lock()
+        span._resource, span._span_processor = resource, processor
+        span._start_time = span._end_time = None
         return span
+
+    @cached_property
+    def _lock(self) -> Any:  # type: ignore[override]
+        return Lock()
 
     def start(self, start_time: int | None = None, parent_context: Context | None = None) -> None:
         self._start_time = time_ns() if start_time is None else start_time
@@ -106,6 +136,20 @@ class RlSpan(Span):
         if isinstance(self._events, tuple):
             self._events = BoundedList(MAX_ITEMS)
             self._links = BoundedList.from_seq(MAX_ITEMS, self._links)
+
+
+def _share_defaults() -> None:
+    blank = object.__new__(Span)
+    scope = instrumentation_scope(LIBRARY)
+    Span.__init__(
+        blank, "", INVALID_SPAN_CONTEXT, resource=Resource({}), limits=LIMITS, instrumentation_scope=scope
+    )
+    for name, value in (vars(blank) | {"_events": (), "_links": ()}).items():
+        if name != "_lock":
+            setattr(RlSpan, name, value)
+
+
+_share_defaults()
 
 
 class RemoteSpan(NonRecordingSpan):

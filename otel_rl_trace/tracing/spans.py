@@ -60,13 +60,15 @@ class SpanBlock(EitherWith[SpanHandle]):
     def __enter__(self) -> SpanHandle:
         pipeline = active()
         if pipeline is not None:
-            with _opening:
+            try:
                 context = get_current()
                 self._call = call = Call(pipeline, self._name, self._keywords, context)
                 self._start(call)
                 if call.scope is not None:
                     self._activation = Activation(call.scope, context)
                     return SpanHandle(call.spans)
+            except Exception as fault:
+                _opening.caught(fault)
         return NO_SPAN
 
     def __exit__(
@@ -75,10 +77,12 @@ class SpanBlock(EitherWith[SpanHandle]):
         call, activation = self._call, self._activation
         if call is not None:
             self._call = self._activation = None
-            with _closing:
+            try:
                 if activation is not None:
                     activation.leave(error)
                 call.end(error, self.result)
+            except Exception as fault:
+                _closing.caught(fault)
 
     def _start(self, call: Call) -> None:
         call.start(self._target)

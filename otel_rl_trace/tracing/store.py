@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, deque
 
 import msgspec
 
@@ -13,6 +13,7 @@ from otel_rl_trace.tracing.event import TraceEvent, line_of
 from otel_rl_trace.tracing.pipeline import Pipeline
 
 FLUSH_TIMEOUT_S = 0.2
+_LARGE = 10_000
 
 _guard = Guard("storing an event")
 
@@ -26,15 +27,17 @@ class InMemoryTraceStore:
     def __init__(self, config: TraceConfig | None = None) -> None:
         self.config = config or TraceConfig()
         self.pipeline = Pipeline(self.config)
-        self.pipeline.lines.on_rollout_event = self._keep
-        self._most, self._most_per_trace = (
-            max(self.config.max_events, 1),
-            max(self.config.max_events_per_trace, 1),
-        )
+        self.pipeline.lines.on_rollout_line = self._take
+        self._most = max(self.config.max_events, 1)
+        self._most_per_trace = max(self.config.max_events_per_trace, 1)
         # Encoded lines: they are already at hand, small, and invisible to the garbage collector.
+        self._arrived: deque[bytes] = deque(maxlen=self._most)
         self._lines: OrderedDict[int, tuple[str, bytes]] = OrderedDict()
         self._timelines: dict[str, list[int]] = {}
         self._numbers = itertools.count()
+        # Sorting lines by rollout is a tenth of a span's cost, and most jobs never ask the store anything.
+        # So a large store only keeps the latest lines until its first query.
+        self._sorting = self._most < _LARGE
         self.after_fork()
         process.adopt(self)
 
@@ -45,20 +48,20 @@ class InMemoryTraceStore:
 
     def get_timeline(self, trace_id: str) -> list[TraceEvent]:
         with self._lock:
-            lines = [self._lines[number][1] for number in self._timelines.get(trace_id, ())]
+            lines = [self._lines[number][1] for number in self._sorted().get(trace_id, ())]
         return [_decode(line) for line in lines]
 
     def get_all_timelines(self) -> dict[str, list[TraceEvent]]:
-        timelines = {trace_id: self.get_timeline(trace_id) for trace_id in list(self._timelines)}
+        timelines = {trace_id: self.get_timeline(trace_id) for trace_id in list(self._sorted())}
         return {trace_id: events for trace_id, events in timelines.items() if events}
 
     def get_latest(self, trace_id: str) -> TraceEvent | None:
         with self._lock:
-            numbers = self._timelines.get(trace_id)
+            numbers = self._sorted().get(trace_id)
             return _decode(self._lines[numbers[-1]][1]) if numbers else None
 
     def query_latest(self) -> dict[str, TraceEvent]:
-        latest = {trace_id: self.get_latest(trace_id) for trace_id in list(self._timelines)}
+        latest = {trace_id: self.get_latest(trace_id) for trace_id in list(self._sorted())}
         return {trace_id: event for trace_id, event in latest.items() if event is not None}
 
     def has_stage(self, trace_id: str, stage: str) -> bool:
@@ -67,6 +70,7 @@ class InMemoryTraceStore:
     def events(self) -> list[TraceEvent]:
         """All that are kept, oldest first."""
         with self._lock:
+            self._sorted()
             lines = list(self._lines.values())
         return [_decode(line) for _, line in lines]
 
@@ -81,23 +85,37 @@ class InMemoryTraceStore:
     def after_fork(self) -> None:
         self._lock = threading.RLock()
 
-    def _keep(self, trace_id: str, line: bytes) -> None:
+    def _take(self, line: bytes) -> None:
+        self._arrived.append(line)
+        if self._sorting:
+            self._sorted()
+
+    def _sorted(self) -> dict[str, list[int]]:
         with self._lock:
-            number = next(self._numbers)
-            self._lines[number] = (trace_id, line)
-            timeline = self._timelines.get(trace_id)
-            if timeline is None:
-                self._timelines[trace_id] = [number]
-            else:
-                timeline.append(number)
-                if len(timeline) > self._most_per_trace:
-                    del self._lines[timeline.pop(0)]
-            if len(self._lines) > self._most:
-                _, (oldest, _) = self._lines.popitem(last=False)
-                timeline = self._timelines[oldest]
-                del timeline[0]
-                if not timeline:
-                    del self._timelines[oldest]
+            self._sorting = True
+            while self._arrived:
+                self._file(self._arrived.popleft())
+        return self._timelines
+
+    def _file(self, line: bytes) -> None:
+        trace_id, number = _decode_name(line).trace_id, next(self._numbers)
+        self._lines[number] = (trace_id, line)
+        timeline = self._timelines.setdefault(trace_id, [])
+        timeline.append(number)
+        if len(timeline) > self._most_per_trace:
+            del self._lines[timeline.pop(0)]
+        if len(self._lines) > self._most:
+            _, (oldest, _) = self._lines.popitem(last=False)
+            del self._timelines[oldest][0]
+            if not self._timelines[oldest]:
+                del self._timelines[oldest]
+
+
+class _Name(msgspec.Struct):
+    trace_id: str
+
+
+_decode_name = msgspec.json.Decoder(_Name).decode
 
 
 def _decode(line: bytes) -> TraceEvent:

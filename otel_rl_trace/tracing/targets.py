@@ -22,13 +22,6 @@ _Get = Callable[[Any, str, Any], Any]
 _SCALARS = (type(None), str, bytes, bytearray, memoryview, UserString, int, float, complex, range, type)
 _DEPTH = 3  # a batch of groups of samples
 _ON_CLASS = "_otel_rl_trace_sources"
-_EXTRA = (
-    ("producer_future_step", "producer_future_step", clean_integer),
-    (TRACE_EXTRA_TRAIN_STEP, "train_step", clean_integer),
-    (TRACE_EXTRA_MODEL_STEP, "model_step", clean_integer),
-    (TRACE_EXTRA_PRODUCER_FUTURE_STEP, "producer_future_step", clean_integer),
-    (TRACE_EXTRA_PRODUCE_BATCH_ID, "produce_batch_id", clean_text),
-)
 _registered: dict[type, Mapping[str, Source]] = {}
 
 
@@ -76,9 +69,7 @@ def read(sample: Any, fields: Fields) -> Rollout | None:
     if (value := get(sample, "model_step", None)) is not None:
         rollout.model_step = clean_integer(value)
     if isinstance(extra := get(sample, "extra_fields", None), dict) and extra:
-        for key, field, clean in _EXTRA:
-            if key in extra and (value := extra[key]) is not None:
-                setattr(rollout, field, clean(value))
+        _read_extra(extra, rollout)
     if type(get) is partial or type(sample) is Rollout:
         _read_the_rest(sample, get, rollout)
     for field in fields:
@@ -156,6 +147,20 @@ def _uid(sample: Any, get: _Get) -> int | str | None:
         is_slimes = get(sample, "group_index", ...) is not ... and get(sample, "index", ...) is not ...
         uid = get(sample, "index" if is_slimes else "rollout_id", None)
     return clean_id(uid)
+
+
+def _read_extra(extra: dict[str, Any], rollout: Rollout) -> None:
+    get = extra.get
+    if (value := get(TRACE_EXTRA_TRAIN_STEP)) is not None:
+        rollout.train_step = clean_integer(value)
+    if (value := get(TRACE_EXTRA_MODEL_STEP)) is not None:
+        rollout.model_step = clean_integer(value)
+    if (value := get(TRACE_EXTRA_PRODUCER_FUTURE_STEP)) is not None or (
+        value := get("producer_future_step")
+    ) is not None:
+        rollout.producer_future_step = clean_integer(value)
+    if (value := get(TRACE_EXTRA_PRODUCE_BATCH_ID)) is not None:
+        rollout.produce_batch_id = clean_text(value)
 
 
 def _read_slime(sample: Any, get: _Get, rollout: Rollout) -> None:

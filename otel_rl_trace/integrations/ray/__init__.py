@@ -5,10 +5,10 @@ from types import ModuleType
 from typing import Any
 
 from otel_rl_trace.integrations.patches import Patches, Wrapper
-from otel_rl_trace.integrations.ray import drain, job, nsight, parent, trials
+from otel_rl_trace.integrations.ray import drain, job, nsight
 from otel_rl_trace.tracing.pipeline import Pipeline
 
-__all__ = ["attach", "job", "parent", "start", "stop", "trials"]
+__all__ = ["attach", "job", "start", "stop"]
 
 _pipeline: Pipeline | None = None
 

@@ -1,30 +1,24 @@
 """Carries the current spans across `.remote()`, as a hidden pair at the end of the flattened arguments.
 
-The pair is a marker and the packed spans. Unpickling the marker readies the worker to take the pair off
-again, whether or not the worker has this package.
+The pair is a marker and the packed spans.
 """
 
-import importlib
-import inspect
-import operator
-import pickle
 import sys
 import threading
 from collections.abc import Callable
-from functools import lru_cache, partial
 from types import ModuleType
 from typing import Any
 
 from opentelemetry import context
 
 from otel_rl_exporters.guard import Guard, warn_once
-from otel_rl_trace.integrations.patches import Patches
+from otel_rl_trace.integrations.patches import Patches, missing_function
+from otel_rl_trace.integrations.ray import marker
 from otel_rl_trace.integrations.ray.job import WORKER_MODULE
+from otel_rl_trace.integrations.ray.marker import KEY, MARKER, SIGNATURE_MODULE
 from otel_rl_trace.tracing import propagation
 from otel_rl_trace.tracing.scope import current_scope
 
-_KEY = "__otel_rl_trace_parent__"
-_SIGNATURE_MODULE = "ray._common.signature"
 _SENDERS = (
     ("ray.remote_function", "RemoteFunction"),
     ("ray.actor", "ActorMethod"),
@@ -45,34 +39,27 @@ def attach(ray: ModuleType, patches: Patches) -> None:
             "caller's. They still share its trace."
         )
         return
-    patches.wrap(sys.modules[_SIGNATURE_MODULE], "flatten_args", _flatten_args)
+    patches.wrap(sys.modules[SIGNATURE_MODULE], "flatten_args", _flatten_args)
     for module, name in _SENDERS:
         patches.wrap(getattr(sys.modules[module], name), "_remote", _remote)
+    marker.serialize_once(patches)
 
 
 def receive() -> None:
     """Called in a worker by the marker."""
     _receiver.wrap(sys.modules[WORKER_MODULE].Worker, "record_task_log_start", _before_task)
-    _receiver.wrap(sys.modules[_SIGNATURE_MODULE], "recover_args", _recover_args)
+    _receiver.wrap(sys.modules[SIGNATURE_MODULE], "recover_args", _recover_args)
+    marker.unpickle_once(_receiver)
 
 
 def _missing_internal() -> str | None:
     needed = [(module, f"{name}._remote", ["self", "args", "kwargs"]) for module, name in _SENDERS]
     needed += [
-        (_SIGNATURE_MODULE, "flatten_args", ["signature_parameters", "args", "kwargs"]),
-        (_SIGNATURE_MODULE, "recover_args", ["flattened_args"]),
+        (SIGNATURE_MODULE, "flatten_args", ["signature_parameters", "args", "kwargs"]),
+        (SIGNATURE_MODULE, "recover_args", ["flattened_args"]),
         (WORKER_MODULE, "Worker.record_task_log_start", ["self"]),
     ]
-    for module, path, parameters in needed:
-        function: Any = sys.modules.get(module)
-        for part in path.split("."):
-            function = getattr(function, part, None)
-        if (
-            not callable(function)
-            or [*inspect.signature(function).parameters][: len(parameters)] != parameters
-        ):
-            return f"{module}.{path}({', '.join(parameters)})"
-    return None
+    return next(filter(None, (missing_function(*each) for each in needed)), None)
 
 
 class _Keywords(dict[str, Any]):
@@ -118,15 +105,14 @@ def _is_python(owner: Any) -> bool:
 
 
 def _flatten_args(original: Callable[..., Any], signature_parameters: Any, args: Any, kwargs: Any) -> Any:
-    flat = original(signature_parameters, args, kwargs)
-    if type(kwargs) is _Keywords:
-        with _guard:
-            flat = [*flat, _marker(), kwargs.packed]
-    return flat
+    if type(kwargs) is not _Keywords:
+        return original(signature_parameters, args, kwargs)
+    flat = original(signature_parameters, args, kwargs) if signature_parameters or args or len(kwargs) else ()
+    return [*flat, MARKER, kwargs.packed]
 
 
 def _recover_args(original: Callable[..., Any], flattened_args: Any) -> Any:
-    if flattened_args and type(flattened_args[-2]) is str and flattened_args[-2] == _KEY:
+    if flattened_args and type(flattened_args[-2]) is str and flattened_args[-2] == KEY:
         _arrived.packed = flattened_args[-1]
         flattened_args = flattened_args[:-2]
     return original(flattened_args)
@@ -142,44 +128,3 @@ def _before_task(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
             context.attach(propagation.unpack(packed))
             state["attached"] = True
     return original(*args, **kwargs)
-
-
-class _Calls:
-    """Unpickles as the result of a call."""
-
-    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
-        self._reduced = function, args
-
-    def __reduce__(self) -> Any:
-        return self._reduced
-
-
-@lru_cache(maxsize=1)
-def _marker() -> _Calls:
-    # Nested, so that it is pickled by value. It may use nothing but the standard library and its arguments.
-    def prepare(key: str, signature_module: str, receiver_module: str) -> str:
-        import os
-        import sys
-
-        signature: Any = sys.modules[signature_module]
-        switches = {os.getenv("OTEL_RL_TRACE_ENABLED", "0"), os.getenv("XTUNER_TRACE_ENABLED", "0")}
-        if receiver_module in sys.modules or (key not in vars(signature) and switches != {"0"}):
-            try:
-                __import__(receiver_module, fromlist=["receive"]).receive()
-                setattr(signature, key, "receiving")
-                setattr(signature, key + "ready", lambda: key)
-            except Exception:
-                pass
-        if key not in vars(signature):
-            recover = signature.recover_args
-            signature.recover_args = lambda flat: recover(
-                flat[:-2] if flat and type(flat[-2]) is str and flat[-2] == key else flat
-            )
-            setattr(signature, key, "stripping")
-        return key
-
-    dumps = sys.modules["ray.cloudpickle"].dumps
-    first_time = partial(pickle.loads, dumps(_Calls(prepare, _KEY, _SIGNATURE_MODULE, __name__)))
-    # Rebuilding `prepare` is slow, so a ready worker skips it: getattr(module, "ready", first_time)().
-    step = _Calls(getattr, _Calls(importlib.import_module, _SIGNATURE_MODULE), _KEY + "ready", first_time)
-    return _Calls(pickle.loads, pickle.dumps(_Calls(operator.methodcaller("__call__"), step)))

@@ -55,5 +55,5 @@ def _context_of(trial_id: str, pipeline: Pipeline) -> Context:
     if worker is not None and (packed := job.Board(worker).get(f"trial/{trial_id}".encode())):
         return propagation.unpack(packed)
     no_span = SpanContext(pipeline.trace_ids.of("trial", trial_id), 0, True, FLAGS[pipeline.sample_ratio > 0])
-    frame = RemoteSpan(no_span, Details("", None, {}, "trial", trial=Trial(trial_id)))
+    frame = RemoteSpan(no_span, Details("", None, {}, subject="trial", trial=Trial(trial_id)))
     return context_with(Scope({}, frame, None), Context())
