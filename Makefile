@@ -6,7 +6,9 @@ BIN := .venv/bin
 demo: .venv/.runtime
 	$(BIN)/otel-rl-trace demo $(ARGS)
 
+# Compiled first, since the tests start hundreds of processes, which may not be allowed to keep bytecode.
 test: .venv/.dev
+	$(BIN)/python -m compileall -q otel_rl_trace exporters
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/.dev

@@ -143,7 +143,7 @@ def steps():
     jobs = Job(False), Job(True)
     for job in jobs:
         job.step(256, 256)
-    for at_once in (256, 1024, ROLLOUTS):
+    for at_once in (64, 256, ROLLOUTS):
         rounds = [[job.step(at_once) for job in jobs] for _ in range(3)]
         names = f"step of {ROLLOUTS:,} rollouts, {at_once:,} at once", "traced"
         show(names, [[wall for wall, _ in pair] for pair in rounds], ("s", 1))

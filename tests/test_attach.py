@@ -334,6 +334,7 @@ sys.exit(3)
 
 def test_run_passes_signals_on(folder):
     command = [*RUN, "--output-dir", folder, "--", sys.executable, "-c", LISTENER]
+    command = ["env", "--default-signal", *command]  # a shell has background jobs ignore SIGINT
     with running(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as process:
         assert process.stdout.readline() == "ready\n"
         for number in (signal.SIGINT, signal.SIGUSR1):

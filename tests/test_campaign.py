@@ -1,52 +1,123 @@
-"""The fault campaign. CAMPAIGN_SEEDS=50 runs a longer one."""
+"""The fault campaign. Its Ray cluster has a mount namespace, and so a small disk, of its own."""
 
 import json
 import os
 import random
+import shutil
+import signal
 import threading
 from collections import Counter
+from contextlib import contextmanager
 
 import pytest
 
 from otel_rl_trace.analysis import Run
-from support.common import lines, records
+from support.cluster import ray_cluster
+from support.common import free_port, lines
+from support.otlp import Receiver
 
-FAULTS = ["kill", "fill", "revoke", "fork", "step_clock_back", "reconfigure", "fill", "kill"]
+SEEDS = range(int(os.getenv("CAMPAIGN_SEEDS", "2")))
+FAULTS = ["kill_actor", "kill_driver", "fill", "revoke", "remove", "fork", "step_clock_back", "reconfigure"]
+MODES = ["direct", "buffered", "auto"]
+BUFFERED_S = 1.5  # what a kill may cost outside direct mode, on a busy test machine
 
 
-def play(cluster, folder, seed, endpoint, ending, faults):
-    done = cluster.run("campaign.py", folder, seed, endpoint, ending, *faults, check=ending != "killed")
-    return json.loads(next(line for line in done.stdout.splitlines() if line.startswith('{"results"')))
+@pytest.fixture(scope="module")
+def cluster():
+    with ray_cluster(dashboard=False, own_mounts=True) as running:
+        yield running
+
+
+def play(cluster, place, seed, faults, **settings):
+    """Runs the job to its end, and gives its results. All its trace files are then in `place/traces`."""
+    disk, state = place / "disk", place / "state"
+    disk.mkdir(), (state / "removed").mkdir(parents=True)
+    plan = {"folder": disk / "t", "state": state, "seed": seed, "faults": faults, "settings": settings}
+    cluster.inside("mount", "-t", "tmpfs", "-o", "size=8m", "none", disk)
+    try:
+        if "kill_driver" in faults:
+            killed = cluster.run("campaign.py", json.dumps(plan, default=str), check=False)
+            assert killed.returncode == -signal.SIGKILL, killed.stderr
+        cluster.run("campaign.py", json.dumps(plan, default=str))
+        if settings["enabled"]:
+            cluster.inside("cp", "-r", disk / "t", place / "left")
+            for part in (state / "removed", place / "left"):
+                shutil.copytree(part, place / "traces" / part.name)
+    finally:
+        cluster.inside("umount", "--lazy", disk)
+    return [json.loads(step.read_text()) for step in sorted(state.glob("step-*"))]
+
+
+@contextmanager
+def unreliable_collector(chance):
+    """It is stopped and started again on one port, and in between answers, refuses or stalls."""
+    port, done = free_port(), threading.Event()
+
+    def run():
+        while not done.wait(chance.uniform(0, 1)):
+            with Receiver(http_port=port) as receiver:
+                for _ in range(4):
+                    receiver.status, receiver.delay_s = chance.choice(
+                        [(200, 0), (200, 0), (503, 0), (200, 2)]
+                    )
+                    done.wait(0.5)
+
+    thread = threading.Thread(target=run)
+    thread.start()
+    try:
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        done.set()
+        thread.join()
+
+
+def accounted_for(traces):
+    """For each process, the events in its files plus those that its records say were dropped."""
+    written, dropped, pids = Counter(), {}, {}
+    for part in traces.iterdir():
+        written.update(line["otel"]["writer"] for line in lines(part))
+    records = [line["otel"] for part in traces.iterdir() for line in lines(part, "rl_trace_")]
+    for record in sorted(records, key=lambda record: record["seq"]):
+        if record["kind"] == "resource":
+            pids[record["writer"]] = record["data"]["attrs"]["process.pid"]
+        elif record["kind"] in ("heartbeat", "close"):
+            causes = record["data"].get("dropped", {})
+            dropped[record["writer"]] = sum(causes.values()) - causes.get("otlp", 0)
+    total = Counter()
+    for writer in written.keys() | dropped.keys():
+        total[pids[writer]] += written[writer] + dropped.get(writer, 0)
+    return total, sum(dropped.values())
 
 
 @pytest.fixture(scope="module")
 def untraced(cluster, tmp_path_factory):
-    return play(cluster, tmp_path_factory.mktemp("none") / "t", 0, "x", "untraced", ["none"] * len(FAULTS))[
-        "results"
-    ]
+    return play(cluster, tmp_path_factory.mktemp("untraced"), 0, ["none"] * len(FAULTS), enabled=False)
 
 
-@pytest.mark.parametrize("seed", range(int(os.getenv("CAMPAIGN_SEEDS", "2"))))
-def test_faults_change_no_result_and_lose_nothing_uncounted(cluster, folder, receiver, untraced, seed):
-    chance, done = random.Random(seed), threading.Event()
+@pytest.mark.parametrize("seed", SEEDS)
+def test_faults_change_no_result_and_lose_nothing_uncounted(cluster, tmp_path, untraced, seed):
+    chance, mode = random.Random(seed), MODES[seed % len(MODES)]
+    faults = chance.sample(FAULTS, len(FAULTS))
+    settings = {"write_mode": mode, "heartbeat_interval_s": 0.1, "min_free_mb": 0, "run_id": "campaign"}
+    with unreliable_collector(chance) as url:
+        results = play(cluster, tmp_path, seed, faults, enabled=True, otlp_endpoint=url, **settings)
+    assert results == untraced and len(results) == len(FAULTS)
 
-    def upset_the_collector():
-        while not done.wait(0.4):
-            receiver.status, receiver.delay_s = chance.choice([(200, 0), (503, 0), (200, 2), (None, 0)])
-
-    removes = seed % 2 == 1
-    faults = [*FAULTS[:-1], "remove"] if removes else FAULTS
-    threading.Thread(target=upset_the_collector).start()
-    try:
-        outcome = play(cluster, folder, seed, receiver.url, "killed" if removes else "normal", faults)
-    finally:
-        done.set()
-    assert outcome["results"] == untraced
-    on_disk = Counter(line["otel"]["writer"] for line in lines(folder))
-    for tally in outcome["tallies"]:
-        assert tally["made"] == sum(map(sum, tally["counted"].values())) and tally["faults"] == 0
-        if not removes:  # which takes files that were written long before
-            assert all(on_disk[writer] == written for writer, (written, _) in tally["counted"].items())
-    assert (
-        records(folder, "close") and [row for row in Run.open(folder).stuck()["stuck"] if row["blamed"]] == []
-    )
+    found, dropped = accounted_for(tmp_path / "traces")
+    with Run.open(tmp_path / "left") as run:
+        shown_open = run.sql("SELECT pid, uid, name FROM spans WHERE outcome = 'open'")
+        assert [row for row in run.stuck()["stuck"] if row["blamed"]] == [], faults
+    tallies = {int(file.name.removeprefix("tally-")): file for file in (tmp_path / "state").glob("tally-*")}
+    assert dropped > 0 and found.keys() <= tallies.keys()
+    for pid, file in tallies.items():
+        tally = [json.loads(line) for line in file.read_text().splitlines()]
+        exact = mode == "direct" or tally[-1][0] in ("closed", "ended child forked")
+        safe = [entry for entry in tally if exact or entry[2] < tally[-1][2] - BUFFERED_S]
+        # These two differ only if it was killed inside a call to tracing, or with events in its buffer.
+        fewest = sum(events for what, events, _ in safe if what == "made")
+        most = sum(events for what, events, _ in tally if what == "making")
+        assert fewest <= found[pid] <= most, (pid, faults)
+        ended = {what for what, _, _ in safe}
+        assert not [
+            row for row in shown_open if row["pid"] == pid and f"ended {row['uid']} {row['name']}" in ended
+        ]

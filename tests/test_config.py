@@ -1,4 +1,6 @@
 import os
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from pydantic import ValidationError
@@ -76,6 +78,22 @@ def test_a_second_config_inherits_nothing_from_the_first(configure):
     second = rl.configure_trace(rl.TraceConfig(enabled=True)).store.config
     assert (second.output_dir, second.max_events) == (None, 100_000)
     assert first.run_id != second.run_id and first.launch_id != second.launch_id
+
+
+def test_other_threads_lose_no_span_while_a_new_config_waits_for_the_old_collector(
+    configure, folder, receiver
+):
+    receiver.delay_s = 0.5
+    configure(otlp_endpoint=receiver.url)
+    rl.trace_event(State(), "before")
+    with ThreadPoolExecutor() as pool:
+        reconfiguring, made = pool.submit(configure, max_events=5), 0
+        while not reconfiguring.done():
+            made += 1
+            rl.trace_event(State(), "during")
+            time.sleep(0.01)
+    rl.close_trace()
+    assert made > 3 and [line["stage"] for line in lines(folder)].count("during") == made
 
 
 def test_off_in_code_is_off_in_children_too(folder):

@@ -35,6 +35,17 @@ def test_importing_loads_no_heavy_library_and_starts_nothing():
     assert json.loads(done.stdout) == [[], 1, True]
 
 
+def test_what_is_loaded_late_is_reached_by_its_usual_name():
+    done = script("""
+        import sys
+        import otel_rl_trace as rl
+        print({"otel_rl_trace.viewer", "otel_rl_trace.refit", "wrapt"} & set(sys.modules))
+        from otel_rl_trace import *
+        print(tracing_session is rl.viewer.tracing_session, rl.refit.emit.__name__, hasattr(rl, "other"))
+    """)
+    assert done.stdout.splitlines() == ["set()", "True emit False"]
+
+
 def test_random_signals_and_the_global_provider_are_left_alone(folder):
     code = """
         import random, signal, time

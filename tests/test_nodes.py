@@ -2,15 +2,17 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 from contextlib import suppress
+from types import SimpleNamespace
 
 from otel_rl_trace.analysis import Run
-from support.cluster import ray_cluster
+from support.cluster import ray_cluster, unshare
 from support.common import ROOT, eventually, free_port, lines, python, tracing_on
-from support.programs import program, running
+from support.programs import running
 from support.scripted import Script
 
 JOIN = 'mount -t tmpfs none "$1" && exec "$2" "$3"'
@@ -28,9 +30,17 @@ def test_two_nodes_that_cannot_see_each_others_folder_one_of_which_dies(
     monkeypatch.setenv("RAY_health_check_period_ms", "500")  # or Ray takes a minute to call it dead
     folder.mkdir()
     out, env = tmp_path / "collected", tracing_on(folder, write_mode="direct")
-    unshare = [program("unshare"), "--mount", *([] if os.geteuid() == 0 else ["--map-root-user"])]
     with ray_cluster(dashboard=False) as cluster:
-        join = [*unshare, "bash", "-c", JOIN, "-", folder, sys.executable, ROOT / "tests/jobs/second_node.py"]
+        join = [
+            *unshare(),
+            "bash",
+            "-c",
+            JOIN,
+            "-",
+            folder,
+            sys.executable,
+            ROOT / "tests/jobs/second_node.py",
+        ]
         with running(
             join, env=os.environ | cluster.env, start_new_session=True, stdout=subprocess.PIPE, text=True
         ) as node:
@@ -111,6 +121,14 @@ def test_doctor_gives_each_settings_source_and_how_to_mend_what_is_wrong(cli, tm
     )
     os.environ.update(OTEL_RL_TRACE_OUTPUT_DIR=str(tmp_path), OTEL_RL_TRACE_OTLP_ENABLED="0")
     assert "No problem found" in cli("doctor", "--local") and not list(tmp_path.glob(".doctor*"))
+
+
+def test_doctor_finds_a_disk_under_the_default_floor(cli, folder, monkeypatch):
+    os.environ.update(OTEL_RL_TRACE_ENABLED="1", OTEL_RL_TRACE_OUTPUT_DIR=str(folder))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=2**40, free=2**30))
+    assert "has only 1024 MiB free" in cli("doctor", "--local", code=1)
+    os.environ["OTEL_RL_TRACE_MIN_FREE_MB"] = "1000"
+    cli("doctor", "--local")
 
 
 def test_doctor_lists_what_attached(folder):

@@ -71,6 +71,7 @@ def test_a_step_goes_on_in_an_actor(parents):
 def test_arguments_signatures_and_ray_method_are_unchanged(parents):
     seen = parents[1]
     assert seen["arguments"] == [[1, "two"], {"key": 3}] and seen["two"] == [[1, 2], [1, 2]]
+    assert seen["echoed"]
     assert (seen["signature"][:2], seen["hints"]) == (["self", "sample"], "Episode")
     assert "name" in seen["error"] or "wrong" in seen["error"]
 

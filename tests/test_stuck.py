@@ -117,6 +117,19 @@ def test_a_synchronous_call_that_freezes_a_real_loop_is_named(configure, folder)
     assert row["stage"] == "tool" and "blocking_tool" in row["evidence"]
 
 
+@pytest.mark.parametrize(("caller_ends", "blamed"), [(401, False), (None, True), (400.15, True)])
+def test_a_span_whose_end_went_with_a_killed_buffer_is_not_blamed_once_its_caller_has_returned(
+    job, caller_ends, blamed
+):
+    killed = job.process("Engine", until=400.2, actor_id="a")
+    job.process("Engine", since=405, actor_id="a")
+    outer = killed.span("generate", 400.1, None, job.driver.span("request", 400, caller_ends, uid=-1))
+    killed.span("engine", 400.1, None, outer)
+    assert [(row["stage"], row["lost"], row["blamed"]) for row in job.open().stuck()["stuck"]] == [
+        ("engine", True, blamed)
+    ]
+
+
 def test_an_actor_that_falls_silent_is_dead_or_frozen_and_trips_the_watchdog(job, cli):
     grpo_step(job.driver, job.worker, 1, 400, special=in_the_engine(job, job.process("Engine", until=405)))
     (row,) = culprits(job)

@@ -131,6 +131,17 @@ def test_limits_bound_memory_oldest_first_and_never_the_files(configure, folder)
     assert store.flush_jsonl() and len(lines(folder)) == 5
 
 
+def test_a_large_store_keeps_both_limits_before_and_after_its_first_query():
+    store = rl.InMemoryTraceStore(rl.TraceConfig(enabled=True, max_events=10_000, max_events_per_trace=2))
+    for uid in [*range(10_100), -1, -1, -1]:
+        store.append(event(uid, "a"))
+    assert [e.uid for e in store.events()] == [*range(103, 10_100), -1, -1]
+    for uid in (-1, -2, -3):
+        store.append(event(uid, "b"))
+    assert [e.uid for e in store.events()] == [*range(104, 10_100), -1, -1, -2, -3]
+    assert [e.stage for e in store.get_timeline("t:-1")] == ["a", "b"] and store.get_latest("t:103") is None
+
+
 def test_a_disabled_store_ignores_everything(folder):
     store = rl.InMemoryTraceStore(rl.TraceConfig(output_dir=folder))
     store.append(event(1, "a"))

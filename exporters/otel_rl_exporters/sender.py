@@ -172,15 +172,18 @@ class OtlpSender:
         full = False
         while self._queue and not self._closed:
             # The last of a backlog goes at once, like the rest of it.
-            was_full, full = full, len(self._queue) >= BATCH_SPANS or self._queued_bytes >= BATCH_BYTES
+            was_full, full = full, self._has_full_batch()
             if not (full or was_full):
                 self._hurry.wait(SEND_DELAY_S)
                 self._hurry.clear()
-                full = len(self._queue) >= BATCH_SPANS or self._queued_bytes >= BATCH_BYTES
+                full = self._has_full_batch()
             if self._send_batch() and full:
                 with _guard:
                     self.backlog.waiting()
         self._unanswered_since = None
+
+    def _has_full_batch(self) -> bool:
+        return len(self._queue) >= BATCH_SPANS or self._queued_bytes >= BATCH_BYTES
 
     def _send_batch(self) -> bool:
         lines = [self._queue.popleft()]

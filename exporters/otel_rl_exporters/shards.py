@@ -31,6 +31,10 @@ def on_network_disk(folder: Path, mounts: Path = Path("/proc/self/mounts")) -> b
     return _NETWORK_TYPES.fullmatch(kind) is not None
 
 
+def default_floor_bytes(disk_bytes: int) -> int:
+    return min(_DEFAULT_FLOOR_BYTES, int(disk_bytes * _DEFAULT_FLOOR_SHARE))
+
+
 class Shards:
     """Appends whole lines. An append that raises `OSError` leaves nothing, and the next opens a new file."""
 
@@ -120,9 +124,7 @@ class Shards:
         self._checked_at_size = self._size
         disk = os.statvfs(self._folder)
         free, total = disk.f_bavail * disk.f_frsize, disk.f_blocks * disk.f_frsize
-        floor = self._min_free_bytes
-        if floor is None:
-            floor = min(_DEFAULT_FLOOR_BYTES, int(total * _DEFAULT_FLOOR_SHARE))
+        floor = default_floor_bytes(total) if self._min_free_bytes is None else self._min_free_bytes
         # Some object-store mounts report a size of zero.
         if total and free < floor:
             raise OSError(errno.ENOSPC, f"{free >> 20} MiB free, under min_free_mb={floor >> 20}")

@@ -14,8 +14,8 @@ _FEWEST = 3
 
 def profile(frame: Frame) -> dict[str, Row]:
     rows = frame.need("children").rows(
-        """SELECT name, count(*) AS count, median(duration_s) AS p50_s, quantile_cont(duration_s,
-            0.95) AS p95_s,
+        """SELECT name, count(*) AS count,
+            median(duration_s) AS p50_s, quantile_cont(duration_s, 0.95) AS p95_s,
             avg(work_s) AS mean_s, stddev_samp(work_s) / sqrt(count(*)) AS error_s,
             count(*) FILTER (outcome = 'error') AS errors, bool_or(rollout IS NOT NULL) AS of_rollouts
         FROM timed WHERE end_s IS NOT NULL GROUP BY name"""

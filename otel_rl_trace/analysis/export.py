@@ -69,16 +69,7 @@ def _write_table(frame: Frame, file: Path, kind: Format) -> int:
 def _write_trace(frame: Frame, file: Path, kind: Format) -> int:
     db = frame.need("stuck")
     db.execute(script("outgoing"))
-    db.execute(
-        """CREATE OR REPLACE TABLE exported AS
-        SELECT o.* REPLACE (coalesce(end_s, greatest(until_s, start_s)) AS end_s,
-            coalesce(duration_s, greatest(until_s - start_s, 0)) AS duration_s, coalesce(outcome,
-                'unfinished') AS outcome)
-        FROM (
-            SELECT o.*, coalesce(CASE WHEN lost THEN heard_s ELSE s.now_s END, moment.now_s) AS until_s
-            FROM outgoing o LEFT JOIN open_spans s USING (span), moment
-        ) o"""
-    )
+    db.execute("CREATE OR REPLACE TABLE exported AS FROM all_ended")
     with file.open("wb") as opened:
         if kind == "perfetto":
             write_chrome_trace(opened, _bundles(frame))
@@ -91,13 +82,14 @@ def _bundles(frame: Frame) -> Iterator[tuple[str, list[Slice]]]:
     # Each refit cycle is a bundle of its own, or one rank's stages would seem to be inside another's.
     rows = frame.db.stream(
         """SELECT coalesce(l.subject, 'rollout') || 's' AS section,
-            hash(e.trace, CASE WHEN l.subject = 'refit' THEN coalesce(CASE WHEN e.name <> 'refit.cycle'
-                THEN e.parent END, e.span) END) AS bundle,
-            e.name, round((e.start_s - min(e.start_s) OVER ()) * 1e6)::BIGINT,
-                round((e.end_s - min(e.start_s) OVER ()) * 1e6)::BIGINT,
-            json_merge_patch(coalesce(l.attrs, '{}'), json_object('rollout', e.rollout, 'train_step',
-                l.train_step,
-                'outcome', e.outcome, 'error', l.error, 'actor', l.actor, 'host', l.host))::VARCHAR
+            hash(e.trace, CASE WHEN l.subject = 'refit'
+                THEN coalesce(CASE WHEN e.name <> 'refit.cycle' THEN e.parent END, e.span) END) AS bundle,
+            e.name,
+            round((e.start_s - min(e.start_s) OVER ()) * 1e6)::BIGINT,
+            round((e.end_s - min(e.start_s) OVER ()) * 1e6)::BIGINT,
+            json_merge_patch(coalesce(l.attrs, '{}'), json_object(
+                'rollout', e.rollout, 'train_step', l.train_step, 'outcome', e.outcome, 'error', l.error,
+                'actor', l.actor, 'host', l.host))::VARCHAR
         FROM exported e JOIN all_events l USING (row_id)
         ORDER BY min(e.start_s) OVER (PARTITION BY bundle), bundle"""
     )

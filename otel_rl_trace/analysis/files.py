@@ -21,6 +21,7 @@ from otel_rl_trace.analysis.errors import InputError
 MAX_LINE_BYTES = 8 * 2**20
 _BLOCK_BYTES = 2**19
 FINGERPRINT_BYTES = 1024
+MOST_LOCATED = 20  # problems that are listed, and not only counted
 STILL_WRITING_S = 2.0
 _SEARCH_DEPTH = 4
 _NAME = re.compile(rf"(?:{ROLLOUT_PREFIX}|{OTHER_PREFIX})(.*?)(?:_\d{{6}}.*)?\.jsonl(?:\.gz)?")

@@ -60,10 +60,8 @@ class Frame:
 
     def stage_names(self) -> list[str]:
         """Those that take most time first."""
-        query = (
-            "SELECT name FROM chosen_events WHERE edge <> '' GROUP BY name ORDER BY count(rollout) = "
-            "0, sum(elapsed_s) DESC, name"
-        )
+        query = """SELECT name FROM chosen_events WHERE edge <> ''
+            GROUP BY name ORDER BY count(rollout) = 0, sum(elapsed_s) DESC, name"""
         return [name for (name,) in self.db.execute(query).fetchall()]
 
     def require_match(self) -> None:

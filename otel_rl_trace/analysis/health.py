@@ -61,8 +61,9 @@ def _clock_skew(frame: Frame) -> list[Row]:
     if frame.db.value("SELECT count(DISTINCT host) FROM chosen_writers") < 2:
         return []
     return frame.need("children").rows(
-        f"""SELECT host, against, calls, CASE WHEN early_s > late_s THEN -early_s
-            ELSE late_s END AS at_least_s FROM (
+        f"""SELECT host, against, calls,
+            CASE WHEN early_s > late_s THEN -early_s ELSE late_s END AS at_least_s
+        FROM (
             SELECT callee.host, timed.host AS against, count(*) AS calls,
                 median(start_s - first_start_s) AS early_s, median(last_end_s - end_s) AS late_s
             FROM timed JOIN writers callee ON first_writer = hash(callee.writer)
@@ -79,10 +80,8 @@ def _notes(found: Row, from_xtuner: bool) -> list[str]:
                 f"{counted(count, 'span')} did not reach the collector; `ship` can send them from the files."
             )
         else:
-            notes.append(
-                f"{counted(count, 'event')} {_DROPS.get(cause, f'were dropped ({cause})')}, so figures may "
-                f"be off."
-            )
+            fate = _DROPS.get(cause, f"were dropped ({cause})")
+            notes.append(f"{counted(count, 'event')} {fate}, so figures may be off.")
     if (removed := found["removed"])["shards"]:
         notes.append(
             f"The disk budget removed the oldest {counted(removed['shards'], 'shard')} "
@@ -109,7 +108,6 @@ def _notes(found: Row, from_xtuner: bool) -> list[str]:
     if from_xtuner:
         notes.append(
             "XTuner's files have no span ids, heartbeats, hosts, attributes or refits. Nesting and groups "
-            "are "
-            "inferred, and a cancelled span looks open."
+            "are inferred, and a cancelled span looks open."
         )
     return notes

@@ -15,19 +15,19 @@ def overview(frame: Frame, limit: int = 1000) -> Row:
             SELECT parent, count(*) FILTER (name = 'tune.result') AS results,
                 count(*) FILTER (name = 'tune.checkpoint') AS checkpoints,
                 count(*) FILTER (name = 'tune.pause') AS pauses,
-                    count(*) FILTER (name = 'tune.retry') AS retries
+                count(*) FILTER (name = 'tune.retry') AS retries
             FROM chosen_events WHERE subject = 'trial' GROUP BY parent
-        ) e ON e.parent = s.span WHERE subject = 'trial' AND s.name = 'tune.trial'
-            ORDER BY start_s LIMIT $limit""",
+        ) e ON e.parent = s.span
+        WHERE subject = 'trial' AND s.name = 'tune.trial' ORDER BY start_s LIMIT $limit""",
         limit=limit,
     )
     attempts = frame.db.rows(
-        """SELECT attr(attrs, 'rl.train.run.name') AS name, number(attrs,
-            'rl.train.attempt')::BIGINT AS attempt,
+        """SELECT attr(attrs, 'rl.train.run.name') AS name,
+            number(attrs, 'rl.train.attempt')::BIGINT AS attempt,
             coalesce(attr(attrs, 'rl.train.status'), 'RUNNING') AS status,
             number(attrs, 'rl.train.workers')::BIGINT AS workers, duration_s, error
         FROM chosen WHERE subject = 'train' AND chosen.name = 'train.attempt'
-            ORDER BY start_s LIMIT $limit""",
+        ORDER BY start_s LIMIT $limit""",
         limit=limit,
     )
     return {"trials": trials, "train_attempts": attempts}
@@ -48,16 +48,16 @@ def job_findings(result: Row) -> list[str]:
 def surroundings(frame: Frame, rollout_key: int) -> Row:
     """A rollout's trial, the Train attempt that was running, and the GPU profiles of its processes."""
     return frame.db.row(
-        """WITH own AS MATERIALIZED (SELECT trial, launch, writer, at_s FROM all_events
-            WHERE rollout_key = $key)
+        """WITH own AS MATERIALIZED (
+            SELECT trial, launch, writer, at_s FROM all_events WHERE rollout_key = $key
+        )
         SELECT (SELECT max(trial) FROM own) AS trial,
-            (SELECT CASE WHEN count(*) = 1
-                THEN any_value(attr(attrs, 'rl.train.attempt') || ' of ' || attr(attrs,
-                    'rl.train.run.name')) END
+            (SELECT CASE WHEN count(*) = 1 THEN any_value(
+                attr(attrs, 'rl.train.attempt') || ' of ' || attr(attrs, 'rl.train.run.name')) END
             FROM all_spans WHERE name = 'train.attempt' AND launch IN (SELECT launch FROM own)
                 AND (SELECT min(at_s) FROM own) BETWEEN start_s AND coalesce(end_s, 1e18)) AS train_attempt,
             (SELECT coalesce(list(concat_ws(':', host, attr(attrs, 'ray.nsight.report'))), []) FROM writers
-            WHERE writer IN (SELECT writer FROM own) AND attr(attrs,
-                'ray.nsight.report') IS NOT NULL) AS profiles""",
+            WHERE writer IN (SELECT writer FROM own)
+                AND attr(attrs, 'ray.nsight.report') IS NOT NULL) AS profiles""",
         key=rollout_key,
     )

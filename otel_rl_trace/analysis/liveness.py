@@ -31,8 +31,8 @@ class Liveness:
         return {
             "live": "Data is arriving.",
             "ended": f"The run ended {ago} ago; ages count to its end.",
-            "silent": f"No data for {ago}, and the run did not close: it was killed, is frozen or cannot "
-            f"write.",
+            "silent": f"No data for {ago}, and the run did not close: "
+            "it was killed, is frozen or cannot write.",
         }[self.state]
 
 
@@ -66,8 +66,8 @@ def judge(db: Database, selection: Selection, wall_s: float) -> Liveness:
 def _confirm_local_deaths(db: Database, wall_s: float) -> None:
     """Silence may be a frozen process. On this host we can look."""
     silent = db.rows(
-        "SELECT writer, pid FROM processes WHERE host = $host AND NOT closed AND $wall_s - last_s > "
-        "overdue_s(beat_s)",
+        """SELECT writer, pid FROM processes
+        WHERE host = $host AND NOT closed AND $wall_s - last_s > overdue_s(beat_s)""",
         host=socket.gethostname(),
         wall_s=wall_s,
     )

@@ -113,8 +113,8 @@ class Loader:
         db, new = self._db, f"FROM good_lines WHERE row_id >= {first_row}"
         db.execute(f"INSERT INTO records SELECT row_id, writer, seq, kind, at_s, rare {new} AND name IS NULL")
         db.execute(
-            f"INSERT INTO activity SELECT writer, min(at_s), max(at_s) {new} AND kind IS DISTINCT FROM "
-            f"'clock' GROUP BY writer"
+            f"""INSERT INTO activity SELECT writer, min(at_s), max(at_s)
+            {new} AND kind IS DISTINCT FROM 'clock' GROUP BY writer"""
         )
         db.execute(f"DELETE FROM unanswered WHERE span IN (SELECT span {new} AND kind = 'end')")
         # An end is never older than its start, but its shard may have been read first.
@@ -122,8 +122,9 @@ class Loader:
         db.execute(
             f"""INSERT INTO unanswered {new} AND row_id IN (
                 SELECT row_id FROM (SELECT row_id, span {new} AND kind = 'start' AND NOT by_name)
-                ANTI JOIN (SELECT span FROM good_lines WHERE kind = 'end' AND (at_s >= $since
-                    OR row_id >= {first_row})
+                ANTI JOIN (
+                    SELECT span FROM good_lines
+                    WHERE kind = 'end' AND (at_s >= $since OR row_id >= {first_row})
                 ) USING (span)
             )""",
             since=since,

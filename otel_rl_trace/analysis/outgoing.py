@@ -26,9 +26,8 @@ def batches(frame: Frame, table: str, shift_s: float = 0.0) -> Iterator[list[Rea
     ).fetchall():
         resources[writer] = Resource(clean_attributes(msgspec.json.decode(attrs)))
     rows = frame.db.stream(
-        f"""SELECT l.text, l.writer, hex_trace(o.trace), hex_id(o.span), hex_id(o.parent), o.name, o.point,
-            o.end_s,
-            o.duration_s, o.outcome
+        f"""SELECT l.text, l.writer, hex_trace(o.trace), hex_id(o.span), hex_id(o.parent),
+            o.name, o.point, o.end_s, o.duration_s, o.outcome
         FROM {table} o JOIN clean_lines l USING (row_id) ORDER BY o.trace, o.start_s"""
     )
     batch: list[ReadableSpan] = []

@@ -13,8 +13,9 @@ def versions(frame: Frame) -> list[Row]:
     """One row for each version and backend, in the order in which they began."""
     rows = frame.db.rows(
         """WITH ranked AS MATERIALIZED (
-            SELECT *, row_number() OVER (PARTITION BY trace, backend
-                ORDER BY duration_s DESC NULLS LAST, rank) AS place
+            SELECT *,
+                row_number() OVER (PARTITION BY trace, backend ORDER BY duration_s DESC NULLS LAST, rank)
+                    AS place
             FROM cycles
         ), phases AS (
             SELECT trace, map(list(phase ORDER BY start_s), list(longest_s ORDER BY start_s)) AS phases FROM (
@@ -28,17 +29,17 @@ def versions(frame: Frame) -> list[Row]:
                 count(*) FILTER (outcome = 'dropped') AS dropped, count(*) FILTER (outcome = 'open') AS open,
                 sum(hidden_repeats) AS hidden_repeats, bool_or(time_estimated) AS time_estimated,
                 CASE WHEN count(DISTINCT cold_warm) = 1 THEN min(cold_warm) ELSE 'mixed' END AS cold_warm,
-                min(start_s) AS start_s, max(end_s) AS end_s, max(train_step) AS train_step,
-                    sum(bytes) AS bytes,
+                min(start_s) AS start_s, max(end_s) AS end_s,
+                max(train_step) AS train_step, sum(bytes) AS bytes,
                 median(duration_s) FILTER (place > 1) AS others_p50_s, median(wire_gb_per_s) AS wire_gb_per_s,
                 1 - sum(unattributed_s) / nullif(sum(duration_s) FILTER (unattributed_s IS NOT NULL), 0)
                     AS attributed_share
             FROM ranked GROUP BY ALL
         )
-        SELECT slowest.version, summed.* EXCLUDE (trace), slowest.rank AS slowest_rank,
-            slowest.host AS slowest_host,
-            slowest.pid AS slowest_pid, slowest.duration_s AS slowest_s, slowest.slowest_stage,
-            slowest.slowest_stage_s, phases.phases, hex_trace(summed.trace) AS trace_id
+        SELECT slowest.version, summed.* EXCLUDE (trace),
+            slowest.rank AS slowest_rank, slowest.host AS slowest_host, slowest.pid AS slowest_pid,
+            slowest.duration_s AS slowest_s, slowest.slowest_stage, slowest.slowest_stage_s,
+            phases.phases, hex_trace(summed.trace) AS trace_id
         FROM summed JOIN ranked slowest ON slowest.place = 1 AND slowest.trace = summed.trace
             AND slowest.backend IS NOT DISTINCT FROM summed.backend
         LEFT JOIN phases ON phases.trace = summed.trace
@@ -51,8 +52,7 @@ def ranks(frame: Frame, version: Row, limit: int) -> list[Row]:
     """The cycles of one row of `versions`, slowest first."""
     return frame.db.rows(
         """SELECT rank, host, pid, attempt, outcome, duration_s, unattributed_s, wire_gb_per_s, stages
-            FROM cycles
-        WHERE hex_trace(trace) = $trace AND backend IS NOT DISTINCT FROM $backend
+        FROM cycles WHERE hex_trace(trace) = $trace AND backend IS NOT DISTINCT FROM $backend
         ORDER BY duration_s DESC NULLS FIRST, rank LIMIT $limit""",
         trace=version["trace_id"],
         backend=version["backend"],
@@ -65,8 +65,8 @@ def refit_stages(frame: Frame) -> list[Row]:
     return frame.db.rows(
         """SELECT backend, cold_warm, stage, count(*) AS cycles, count(*) FILTER (failed) AS failed,
             quantile_cont(s.duration_s, 0.5) AS p50_s, quantile_cont(s.duration_s, 0.95) AS p95_s,
-            max(s.duration_s) AS max_s, median(wire_gb_per_s) FILTER (stage = 'wire_transfer') AS
-                wire_gb_per_s
+            max(s.duration_s) AS max_s,
+            median(wire_gb_per_s) FILTER (stage = 'wire_transfer') AS wire_gb_per_s
         FROM refit_stages s JOIN cycles ON s.cycle = cycles.span
         GROUP BY backend, cold_warm, stage ORDER BY backend, cold_warm, list_position($order, stage)""",
         order=list(REFIT_TIMING_STAGES),
@@ -78,8 +78,7 @@ def refit_report(frame: Frame) -> Row:
     if hidden := sum(row["hidden_repeats"] for row in found):
         notes.append(
             f"Ray's log deduplication hid up to {counted(hidden, 'record')}, so the slowest rank may be "
-            f"missing. "
-            "Set RAY_DEDUP_LOGS=0, or import the workers' own log files."
+            "missing. Set RAY_DEDUP_LOGS=0, or import the workers' own log files."
         )
     if not found:
         notes.append("There are no refit cycles in these files. `import` adds those of a ModelExpress log.")

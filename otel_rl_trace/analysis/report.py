@@ -26,9 +26,10 @@ def report(frame: Frame) -> Row:
     open_now = stuck(frame, limit=500)
     result = {
         **db.row(
-            """SELECT count(*) AS events, count(rollout) AS rollout_events, min(at_s) AS start_s,
-                max(at_s) AS end_s,
-                min(train_step) AS first_step, max(train_step) AS last_step FROM chosen_events"""
+            """SELECT count(*) AS events, count(rollout) AS rollout_events,
+                min(at_s) AS start_s, max(at_s) AS end_s,
+                min(train_step) AS first_step, max(train_step) AS last_step
+            FROM chosen_events"""
         ),
         "rollouts": sum(by_state.values()),
         "skipped_lines": trace_health["skipped_lines"],

@@ -51,10 +51,10 @@ def details(frame: Frame, key: int, limit: int = _MOST_SPANS) -> Row:
         f"""SELECT s.*, p.life, p.last_s, p.now_s FROM (
             SELECT {columns}, start_s, end_s, duration_s, coalesce(outcome, 'open') AS outcome
             FROM all_spans WHERE rollout_key = $key
-            UNION ALL SELECT {columns}, at_s, at_s, 0, 'point' FROM all_events WHERE rollout_key = $key
-                AND edge = ''
-        ) s LEFT JOIN processes p USING (writer) ORDER BY start_s,
-            end_s DESC NULLS FIRST LIMIT {limit + 1}""",
+            UNION ALL SELECT {columns}, at_s, at_s, 0, 'point'
+            FROM all_events WHERE rollout_key = $key AND edge = ''
+        ) s LEFT JOIN processes p USING (writer)
+        ORDER BY start_s, end_s DESC NULLS FIRST LIMIT {limit + 1}""",
         key=key,
     )
     cut, spans = len(spans) > limit, spans[:limit]

@@ -68,8 +68,8 @@ class Shipper:
         if not db.value("SELECT 1 FROM duckdb_tables() WHERE table_name = 'sent'"):
             db.execute(
                 """CREATE TABLE sent AS SELECT try_cast('0x' || id AS UBIGINT) AS span
-                    FROM read_csv($file, skip = 1,
-                    header = false, columns = {id: 'VARCHAR'}, auto_detect = false, ignore_errors = true)""",
+                FROM read_csv($file, skip = 1, header = false, columns = {id: 'VARCHAR'},
+                    auto_detect = false, ignore_errors = true)""",
                 file=str(self._ledger_path),
             )
         policy = self._policy
@@ -85,7 +85,7 @@ class Shipper:
             """SELECT count(*) FILTER (fate = 'due') AS undelivered,
                 count(*) FILTER (fate = 'sent') AS already_sent,
                 count(*) FILTER (fate = 'sampled out') AS sampled_out,
-                    count(*) FILTER (fate = 'open') AS still_open,
+                count(*) FILTER (fate = 'open') AS still_open,
                 count(*) FILTER (fate = 'due' AND outcome = 'unfinished') AS unfinished,
                 count(*) FILTER (fate = 'due' AND outcome = 'stuck') AS markers FROM shipment"""
         )

@@ -8,14 +8,13 @@ from pathlib import Path
 from otel_rl_exporters.schema import FORMAT_VERSION, OTHER_PREFIX, ROLLOUT_PREFIX
 from otel_rl_trace.analysis.database import Database, script
 from otel_rl_trace.analysis.errors import InputError
-from otel_rl_trace.analysis.files import STILL_WRITING_S, Piece, Problem, Shard, find_shards
+from otel_rl_trace.analysis.files import MOST_LOCATED, STILL_WRITING_S, Piece, Problem, Shard, find_shards
 from otel_rl_trace.analysis.loader import Loader
 from otel_rl_trace.analysis.selection import Selection
 from otel_rl_trace.analysis.summaries import Summary, summary_file
 
 Progress = Callable[[int, int], None]  # bytes read, and bytes in all
 
-_MOST_LOCATED = 20
 _GZIP_RATIO = 10
 _FOLLOWED_ROWS = 400_000
 
@@ -35,9 +34,8 @@ class Source:
         self.read_at_s, self.following = 0.0, following
         self.has_views = False
         self._find_new_shards()
-        self.bytes_at_start = sum(map(_expected_bytes, self.shards.values()))
         summarised = path is not None and only is not None and summary_file(path).exists()
-        self.db = Database(0 if summarised else self.bytes_at_start)
+        self.db = Database(0 if summarised else sum(map(_expected_bytes, self.shards.values())))
         self.loader = Loader(self.db)
         self.summary = Summary(self.db, path or Path())
         if path is not None and only is not None:
@@ -84,7 +82,7 @@ class Source:
         unusable = "state IN ('damaged', 'newer')"
         count = self.db.value(f"SELECT count(*) FROM lines WHERE {unusable}")
         rows = (
-            self.db.rows(f"FROM places WHERE {unusable} ORDER BY row_id LIMIT {_MOST_LOCATED}")
+            self.db.rows(f"FROM places WHERE {unusable} ORDER BY row_id LIMIT {MOST_LOCATED}")
             if count
             else []
         )
@@ -94,7 +92,7 @@ class Source:
             shard.torn for shard in self.shards.values() if shard.torn and shard.changed_at_s < settled_s
         ]
         problems = [Problem(row["file"], row["line"], _reason(row["v"])) for row in rows] + unread
-        return count + len(unread), problems[:_MOST_LOCATED]
+        return count + len(unread), problems[:MOST_LOCATED]
 
     def require_lines(self, *, allow_empty: bool = False) -> None:
         """Raise unless there is something to analyse, saying what is there instead."""
@@ -136,6 +134,13 @@ class Source:
                 if self._progress:
                     done += len(piece.data)
                     self._progress(min(done, total), total)
+
+
+def bytes_under(path: Path) -> int:
+    """About how much there is to read, without reading it."""
+    with suppress(InputError):
+        return sum(_expected_bytes(Shard(file)) for file in find_shards(path))
+    return 0
 
 
 def _expected_bytes(shard: Shard) -> int:

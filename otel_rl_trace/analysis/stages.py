@@ -9,9 +9,8 @@ _FEWEST_FOR_SKEW = 5
 
 def stage_table(frame: Frame) -> list[Row]:
     return frame.need("children").rows(
-        """SELECT stage, subject, count, times[1] AS p50_s, times[2] AS p95_s, max_s, total_s, self_s,
-            work_s, errors,
-            cancelled, open
+        """SELECT stage, subject, count, times[1] AS p50_s, times[2] AS p95_s, max_s,
+            total_s, self_s, work_s, errors, cancelled, open
         FROM (
             SELECT name AS stage, coalesce(subject, 'rollout') AS subject, count(end_s) AS count,
                 quantile_cont(duration_s, [0.5, 0.95]) AS times, max(duration_s) AS max_s,
@@ -60,5 +59,5 @@ def worker_skew(frame: Frame) -> list[Row]:
             AND (s.writer, s.rank) IS DISTINCT FROM (other.writer, other.rank)
         LEFT JOIN writers w ON w.writer = s.writer
         GROUP BY s.stage, s.workers, s.rank, w.actor, w.host, w.pid, s.count, s.p50_s
-            ORDER BY ratio DESC, s.stage"""
+        ORDER BY ratio DESC, s.stage"""
     )

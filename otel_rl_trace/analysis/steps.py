@@ -37,11 +37,9 @@ def step_rows(frame: Frame) -> list[Row]:
     )
     rows = db.rows(
         """SELECT w.launch, w.train_step AS step, w.start_s, w.end_s, w.end_s - w.start_s AS duration_s,
-            w.open,
-            exposed_from_s - w.start_s AS overlap_s, coalesce(u.rollouts, 0) AS rollouts,
-            coalesce(u.rollouts, 0) - coalesce(awaited, 0) AS outlived, tail_s, queued_s, generating_s,
-                ready_s,
-            hex_trace(s.trace) AS straggler_trace_id
+            w.open, exposed_from_s - w.start_s AS overlap_s, coalesce(u.rollouts, 0) AS rollouts,
+            coalesce(u.rollouts, 0) - coalesce(awaited, 0) AS outlived,
+            tail_s, queued_s, generating_s, ready_s, hex_trace(s.trace) AS straggler_trace_id
         FROM step_windows w
         LEFT JOIN stragglers s ON s.launch IS NOT DISTINCT FROM w.launch AND s.train_step = w.train_step
         LEFT JOIN (SELECT launch, train_step, count(*) AS rollouts FROM units GROUP BY ALL) u
@@ -82,13 +80,13 @@ def refit_overlaps(frame: Frame) -> list[Row]:
     return frame.db.rows(
         f"""WITH windows AS MATERIALIZED (
             SELECT trace AS refit, min(attr(attrs, 'rl.refit.version')) AS version,
-                any_value(launch) AS launch,
-                max(train_step) AS train_step, min(start_s) AS from_s, max(coalesce(end_s, start_s)) AS to_s
+                any_value(launch) AS launch, max(train_step) AS train_step,
+                min(start_s) AS from_s, max(coalesce(end_s, start_s)) AS to_s
             FROM chosen WHERE subject = 'refit' GROUP BY trace
         ), touched AS MATERIALIZED (
             SELECT refit, s.trace, any_value(to_s) AS to_s,
-                min(end_s) FILTER (end_s <= to_s AND (status = 'aborted'
-                    OR outcome = 'cancelled')) AS aborted_s,
+                min(end_s) FILTER (end_s <= to_s AND (status = 'aborted' OR outcome = 'cancelled'))
+                    AS aborted_s,
                 bool_or(start_s < from_s AND coalesce(end_s, 1e18) > from_s) AS in_flight
             FROM windows w JOIN all_spans s ON s.start_s < to_s
                 AND coalesce(s.end_s, 1e18) > from_s - {_ABORT_LEAD_S}
@@ -97,10 +95,10 @@ def refit_overlaps(frame: Frame) -> list[Row]:
             GROUP BY refit, s.trace HAVING in_flight OR aborted_s IS NOT NULL
         ), by_stage AS (
             SELECT refit, trace, name, any_value(aborted_s) IS NOT NULL AS aborted,
-                bool_or(start_s > aborted_s AND status IS DISTINCT FROM 'aborted' OR start_s > to_s
-                    AND aborted_s IS NOT NULL) AS resumed,
-                sum(number(attrs, 'gen_ai.usage.output_tokens')) FILTER (start_s < coalesce(aborted_s,
-                    to_s)) AS tokens
+                bool_or(start_s > aborted_s AND status IS DISTINCT FROM 'aborted'
+                    OR start_s > to_s AND aborted_s IS NOT NULL) AS resumed,
+                sum(number(attrs, 'gen_ai.usage.output_tokens'))
+                    FILTER (start_s < coalesce(aborted_s, to_s)) AS tokens
             FROM touched JOIN all_spans USING (trace) GROUP BY refit, trace, name
         ), by_rollout AS (
             -- Nested spans may each report the same tokens, so take the stage that has most.
@@ -108,8 +106,8 @@ def refit_overlaps(frame: Frame) -> list[Row]:
             FROM by_stage GROUP BY refit, trace
         )
         SELECT version, train_step AS step, from_s AS start_s, to_s - from_s AS duration_s,
-            count(aborted) AS in_flight, count(*) FILTER (aborted) AS aborted,
-                count(*) FILTER (resumed) AS resumed,
+            count(aborted) AS in_flight,
+            count(*) FILTER (aborted) AS aborted, count(*) FILTER (resumed) AS resumed,
             sum(tokens)::BIGINT AS in_flight_tokens, sum(tokens) FILTER (aborted)::BIGINT AS aborted_tokens,
             sum(tokens) FILTER (resumed)::BIGINT AS resumed_tokens
         FROM windows LEFT JOIN by_rollout USING (refit) GROUP BY ALL ORDER BY start_s"""
@@ -132,12 +130,12 @@ def _exposure(frame: Frame) -> list[Row]:
 def _path_spans(frame: Frame) -> list[Row]:
     """What a step's path may run through: its straggler, its phases, and its slowest refit rank."""
     return frame.db.rows(
-        """WITH slowest AS (SELECT arg_max(span, coalesce(end_s, 1e18)) AS span FROM cycles
-            GROUP BY trace, backend),
-        wanted AS NOT MATERIALIZED (
+        """WITH slowest AS (
+            SELECT arg_max(span, coalesce(end_s, 1e18)) AS span FROM cycles GROUP BY trace, backend
+        ), wanted AS NOT MATERIALIZED (
             SELECT launch, train_step, name, start_s, end_s, span, coalesce("within", parent) AS parent,
-                rollout,
-                subject, grp, call, trace, attrs FROM counted
+                rollout, subject, grp, call, trace, attrs
+            FROM counted
         )
         SELECT s.* EXCLUDE (attrs, trace, call, grp), coalesce(grp, hex_id(call)) AS grp
         FROM wanted s SEMI JOIN stragglers USING (trace, train_step)
@@ -181,9 +179,9 @@ def step_findings(rows: list[Row], refits: list[Row]) -> list[str]:
         slowest = max(ended, key=lambda row: row["duration_s"] - row["overlap_s"])
         if (straggler := slowest["straggler"]) and straggler["stage"]:
             found.append(
-                f"The slowest step, {slowest['step']}, took {seconds(slowest['duration_s'])}. Its last "
-                f"rollout was "
-                f"{straggler['rollout']}, with {seconds(straggler['stage_s'])} in {straggler['stage']}."
+                f"The slowest step, {slowest['step']}, took {seconds(slowest['duration_s'])}. "
+                f"Its last rollout was {straggler['rollout']}, "
+                f"with {seconds(straggler['stage_s'])} in {straggler['stage']}."
             )
     if aborted := sum(row["aborted"] for row in refits):
         found.append(

@@ -20,9 +20,9 @@ def stuck(frame: Frame, *, fail_after_s: float | None = None, limit: int | None 
     rows = db.rows(
         """SELECT subject AS kind, rollout, attr(attrs, 'rl.refit.version') AS version,
             coalesce(worker_rank, number(attrs, 'rl.refit.rank')::BIGINT) AS rank, train_step, name AS stage,
-            age_s, idle_s, usual_s, age_s / nullif(usual_s, 0) AS times_usual, actor, host, pid, verdict,
-                overdue,
-            blamed, lost, retried, left_behind, waits_for, queued_for, after_stage, blocked_s, blocked_at,
+            age_s, idle_s, usual_s, age_s / nullif(usual_s, 0) AS times_usual, actor, host, pid,
+            verdict, overdue, blamed, lost, retried, left_behind,
+            waits_for, queued_for, after_stage, blocked_s, blocked_at,
             hex_trace(trace) AS trace_id, life, now_s - heard_s AS unheard_s
         FROM stuck ORDER BY blamed DESC, overdue DESC, idle_s DESC, rollout LIMIT $limit""",
         limit=limit,
@@ -31,8 +31,8 @@ def stuck(frame: Frame, *, fail_after_s: float | None = None, limit: int | None 
         row["what"], row["certain"] = _what(row), row["life"] not in ("unknown", "late", "silent")
         row["evidence"] = _evidence(row)
     counts = db.row(
-        """SELECT count(*) AS open, count(*) FILTER (lost) AS lost, count(*) FILTER (blamed
-            AND overdue) AS overdue,
+        """SELECT count(*) AS open, count(*) FILTER (lost) AS lost,
+            count(*) FILTER (blamed AND overdue) AS overdue,
             count(*) FILTER (verdict = 'waiting for its group') AS waiting,
             count(*) FILTER (blamed AND idle_s >= $after_s) AS too_long, count(*) FILTER (blamed) AS blamed
         FROM stuck""",
@@ -90,16 +90,11 @@ def _evidence(row: Row) -> str:
     if row["lost"]:
         why = _DEATHS.get(life) or (
             f"No heartbeat for {seconds(row['unheard_s'])}; the files cannot tell a dead process from one "
-            f"that is "
-            "frozen holding the GIL or cannot write."
+            "that is frozen holding the GIL or cannot write."
         )
-        return why + (
-            " It was retried."
-            if row["retried"]
-            else " The run went on without it."
-            if row["left_behind"]
-            else ""
-        )
+        if row["retried"]:
+            return f"{why} It was retried."
+        return f"{why} The run went on without it." if row["left_behind"] else why
     if row["blocked_s"] is not None:
         at = f", at {' < '.join(row['blocked_at'][:3])}" if row["blocked_at"] else ""
         return f"Its event loop has not turned for {seconds(row['blocked_s'])}{at}."

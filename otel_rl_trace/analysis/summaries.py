@@ -78,8 +78,8 @@ class Summary:
         """The extent of each step that was not read, or not whole."""
         return self._db.rows(
             """SELECT step, min(first_s) AS start_s, max(last_s) - min(first_s) AS duration_s FROM summary
-            WHERE step IS NOT NULL GROUP BY step HAVING min(last_s) < $a OR max(first_s) > $b
-                ORDER BY step""",
+            WHERE step IS NOT NULL
+            GROUP BY step HAVING min(last_s) < $a OR max(first_s) > $b ORDER BY step""",
             a=self._window_s[0],
             b=self._window_s[1],
         )
@@ -90,9 +90,10 @@ class Summary:
         self._db.execute(
             """CREATE TABLE closed_in_history AS SELECT row_id FROM (
                 SELECT row_id, file, first_line + row_id - first_row AS first_line
-                FROM (SELECT row_id FROM unanswered UNION SELECT row_id FROM good_lines WHERE by_name
-                    AND edge = '.start')
-                ASOF JOIN pieces ON row_id >= first_row
+                FROM (
+                    SELECT row_id FROM unanswered
+                    UNION SELECT row_id FROM good_lines WHERE by_name AND edge = '.start'
+                ) ASOF JOIN pieces ON row_id >= first_row
             ) ANTI JOIN (FROM summary WHERE kind = 'open') USING (file, first_line)"""
         )
         self.forget_false_opens()
@@ -135,21 +136,16 @@ class Summary:
             )
         for file, size, offset, lines, changed_s, head in kept:
             shard = shards[file]
-            shard.offset, shard.lines, shard.size_seen, shard.changed_at_s, shard.head = (
-                offset,
-                lines,
-                size,
-                changed_s,
-                head,
-            )
+            shard.offset, shard.lines, shard.head = offset, lines, head
+            shard.size_seen, shard.changed_at_s = size, changed_s
             self._saved_bytes += offset
         return True
 
     def _window(self, selection: Selection) -> tuple[float, float]:
         if selection.steps is not None:
             first_s, last_s = self._db.execute(
-                f"SELECT min(first_s), max(last_s) FROM summary WHERE kind = 'range' AND step NOT NULL AND "
-                f"{selection.in_steps('step')}"
+                f"""SELECT min(first_s), max(last_s) FROM summary
+                WHERE kind = 'range' AND step NOT NULL AND {selection.in_steps("step")}"""
             ).fetchall()[0]
             return (first_s, last_s) if first_s is not None else (1e18, 1e18)
         if selection.run is not None:
@@ -171,35 +167,13 @@ class Summary:
             wanted[file, first_piece].add(first_index)
             wanted[file, last_piece].add(last_index + 1)
         offsets = dict(_line_offsets(shards, wanted))
-        rows: list[tuple[object, ...]] = [
-            (
-                file,
-                kind,
-                step,
-                offsets[file, a][a_index],
-                offsets[file, b][b_index + 1],
-                line,
-                first_s,
-                last_s,
-                None,
-            )
-            for file, kind, step, line, first_s, last_s, a, a_index, b, b_index in entries
-        ]
-        rows += [
-            (
-                shard.name,
-                "end",
-                None,
-                -1 if shard.torn else shard.size_seen,
-                shard.offset,
-                shard.lines,
-                None,
-                shard.changed_at_s,
-                shard.head,
-            )
-            for shard in shards.values()
-            if shard.offset
-        ]
+        rows: list[tuple[object, ...]] = []
+        for file, kind, step, line, first_s, last_s, a, a_index, b, b_index in entries:
+            start, end = offsets[file, a][a_index], offsets[file, b][b_index + 1]
+            rows.append((file, kind, step, start, end, line, first_s, last_s, None))
+        for s in (shard for shard in shards.values() if shard.offset):
+            size = -1 if s.torn else s.size_seen
+            rows.append((s.name, "end", None, size, s.offset, s.lines, None, s.changed_at_s, s.head))
         db.execute("DELETE FROM summary WHERE kind <> 'range'")
         db.insert("summary", rows)
 

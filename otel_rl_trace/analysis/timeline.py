@@ -42,11 +42,13 @@ def timeline(frame: Frame, step: Row) -> Row:
         f"""WITH changes AS (
             SELECT ceil((at_s - $start_s) / $tick_s / {_TICKS // _CURVE_POINTS})::INTEGER AS point,
                 sum(change) AS change
-            FROM (SELECT start_s AS at_s, 1 AS change FROM bars UNION ALL SELECT end_s, -1 FROM bars
-                WHERE NOT open)
-            GROUP BY point
-        ) SELECT point * {_TICKS // _CURVE_POINTS}, sum(change) OVER (ORDER BY point) FROM changes
-            ORDER BY point""",
+            FROM (
+                SELECT start_s AS at_s, 1 AS change FROM bars
+                UNION ALL SELECT end_s, -1 FROM bars WHERE NOT open
+            ) GROUP BY point
+        )
+        SELECT point * {_TICKS // _CURVE_POINTS}, sum(change) OVER (ORDER BY point)
+        FROM changes ORDER BY point""",
         **scale,
     ).fetchall()
     refits = db.rows(
@@ -54,7 +56,7 @@ def timeline(frame: Frame, step: Row) -> Row:
             max(coalesce(end_s, $end_s)) AS end_s
         FROM all_spans WHERE subject = 'refit' AND launch IS NOT DISTINCT FROM $launch
         GROUP BY trace HAVING min(start_s) < $end_s AND max(coalesce(end_s, $end_s)) > $start_s
-            ORDER BY 2 LIMIT 50""",
+        ORDER BY 2 LIMIT 50""",
         start_s=start_s,
         end_s=start_s + length_s,
         launch=step["launch"],
@@ -87,8 +89,7 @@ def slowest_rollouts(frame: Frame, count: int) -> list[Row]:
     frame.need("stuck", "children")
     chosen = f"""SELECT row_number() OVER (ORDER BY sum(coalesce(work_s, idle_s)) DESC, trace) AS place, trace
         FROM timed LEFT JOIN (SELECT span, idle_s FROM stuck WHERE blamed) USING (span)
-            WHERE rollout IS NOT NULL
-        GROUP BY trace ORDER BY place LIMIT {int(count)}"""
+        WHERE rollout IS NOT NULL GROUP BY trace ORDER BY place LIMIT {int(count)}"""
     return _with_spans(frame, chosen, frame.liveness.now_s)
 
 
@@ -101,9 +102,9 @@ def _order_bars(frame: Frame, step: Row) -> Database:
                 greatest(CASE WHEN open AND holds_up THEN $end_s ELSE own_end_s END, start_s) AS end_s
             FROM units WHERE train_step = $step AND launch IS NOT DISTINCT FROM $launch
         ), busiest AS (
-            SELECT trace, unnest(arg_max({name: name, from_s: start_s,
-                to_s: CASE WHEN NOT open THEN end_s END},
-                coalesce(work_s, 0))) FROM unit_stages WHERE train_step = $step GROUP BY trace
+            SELECT trace, unnest(arg_max(
+                {name: name, from_s: start_s, to_s: CASE WHEN NOT open THEN end_s END}, coalesce(work_s, 0)))
+            FROM unit_stages WHERE train_step = $step GROUP BY trace
         )
         SELECT own.*, name, least(from_s, end_s) AS busy_from_s, least(to_s, end_s) AS busy_to_s,
             row_number() OVER (ORDER BY end_s, start_s, trace) - 1 AS place

@@ -77,10 +77,9 @@ def build_hotspot_payload_from_events(
         )
         stats = db.rows(
             """SELECT label AS stage, count(*) AS count, count(*) FILTER (ending = 'open') AS open_count,
-                count(*) FILTER (ending = 'error') AS error_count, sum(length_s) AS total_s,
-                    avg(length_s) AS avg_s,
-                quantile_cont(length_s, 0.5) AS p50_s, quantile_cont(length_s, 0.95) AS p95_s,
-                    max(length_s) AS max_s
+                count(*) FILTER (ending = 'error') AS error_count,
+                sum(length_s) AS total_s, avg(length_s) AS avg_s, quantile_cont(length_s, 0.5) AS p50_s,
+                quantile_cont(length_s, 0.95) AS p95_s, max(length_s) AS max_s
             FROM scoped_spans GROUP BY label ORDER BY p95_s DESC, total_s DESC, label"""
         )
     colours = dict(zip(sorted(row["stage"] for row in stats), cycle(_COLOURS.split())))
@@ -117,13 +116,12 @@ def viewer_payload(db: Database, trace_source: str, scope: str) -> dict[str, Any
         timelines.setdefault(event["trace_id"], []).append({key: event[key] for key in KEYS})
     rows = db.rows(
         """SELECT rollout AS trace_id, latest.task AS task_name, latest.uid, latest.status,
-            latest.stage AS latest_stage,
-            latest.at_s AS latest_timestamp_s, event_count, open_span, greatest($now_s - since_s,
-                0) + 0 * since_s AS open_age_s
+            latest.stage AS latest_stage, latest.at_s AS latest_timestamp_s, event_count, open_span,
+            CASE WHEN since_s IS NOT NULL THEN greatest($now_s - since_s, 0) END AS open_age_s
         FROM (
             SELECT rollout, count(*) AS event_count,
-                arg_max({task: task, uid: uid, status: status, stage: name || edge, at_s: at_s}, (at_s,
-                    row_id)) AS latest
+                arg_max({task: task, uid: uid, status: status, stage: name || edge, at_s: at_s},
+                    (at_s, row_id)) AS latest
             FROM scoped GROUP BY rollout
         ) LEFT JOIN (
             SELECT rollout, arg_max(name, (start_s, row_id)) AS open_span, max(start_s) AS since_s
@@ -133,12 +131,11 @@ def viewer_payload(db: Database, trace_source: str, scope: str) -> dict[str, Any
         now_s=now_s,
     )
     summaries = db.rows(
-        """SELECT name AS span, count(*) AS open_count, max(age_s) AS oldest_age_s, quantile_cont(age_s,
-            0.5) AS p50_age_s,
-            quantile_cont(age_s, 0.95) AS p95_age_s, first(rollout
-                ORDER BY start_s, row_id) AS oldest_trace_id,
-            first(task ORDER BY start_s, row_id) AS oldest_task_name, first(uid
-                ORDER BY start_s, row_id) AS oldest_uid
+        """SELECT name AS span, count(*) AS open_count, max(age_s) AS oldest_age_s,
+            quantile_cont(age_s, 0.5) AS p50_age_s, quantile_cont(age_s, 0.95) AS p95_age_s,
+            first(rollout ORDER BY start_s, row_id) AS oldest_trace_id,
+            first(task ORDER BY start_s, row_id) AS oldest_task_name,
+            first(uid ORDER BY start_s, row_id) AS oldest_uid
         FROM (SELECT *, greatest($now_s - start_s, 0) AS age_s FROM scoped_spans WHERE ending = 'open')
         GROUP BY name ORDER BY oldest_age_s DESC, open_count DESC, name""",
         now_s=now_s,
@@ -185,15 +182,15 @@ def _choose(db: Database, scope: str) -> None:
         raise InputError(f"scope must be one of {', '.join(get_args(TraceViewerScope))}, not {scope!r}")
     names = [name for (name,) in db.execute("SELECT DISTINCT name FROM paired").fetchall()]
     db.execute(
-        "CREATE OR REPLACE TABLE labels AS SELECT unnest($names::VARCHAR[]) AS name, "
-        "unnest($labels::VARCHAR[]) AS label",
+        """CREATE OR REPLACE TABLE labels AS
+        SELECT unnest($names::VARCHAR[]) AS name, unnest($labels::VARCHAR[]) AS label""",
         names=names,
         labels=list(map(_label, names)),
     )
     db.execute(
         """CREATE OR REPLACE TABLE latest_batch AS
-        SELECT arg_max(batch, (coalesce(train_step, -1), coalesce(model_step, -1), coalesce(future_step, -1),
-            at_s)) AS batch
+        SELECT arg_max(batch,
+            (coalesce(train_step, -1), coalesce(model_step, -1), coalesce(future_step, -1), at_s)) AS batch
         FROM good_lines WHERE batch IS NOT NULL AND $latest""",
         latest=scope == TRACE_VIEWER_SCOPE_LATEST_PRODUCE_BATCH,
     )

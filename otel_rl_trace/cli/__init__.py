@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from otel_rl_trace.analysis import InputError
-from otel_rl_trace.cli import cluster, demo, report, run, steps, stuck, transfer, view
+from otel_rl_trace.cli import cluster, demo, report, run, ship, steps, stuck, transfer, view
 from otel_rl_trace.cli.output import printable
 from otel_rl_trace.tracing.pipeline import version
 
@@ -28,7 +28,7 @@ _COMMANDS: list[Callable[..., None]] = [
     report.compare,
     report.sql,
     view.view,
-    transfer.ship,
+    ship.ship,
     transfer.export,
     cluster.collect,
     cluster.doctor,

@@ -9,7 +9,7 @@ import typer
 
 from otel_rl_trace.analysis import InputError
 from otel_rl_trace.analysis.words import seconds, size, whole
-from otel_rl_trace.cli.options import FINDING, AsJson, writable_folder
+from otel_rl_trace.cli.options import FINDING, FOLLOW_INTERVAL_S, AsJson, writable_folder
 from otel_rl_trace.cli.output import Column, print_json, print_notes, print_table, say
 from otel_rl_trace.cluster import doctor as checks
 from otel_rl_trace.cluster.collect import collector
@@ -20,7 +20,6 @@ from otel_rl_trace.tracing import environment
 Address = Annotated[
     str | None, typer.Option(help="The Ray cluster. By default RAY_ADDRESS, else the one on this host.")
 ]
-_FOLLOW_INTERVAL_S = 1.0
 
 
 def collect(
@@ -47,7 +46,7 @@ def collect(
                     if row["problem"] and row["node"] not in told:
                         told.add(row["node"])
                         say(f"Could not reach {row['node']}: {row['problem']}", stderr=True)
-                time.sleep(_FOLLOW_INTERVAL_S)
+                time.sleep(FOLLOW_INTERVAL_S)
                 rows = collecting.collect()
     if as_json:
         print_json({"nodes": rows, "unreachable": [row["node"] for row in rows if row["problem"]]})

@@ -14,6 +14,7 @@ from otel_rl_trace.analysis import InputError, Run
 from otel_rl_trace.cli.output import console
 
 FINDING = 1
+FOLLOW_INTERVAL_S = 1.0
 DEFAULT_FOLDER = Path("traces")
 _LONG_LOAD_BYTES = 200 * 2**20
 
@@ -77,3 +78,15 @@ def writable_folder(folder: Path) -> Path:
     if not os.access(folder, os.W_OK):
         raise InputError(f"cannot write to {folder}")
     return folder
+
+
+def path_first(first: str, second: str) -> tuple[str, str]:
+    """Two arguments of which one is a path may come in either order."""
+    return (second, first) if exists(second) and not exists(first) else (first, second)
+
+
+def exists(text: str) -> bool:
+    try:
+        return bool(text) and Path(text).exists()
+    except (OSError, ValueError):
+        return False

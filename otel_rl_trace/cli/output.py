@@ -42,10 +42,8 @@ class Column(NamedTuple):
 
 
 def print_table(title: str, columns: Iterable[Column], rows: Iterable[Mapping[str, Any]]) -> None:
-    table, columns = (
-        Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True),
-        [*columns],
-    )
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    columns = list(columns)
     for column in columns:
         right = column.number is not None
         table.add_column(

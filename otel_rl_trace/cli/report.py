@@ -8,7 +8,17 @@ import typer
 
 from otel_rl_trace.analysis import InputError
 from otel_rl_trace.analysis.words import brief, counted, place, seconds, times, whole
-from otel_rl_trace.cli.options import DEFAULT_FOLDER, AsJson, RunId, Steps, Task, TracePath, opened
+from otel_rl_trace.cli.options import (
+    DEFAULT_FOLDER,
+    AsJson,
+    RunId,
+    Steps,
+    Task,
+    TracePath,
+    exists,
+    opened,
+    path_first,
+)
 from otel_rl_trace.cli.output import Column, print_findings, print_json, print_notes, print_table, say
 
 STAGE_COLUMNS = [
@@ -145,28 +155,10 @@ def sql(
         return print_json(rows)
     if rows:
         print_table("", [Column(key, key) for key in rows[0]], rows[:_MOST_SQL_ROWS])
-    say(
-        counted(len(rows), "row")
-        + (
-            f"; the first {_MOST_SQL_ROWS} are shown, and --json has all"
-            if len(rows) > _MOST_SQL_ROWS
-            else ""
-        )
-    )
-
-
-def path_first(first: str, second: str) -> tuple[str, str]:
-    """Two arguments of which one is a path may come in either order."""
-    return (second, first) if _exists(second) and not _exists(first) else (first, second)
-
-
-def _exists(text: str) -> bool:
-    try:
-        return bool(text) and Path(text).exists()
-    except (OSError, ValueError):
-        return False
+    cut = f"; the first {_MOST_SQL_ROWS} are shown, and --json has all" if len(rows) > _MOST_SQL_ROWS else ""
+    say(counted(len(rows), "row") + cut)
 
 
 def _split(text: str) -> tuple[Path, str | None]:
     match = re.fullmatch(r"(.+)@([\d:.-]+)", text)
-    return (Path(match[1]), match[2]) if match and not _exists(text) else (Path(text), None)
+    return (Path(match[1]), match[2]) if match and not exists(text) else (Path(text), None)

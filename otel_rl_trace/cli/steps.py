@@ -136,6 +136,6 @@ def _version_row(row: Row) -> Row:
 
 
 def _more(rows: list[Row], limit: int) -> list[str]:
-    return [f"{len(rows) - limit:,} earlier ones are left out; use --limit, --step or --json."] * (
-        len(rows) > limit
-    )
+    if len(rows) <= limit:
+        return []
+    return [f"{len(rows) - limit:,} earlier ones are left out; use --limit, --step or --json."]

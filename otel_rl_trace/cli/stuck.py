@@ -17,9 +17,9 @@ from otel_rl_trace.cli.options import (
     TracePath,
     amount,
     opened,
+    path_first,
 )
 from otel_rl_trace.cli.output import Column, print_findings, print_json, print_notes, print_table, say
-from otel_rl_trace.cli.report import path_first
 
 _BAR_CELLS = 30
 

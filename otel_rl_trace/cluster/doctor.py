@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from otel_rl_exporters.otlp import Destination, find_destination
+from otel_rl_exporters.shards import default_floor_bytes
 from otel_rl_trace.analysis.database import Row
 from otel_rl_trace.cluster import probes
 from otel_rl_trace.cluster.nodes import Node, Unreachable
@@ -110,8 +111,8 @@ def _config_problems(config: TraceConfig, destination: Destination | None, nodes
     if nodes > 1 and destination is not None and _is_loopback(destination.endpoint):
         found.append(
             _problem(
-                f"The collector's address is loopback, which on each of {nodes} nodes means that node "
-                f"itself.",
+                f"The collector's address is loopback, "
+                f"which on each of {nodes} nodes means that node itself.",
                 "Use an address that all nodes can reach, unless each runs its own collector.",
             )
         )
@@ -146,7 +147,9 @@ def _node_problems(row: Row, config: TraceConfig, destination: Destination | Non
                 "Install one version everywhere.",
             )
         )
-    if row.get("free_mb", float("inf")) < (config.min_free_mb or 0):
+    disk_mb = row.get("disk_mb", 0)
+    floor_mb = default_floor_bytes(disk_mb << 20) >> 20 if config.min_free_mb is None else config.min_free_mb
+    if disk_mb and row["free_mb"] < floor_mb:
         found.append(
             _problem(
                 f"{row['node']} has only {row['free_mb']} MiB free.", "Free some space, or lower min_free_mb."

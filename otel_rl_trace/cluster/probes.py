@@ -32,7 +32,8 @@ def inspect(
             os.makedirs(folder, exist_ok=True)
             with open(os.path.join(folder, marker), "w") as file:
                 file.write("x")
-            found["free_mb"] = shutil.disk_usage(folder).free >> 20
+            disk = shutil.disk_usage(folder)
+            found["free_mb"], found["disk_mb"] = disk.free >> 20, disk.total >> 20
         except OSError as error:
             found["folder_error"] = error.strerror
     try:

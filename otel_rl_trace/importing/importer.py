@@ -7,6 +7,7 @@ from pathlib import Path
 
 from otel_rl_trace.analysis.database import Row
 from otel_rl_trace.analysis.errors import InputError
+from otel_rl_trace.analysis.files import MOST_LOCATED
 from otel_rl_trace.analysis.frame import Frame
 from otel_rl_trace.analysis.selection import Selection
 from otel_rl_trace.analysis.source import Source
@@ -17,7 +18,6 @@ from otel_rl_trace.tracing.config import TraceConfig
 from otel_rl_trace.tracing.pipeline import Pipeline
 
 DEFAULT_RUN_ID = "imported"
-_MOST_LOCATED = 20
 
 
 def import_logs(paths: Sequence[Path], folder: Path, run_id: str = DEFAULT_RUN_ID) -> Row:
@@ -53,7 +53,7 @@ def import_logs(paths: Sequence[Path], folder: Path, run_id: str = DEFAULT_RUN_I
         "added": len(added),
         "already_there": len(cycles) - len(added),
         "skipped": len(problems),
-        "problems": [asdict(problem) for problem in problems[:_MOST_LOCATED]],
+        "problems": [asdict(problem) for problem in problems[:MOST_LOCATED]],
         "hidden_by_ray": sum(cycle.hidden for cycle in cycles),
         "time_estimated": sum(cycle.estimated for cycle in added),
     }

@@ -15,8 +15,8 @@ from otel_rl_trace.analysis.files import MAX_LINE_BYTES, UTF16_MARKS, open_bytes
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _RAY_PREFIX = re.compile(r"\([^()]*?\bpid=(\d{1,9})(?:, ip=([^(),\s]+))?[^()]*\)")
 _STAMP = re.compile(
-    r"(?<![\d-])(?:(\d{4})[-/])?(\d\d)[-/](\d\d)[ T](\d\d:\d\d:\d\d)(?:[.,](\d{1,9}))?(?: "
-    r"?(Z\b|[+-]\d\d:?\d\d\b))?",
+    r"(?<![\d-])(?:(\d{4})[-/])?(\d\d)[-/](\d\d)[ T](\d\d:\d\d:\d\d)(?:[.,](\d{1,9}))?"
+    r"(?: ?(Z\b|[+-]\d\d:?\d\d\b))?",
     re.ASCII,
 )
 

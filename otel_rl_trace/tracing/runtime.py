@@ -103,10 +103,12 @@ def configure_trace(
             _exported.redo()
         if _recorder is not None and _asked_for == (resolved, tracer_provider):
             return _recorder
-        close_trace()
         if resolved.enabled:
-            _start(resolved, tracer_provider, overrule=not on_by_variable)
+            _exported.undo()
+            # Before the old one closes, which can take seconds, in which other threads go on making spans.
+            _close(_start(resolved, tracer_provider, overrule=not on_by_variable))
         else:
+            close_trace()
             _exported = environment.Exported(environment.OFF)
         _note_switches()
         return _recorder or _NOOP
@@ -122,14 +124,10 @@ def close_trace() -> None:
     """Stop tracing, write and send what is left, and take our variables out of the environment."""
     global _asked_for, _exported
     with _lock:
-        recorder = _recorder
         _exported.undo()
         _exported, _asked_for = environment.Exported({}), None
         _note_switches()
-        swap(None)
-        if recorder is not None:
-            with _guard:
-                recorder.store.close()
+        _close(swap(None))
 
 
 def reset_trace_for_test() -> None:
@@ -159,7 +157,8 @@ def swap(recorder: TraceRecorder | None) -> TraceRecorder | None:
         return previous
 
 
-def _start(config: TraceConfig, provider: TracerProvider | None, *, overrule: bool) -> None:
+def _start(config: TraceConfig, provider: TracerProvider | None, *, overrule: bool) -> TraceRecorder | None:
+    """Returns the recorder that the new one replaces."""
     global _asked_for, _exported, _starting
     _starting = True
     try:
@@ -174,9 +173,15 @@ def _start(config: TraceConfig, provider: TracerProvider | None, *, overrule: bo
         if provider is not None or config.forward_to_global_provider:
             recorder.tracer_provider.add_span_processor(ForwardingProcessor(provider))
         _asked_for, _exported = (config, provider), environment.Exported(environment.variables(named))
-        swap(recorder)
+        return swap(recorder)
     finally:
         _starting = False
+
+
+def _close(recorder: TraceRecorder | None) -> None:
+    if recorder is not None:
+        with _guard:
+            recorder.store.close()
 
 
 def _switches() -> tuple[Any, Any]:

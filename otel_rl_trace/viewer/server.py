@@ -75,19 +75,15 @@ def serve(settings: Settings, listener: socket.socket) -> None:
 def _refusal(settings: Settings, request: Request) -> str | None:
     if settings.token is not None:
         given = request.query_params.get("token", "").encode(errors="replace")
-        return (
-            None
-            if secrets.compare_digest(given, settings.token.encode())
-            else "Use the URL with its token, as the viewer printed it."
-        )
+        if secrets.compare_digest(given, settings.token.encode()):
+            return None
+        return "Use the URL with its token, as the viewer printed it."
     # Or any web page could read the trace, by pointing a name of its own at 127.0.0.1.
     host = request.headers.get("host", "").lower()
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
-    return (
-        None
-        if name in settings.allowed_hosts
-        else "This host name is not allowed. Behind a proxy, use --allow-host."
-    )
+    if name in settings.allowed_hosts:
+        return None
+    return "This host name is not allowed. Behind a proxy, use --allow-host."
 
 
 def _end_with(parent: int) -> None:

@@ -9,7 +9,7 @@ from otel_rl_trace.analysis.database import Row
 from otel_rl_trace.analysis.errors import InputError
 from otel_rl_trace.analysis.frame import Frame
 from otel_rl_trace.analysis.selection import Selection, Steps
-from otel_rl_trace.analysis.source import Source
+from otel_rl_trace.analysis.source import Source, bytes_under
 from otel_rl_trace.analysis.timeline import latest_step
 
 _LARGE_BYTES = 200 * 2**20  # a smaller folder is simply read whole
@@ -29,10 +29,8 @@ class Sources:
     @property
     def live(self) -> Source:
         if self._live is None:
-            self._live = Source(self._path, following=True)
-            if self._live.bytes_at_start > _LARGE_BYTES:
-                self._live.db.close()
-                self._live = Source(self._path, only=Selection(), following=True)
+            only = Selection() if bytes_under(self._path) > _LARGE_BYTES else None
+            self._live = Source(self._path, only=only, following=True)
             self._live.read_new()
         return self._live
 

@@ -66,13 +66,10 @@ class Views:
             self._sources.close()
 
     def _step(self, scope: str) -> int | None:
-        return (
-            None
-            if scope == "all"
-            else self._sources.heading()["latest_step"]
-            if scope == "latest"
-            else int(scope)
-        )
+        if scope == "all":
+            return None
+        step: int | None = self._sources.heading()["latest_step"] if scope == "latest" else int(scope)
+        return step
 
     def _frame(self, scope: str) -> Frame:
         return self._sources.frame(self._step(scope), whole=scope == "all")

@@ -68,6 +68,9 @@ class Sync:
     def two_below(self):
         return 1, 2
 
+    def echo(self, *values):
+        return list(values)
+
     def one_of(self, sample):
         rl.trace_event(None, "one of a list")
 
@@ -130,6 +133,11 @@ with rl.trace_span(batch := [Episode(index) for index in range(100, 300)], "batc
 
 with rl.trace_step(5):
     ray.get(sync.call.remote("step phase"))
+
+with rl.trace_span(Episode(2), "sizes"):
+    # Some serialize to the length of our hidden marker, which a worker knows without unpickling it.
+    texts = ["x" * size for size in range(1000, 4000)]
+    seen["echoed"] = ray.get(sync.echo.remote(*texts)) == texts
 
 seen["signature"] = list(inspect.signature(Sync.two).parameters)
 seen["hints"] = typing.get_type_hints(Sync.two)["sample"].__name__

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from support.common import ROOT, free_port, python
+from support.programs import program
 
 _HOLD = """
 import functools, json, os, sys, wrapt
@@ -30,16 +31,27 @@ with private_ray(num_cpus=8, include_dashboard=sys.argv[2] == "True", dashboard_
 class Cluster:
     env: dict
     dashboard: str
+    enter: list  # what puts a command in the cluster's mount namespace
 
     def run(self, job, *arguments, env=None, **options):
         """Run a script, by default one in tests/jobs, as a driver."""
-        return python(ROOT / "tests" / "jobs" / job, *arguments, env=self.env | (env or {}), **options)
+        first, *rest = *self.enter, sys.executable, ROOT / "tests" / "jobs" / job
+        return python(*rest, *arguments, executable=first, env=self.env | (env or {}), **options)
+
+    def inside(self, *command):
+        subprocess.run([*self.enter, *command], check=True)
+
+
+def unshare():
+    """What gives a command a mount namespace of its own."""
+    return [program("unshare"), "--mount", *([] if os.geteuid() == 0 else ["--map-root-user"])]
 
 
 @contextmanager
-def ray_cluster(dashboard=True):
+def ray_cluster(dashboard=True, own_mounts=False):
     port = free_port()
-    command = [sys.executable, "-c", _HOLD, str(port), str(dashboard), str(free_port())]
+    command = unshare() if own_mounts else []
+    command += [sys.executable, "-c", _HOLD, str(port), str(dashboard), str(free_port())]
     # Ray runs a profiled worker as `nsys profile ... python`, and finds both on the PATH.
     path = os.pathsep.join(
         [str(ROOT / "tests/support/bin"), os.path.dirname(sys.executable), os.environ["PATH"]]
@@ -48,7 +60,9 @@ def ray_cluster(dashboard=True):
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=os.environ | {"PATH": path}
     ) as holder:
         said = next(line for line in holder.stdout if line.startswith("{"))
+        as_user = [] if os.geteuid() == 0 else ["--user", "--preserve-credentials"]
+        enter = [program("nsenter"), "--target", str(holder.pid), "--mount", *as_user] if own_mounts else []
         try:
-            yield Cluster(json.loads(said), f"http://127.0.0.1:{port}")
+            yield Cluster(json.loads(said), f"http://127.0.0.1:{port}", enter)
         finally:
             holder.communicate(timeout=60)

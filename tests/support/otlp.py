@@ -35,7 +35,7 @@ def plain(attributes):
 
 
 class Receiver(trace_service_pb2_grpc.TraceServiceServicer):
-    def __init__(self):
+    def __init__(self, http_port=0):
         self.requests, self.headers = [], []
         self.status, self.delay_s = 200, 0
         receiver = self
@@ -44,9 +44,6 @@ class Receiver(trace_service_pb2_grpc.TraceServiceServicer):
             def do_POST(self):
                 body = self.rfile.read(int(self.headers["Content-Length"]))
                 status = receiver.status if self.path == "/v1/traces" else 404
-                if status is None:  # as if it had been stopped
-                    self.close_connection = True
-                    return
                 if status == 200:
                     request = trace_service_pb2.ExportTraceServiceRequest.FromString(body)
                     receiver.take(request, self.headers.items())
@@ -57,7 +54,7 @@ class Receiver(trace_service_pb2_grpc.TraceServiceServicer):
             def log_message(self, *_):
                 pass
 
-        self._http = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self._http = ThreadingHTTPServer(("127.0.0.1", http_port), Handler)
         self._grpc = grpc.server(ThreadPoolExecutor(4))  # with gRPC's own limit of 4 MiB
         trace_service_pb2_grpc.add_TraceServiceServicer_to_server(self, self._grpc)
         self.endpoints = {

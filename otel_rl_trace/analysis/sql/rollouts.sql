@@ -1,8 +1,8 @@
 -- One row for each rollout, with how it stands. A span over a whole list says little of one sample's fate.
 CREATE OR REPLACE TABLE rollouts AS
 WITH seen AS (
-    SELECT rollout_key, min(at_s - CASE WHEN edge = '' THEN 0
-        ELSE coalesce(elapsed_s, 0) END) AS start_s, max(at_s) AS end_s,
+    SELECT rollout_key,
+        min(at_s - CASE WHEN edge = '' THEN 0 ELSE coalesce(elapsed_s, 0) END) AS start_s, max(at_s) AS end_s,
         arg_max(CASE status
             WHEN 'aborted' THEN 1 WHEN 'expired' THEN 1 WHEN 'failed' THEN 2 WHEN 'completed' THEN 3 ELSE 0
         END::TINYINT, at_s) FILTER (status IS NOT NULL) AS last_status,
@@ -14,8 +14,8 @@ WITH seen AS (
             train_step::DOUBLE - model_step)) AS staleness
     FROM chosen_events WHERE rollout IS NOT NULL GROUP BY rollout_key
 ), unfinished AS (
-    SELECT rollout_key, bool_and(lost) AS lost FROM stuck WHERE rollout IS NOT NULL AND NOT retried
-        GROUP BY rollout_key
+    SELECT rollout_key, bool_and(lost) AS lost
+    FROM stuck WHERE rollout IS NOT NULL AND NOT retried GROUP BY rollout_key
 )
 SELECT rollout_key, start_s, end_s, train_step, staleness,
     CASE

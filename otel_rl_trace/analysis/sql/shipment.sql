@@ -6,30 +6,26 @@ WITH markers AS MATERIALIZED (
         age_s AS duration_s, 'stuck' AS outcome)
     FROM stuck s JOIN outgoing o USING (span)
     WHERE blamed AND idle_s >= $stuck_s AND NOT $over AND (NOT lost OR life = 'silent')
-), unended AS (
-    SELECT span, $over OR (lost AND life <> 'silent') AS final, CASE WHEN lost THEN heard_s
-        ELSE now_s END AS until_s
-    FROM open_spans
 ), spans AS MATERIALIZED (
-    SELECT o.* REPLACE (
-        CASE WHEN end_s IS NULL AND coalesce(final, $over)
-            THEN greatest(start_s, coalesce(until_s, now_s)) ELSE end_s END AS end_s,
-        coalesce(duration_s, greatest(coalesce(until_s, now_s) - start_s, 0)) AS duration_s,
-        coalesce(outcome, 'unfinished') AS outcome)
-    FROM outgoing o LEFT JOIN unended USING (span), moment
+    SELECT * EXCLUDE (open) REPLACE (
+        CASE WHEN NOT open OR $over OR span IN (SELECT span FROM open_spans WHERE lost AND life <> 'silent')
+            THEN end_s END AS end_s)
+    FROM all_ended
     UNION ALL FROM markers
 ), grouped AS MATERIALIZED (
     -- Without a group id, a group is the smallest call over several samples.
-    SELECT rollout_key, coalesce(max(task || ':' || grp), max(grp), arg_min(call, size)::VARCHAR,
-        min(rollout)) AS name
-    FROM (SELECT *, count(*) OVER (PARTITION BY call) AS size FROM chosen_events
-        WHERE rollout IS NOT NULL AND $share < 1)
-    GROUP BY rollout_key
+    SELECT rollout_key,
+        coalesce(max(task || ':' || grp), max(grp), arg_min(call, size)::VARCHAR, min(rollout)) AS name
+    FROM (
+        SELECT *, count(*) OVER (PARTITION BY call) AS size
+        FROM chosen_events WHERE rollout IS NOT NULL AND $share < 1
+    ) GROUP BY rollout_key
 ), kept AS (
     SELECT name FROM grouped JOIN rollouts USING (rollout_key)
     WHERE md5_number_lower(name) / 18446744073709551616.0 < $share OR state IN ('failed', 'lost')
-        OR rollout_key IN (SELECT rollout_key FROM spans WHERE outcome IN ('error', 'stuck')
-            OR outcome = 'unfinished' AND end_s NOT NULL)
+        OR rollout_key IN (
+            SELECT rollout_key FROM spans
+            WHERE outcome IN ('error', 'stuck') OR outcome = 'unfinished' AND end_s NOT NULL)
         OR end_s - start_s > coalesce($slow_s, (SELECT quantile_cont(end_s - start_s, 0.99) FROM rollouts))
 )
 SELECT *,

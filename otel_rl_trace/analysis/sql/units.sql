@@ -2,8 +2,8 @@
 CREATE OR REPLACE TABLE unit_stages AS
 SELECT launch, train_step, trace, name, min(start_s) AS start_s, max(end_s) AS end_s, sum(work_s) AS work_s,
     sum(self_s - work_s) AS wait_s, bool_or(end_s IS NULL) AS open, bool_or(holds_up) AS holds_up,
-    sum(CASE WHEN regexp_matches(name, '(?i)queue|pending|acquire|wait') THEN work_s
-        ELSE least(dispatch_s, work_s) END) AS queued_s,
+    sum(CASE WHEN regexp_matches(name, '(?i)queue|pending|acquire|wait')
+        THEN work_s ELSE least(dispatch_s, work_s) END) AS queued_s,
     sum(work_s) FILTER (kids IS NULL AND regexp_matches(name, '(?i)generat|engine|llm|decod|prefill|infer')
         AND NOT regexp_matches(name, '(?i)queue|pending|acquire|wait')) AS generating_s
 FROM (
@@ -27,7 +27,7 @@ WITH declared AS (
     FROM chosen WHERE subject = 'step' AND parent IS NULL AND train_step IS NOT NULL GROUP BY ALL
 ), implied AS (
     SELECT launch, train_step, min(start_s) AS start_s, max(end_s) AS end_s, bool_or(open) AS open
-        FROM units GROUP BY ALL
+    FROM units GROUP BY ALL
 ), joined AS (
     SELECT coalesce(d.launch, i.launch) AS launch, coalesce(d.train_step, i.train_step) AS train_step, d.trace,
         coalesce(d.start_s, i.start_s) AS start_s, coalesce(d.open, i.open) AS open,
@@ -37,21 +37,21 @@ WITH declared AS (
     SELECT j.* EXCLUDE (last_s, closed_s),
         CASE WHEN NOT open THEN closed_s
             WHEN j.train_step = max(j.train_step) OVER (PARTITION BY j.launch) OR trace IS NOT NULL
-                THEN greatest(last_s, (SELECT max(CASE WHEN life = 'earlier launch' THEN p.last_s
-                    ELSE p.now_s END)
-                    FROM processes p WHERE p.launch IS NOT DISTINCT FROM j.launch
-                        OR starts_with(j.launch, p.launch || '/')))
+                THEN greatest(last_s, (
+                    SELECT max(CASE WHEN life = 'earlier launch' THEN p.last_s ELSE p.now_s END) FROM processes p
+                    WHERE p.launch IS NOT DISTINCT FROM j.launch OR starts_with(j.launch, p.launch || '/')))
             ELSE last_s END AS end_s
     FROM joined j
 )
 -- In async training a step begins under the one before, and that part holds nothing up.
 SELECT *, least(greatest(start_s, max(end_s) FILTER (NOT open) OVER earlier), end_s) AS exposed_from_s
-    FROM bounded
+FROM bounded
 WINDOW earlier AS (PARTITION BY launch ORDER BY train_step ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING);
 
 -- The units that their step waited for: not those that were left running when it ended.
 CREATE OR REPLACE VIEW awaited AS
-    SELECT u.* REPLACE (CASE WHEN u.open AND holds_up THEN w.end_s
-        ELSE coalesce(own_end_s, u.start_s) END AS own_end_s), exposed_from_s
+    SELECT u.* REPLACE (
+        CASE WHEN u.open AND holds_up THEN w.end_s ELSE coalesce(own_end_s, u.start_s) END AS own_end_s
+    ), exposed_from_s
     FROM units u JOIN step_windows w ON u.launch IS NOT DISTINCT FROM w.launch AND u.train_step = w.train_step
     WHERE CASE WHEN u.open THEN w.open ELSE u.own_end_s <= w.end_s + 0.05 END;

@@ -41,8 +41,8 @@ CREATE OR REPLACE VIEW cycles AS
         WHERE subject = 'refit' AND name = 'refit.cycle'
     ), placed AS (
         -- Ranks repeat between hosts and processes. A bare log line names neither.
-        SELECT *, hash(host, rank, CASE WHEN pid IS NULL AND outcome = 'ok'
-            THEN span END, pid) AS member FROM found
+        SELECT *, hash(host, rank, CASE WHEN pid IS NULL AND outcome = 'ok' THEN span END, pid) AS member
+        FROM found
     )
     SELECT *, row_number() OVER (PARTITION BY trace, backend, member ORDER BY start_s) AS attempt
     FROM placed LEFT JOIN (

@@ -11,9 +11,10 @@ WITH said AS (
     GROUP BY writer
 ), clocks AS (
     -- As `collect` measured them. An offset within its own error is left alone.
-    SELECT attr(data, 'node_id') AS node, arg_max(CASE WHEN abs(number(data, 'offset_s')) > number(data,
-        'error_s')
-        THEN number(data, 'offset_s') ELSE 0 END, at_s) AS offset_s
+    SELECT attr(data, 'node_id') AS node, arg_max(
+        CASE WHEN abs(number(data, 'offset_s')) > number(data, 'error_s') THEN number(data, 'offset_s')
+            ELSE 0 END,
+        at_s) AS offset_s
     FROM records WHERE kind = 'clock' GROUP BY node
 ), heard AS (
     SELECT writer, min(first_s) AS first_s, max(last_s) AS last_s FROM activity GROUP BY writer

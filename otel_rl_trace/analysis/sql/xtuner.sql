@@ -1,7 +1,7 @@
 -- The events and spans of XTuner's payloads: those of `latest_batch`, or all if it names none.
 CREATE OR REPLACE VIEW scoped AS
-    SELECT l.* FROM good_lines l, latest_batch b WHERE rollout IS NOT NULL AND (b.batch IS NULL
-        OR l.batch = b.batch);
+    SELECT l.* FROM good_lines l, latest_batch b
+    WHERE rollout IS NOT NULL AND (b.batch IS NULL OR l.batch = b.batch);
 
 CREATE OR REPLACE TABLE scoped_spans AS
 SELECT *, CASE WHEN start_row IS NULL THEN duration_s ELSE greatest(until_s - start_s, 0) END AS length_s
@@ -11,8 +11,8 @@ FROM (
         CASE WHEN p.end_s IS NULL THEN 'open' ELSE substr(p.edge::VARCHAR, 2) END AS ending,
         coalesce(p.task, s.task) AS task, coalesce(p.uid, s.uid) AS uid, coalesce(p.status, s.status) AS status,
         coalesce(p.train_step, s.train_step) AS train_step, coalesce(p.worker_rank, s.worker_rank) AS worker_rank
-    FROM paired p SEMI JOIN scoped USING (row_id) JOIN labels USING (name) LEFT JOIN scoped s
-        ON s.row_id = p.start_row
+    FROM paired p SEMI JOIN scoped USING (row_id) JOIN labels USING (name)
+    LEFT JOIN scoped s ON s.row_id = p.start_row
     WHERE p.start_row IS NOT NULL OR p.elapsed_s IS NOT NULL
 );
 

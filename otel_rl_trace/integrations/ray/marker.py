@@ -30,7 +30,7 @@ class _Marker:
 
             signature: Any = sys.modules[signature_module]
             switches = {os.getenv("OTEL_RL_TRACE_ENABLED", "0"), os.getenv("XTUNER_TRACE_ENABLED", "0")}
-            if receiver_module in sys.modules or (key not in vars(signature) and switches != {"0"}):
+            if "otel_rl_trace" in sys.modules or (key not in vars(signature) and switches != {"0"}):
                 try:
                     __import__(receiver_module, fromlist=["receive"]).receive()
                     setattr(signature, key, "receiving")
