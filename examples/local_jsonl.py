@@ -14,6 +14,7 @@ from otel_rl_trace import (
     current_span,
     trace_function,
     trace_span,
+    trace_stats,
     trace_step,
 )
 from otel_rl_trace.analysis import Run
@@ -44,9 +45,10 @@ async def train() -> None:
 
 folder = sys.argv[1] if len(sys.argv) > 1 else "traces"
 configure_trace(TraceConfig(enabled=True, output_dir=folder))
+run_id = trace_stats()["run_id"]  # the folder may hold other runs
 asyncio.run(train())
 close_trace()
 
-with Run.open(folder) as run:
+with Run.open(folder, run=run_id) as run:
     for stage in run.stages():
         print(f"{stage['stage']}: {stage['count']} spans, p95 {stage['p95_s']:.3f} s")

@@ -1,5 +1,6 @@
 """Profile one actor with Nsight Systems. Its spans become NVTX ranges. It needs `nsys` on the node.
 
+pip install ".[nvtx]"
 python examples/ray_nsight.py [FOLDER]
 otel-rl-trace show gsm8k:1 [FOLDER]    # says where the profile is
 """

@@ -1,6 +1,8 @@
-"""A Train run on two workers that fails once and is retried.
+"""A Train run on two workers that fails once, on purpose, and is retried.
 
+pip install ".[train]"
 python examples/ray_train.py [FOLDER]
+otel-rl-trace report [FOLDER]
 """
 
 import sys

@@ -1,6 +1,8 @@
-"""A Tune grid in which one trial saves checkpoints, one fails and is retried, and one is slow.
+"""A Tune grid in which one trial saves checkpoints, one fails on purpose and is retried, and one is slow.
 
+pip install ".[tune]"
 python examples/ray_tune.py [FOLDER]
+otel-rl-trace report [FOLDER]
 """
 
 import sys

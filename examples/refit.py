@@ -8,7 +8,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from otel_rl_trace import TraceConfig, close_trace, configure_trace, refit, trace_step
+from otel_rl_trace import TraceConfig, close_trace, configure_trace, refit, trace_stats, trace_step
 from otel_rl_trace.analysis import Run
 
 logger = logging.getLogger("refit")
@@ -32,6 +32,7 @@ def update_weights(rank: int, version: int) -> None:
 
 folder = sys.argv[1] if len(sys.argv) > 1 else "traces"
 configure_trace(TraceConfig(enabled=True, output_dir=folder))
+run_id = trace_stats()["run_id"]  # the folder may hold other runs
 for step in range(2):
     with trace_step(step), ThreadPoolExecutor() as ranks:
         with refit.refit_phase("drain", version=step + 1):
@@ -39,5 +40,5 @@ for step in range(2):
         list(ranks.map(update_weights, range(2), [step + 1] * 2))
 close_trace()
 
-with Run.open(folder) as run:
+with Run.open(folder, run=run_id) as run:
     print(*run.refits()["findings"], sep="\n")

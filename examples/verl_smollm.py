@@ -1,5 +1,7 @@
 """verl's agent loop on a CPU, with a real small model generating. Nothing here mentions tracing.
 
+It needs verl, torch and transformers; `make tools` puts them in .tools/verl.
+
 otel-rl-trace run -- python examples/verl_smollm.py [MODEL]
 otel-rl-trace report traces
 """

@@ -51,11 +51,12 @@ def play(cluster, place, seed, faults, **settings):
 @contextmanager
 def unreliable_collector(chance):
     """It is stopped and started again on one port, and in between answers, refuses or stalls."""
-    port, done = free_port(), threading.Event()
+    port, done, receivers = free_port(), threading.Event(), []
 
     def run():
         while not done.wait(chance.uniform(0, 1)):
             with Receiver(http_port=port) as receiver:
+                receivers.append(receiver)
                 for _ in range(4):
                     receiver.status, receiver.delay_s = chance.choice(
                         [(200, 0), (200, 0), (503, 0), (200, 2)]
@@ -65,7 +66,7 @@ def unreliable_collector(chance):
     thread = threading.Thread(target=run)
     thread.start()
     try:
-        yield f"http://127.0.0.1:{port}"
+        yield f"http://127.0.0.1:{port}", receivers
     finally:
         done.set()
         thread.join()
@@ -99,9 +100,10 @@ def test_faults_change_no_result_and_lose_nothing_uncounted(cluster, tmp_path, u
     chance, mode = random.Random(seed), MODES[seed % len(MODES)]
     faults = chance.sample(FAULTS, len(FAULTS))
     settings = {"write_mode": mode, "heartbeat_interval_s": 0.1, "min_free_mb": 0, "run_id": "campaign"}
-    with unreliable_collector(chance) as url:
+    with unreliable_collector(chance) as (url, receivers):
         results = play(cluster, tmp_path, seed, faults, enabled=True, otlp_endpoint=url, **settings)
     assert results == untraced and len(results) == len(FAULTS)
+    assert any(receiver.spans for receiver in receivers[1:]), "nothing was sent after a restart"
 
     found, dropped = accounted_for(tmp_path / "traces")
     with Run.open(tmp_path / "left") as run:

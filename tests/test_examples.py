@@ -7,7 +7,8 @@ NO_FLOOR = {"OTEL_RL_TRACE_MIN_FREE_MB": "0"}
 
 
 def test_local_jsonl(folder):
-    assert "generate: 8 spans" in python(EXAMPLES / "local_jsonl.py", folder, env=NO_FLOOR).stdout
+    for _ in range(2):
+        assert "generate: 8 spans" in python(EXAMPLES / "local_jsonl.py", folder, env=NO_FLOOR).stdout
 
 
 def test_otlp(receiver):

@@ -1,4 +1,7 @@
-"""A job with no tracing set-up of its own. Variables on the submitted job turn it on: see docs/ray.md."""
+"""A job with no tracing set-up of its own. Variables on the submitted job turn it on: see docs/ray.md.
+
+otel-rl-trace run -- python examples/submitted_job/train.py    # the same, without submitting it
+"""
 
 import os
 import sys

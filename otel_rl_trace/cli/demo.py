@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import signal
 import sys
 import webbrowser
@@ -85,7 +86,7 @@ def demo(
         print_table(f"Run {pipeline.run_id}, read back from {folder}", _COLUMNS, stages)
         say()
         arguments = [COMMANDS[fault] if fault else "report", str(output_dir), "--run", pipeline.run_id]
-        say(f"Next: otel-rl-trace {shlex.join(arguments)}")
+        say(f"Next: {shlex.join([*_own_command(), *arguments])}")
         if pipeline.sender is None:
             say("Set OTEL_EXPORTER_OTLP_ENDPOINT to send the spans to Jaeger, Tempo or a collector too.")
         elif not pipeline.sender.dropped:
@@ -95,3 +96,10 @@ def demo(
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Ray's handler would print a stack
         with viewer, suppress(KeyboardInterrupt):
             viewer.process.wait()
+
+
+def _own_command() -> list[str]:
+    """After `make demo`, the command is in a virtual environment that is not on the PATH."""
+    if shutil.which("otel-rl-trace"):
+        return ["otel-rl-trace"]
+    return [sys.executable, "-m", "otel_rl_trace"] if sys.argv[0].endswith(".py") else [sys.argv[0]]
