@@ -68,6 +68,7 @@ class Job:
         workers = [start(Worker, traced, max_concurrency=ROLLOUTS) for _ in range(WORKERS)]
         self.controller = start(Controller, traced, workers, max_concurrency=ROLLOUTS)
         self.judger = start(Judger, traced)
+        self.actors = [*workers, self.controller, self.judger]
 
     def step(self, at_once, rollouts=ROLLOUTS):
         """Its wall time, and the CPU time of the whole machine."""
@@ -140,6 +141,8 @@ def calls():
 
 @traced_cluster()
 def steps():
+    import ray
+
     jobs = Job(False), Job(True)
     for job in jobs:
         job.step(256, 256)
@@ -149,3 +152,6 @@ def steps():
         show(names, [[wall for wall, _ in pair] for pair in rounds], ("s", 1))
         names = "  its CPU for a rollout, in all processes", "  traced"
         show(names, [[cpu / ROLLOUTS for _, cpu in pair] for pair in rounds], ("ms", 1e3))
+    # One that has served thousands of calls at once can otherwise outlive its cluster.
+    for actor in (actor for job in jobs for actor in job.actors):
+        ray.kill(actor)
