@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from opentelemetry.sdk.trace import TracerProvider
+
 import otel_rl_trace as rl
 from measure import compare, configure, show
 from otel_rl_trace.demo.cluster import private_ray
@@ -32,6 +34,21 @@ class Empty:
 
     def take(self, data):
         pass
+
+
+class Timer:
+    """Times a span where Ray has just used the caches, and again once they are warm."""
+
+    def __init__(self):
+        self.tracer = TracerProvider().get_tracer("benchmark")
+
+    async def time(self, sample, ours, repeats):
+        for _ in range(repeats):
+            began = time.thread_time()
+            with rl.trace_span(sample, "span") if ours else self.tracer.start_as_current_span("span"):
+                pass
+            took_s = time.thread_time() - began
+        return took_s
 
 
 class Worker:
@@ -63,8 +80,9 @@ class Judger:
 class Job:
     """Six spans and three actor calls a rollout. The engines' time is a sleep."""
 
-    def __init__(self, traced):
-        self.recorder = rl.get_tracer() if traced else rl.NoopTraceRecorder()
+    def __init__(self, traced, seconds=1.0, **settings):
+        configure(**settings)
+        self.traced, self.seconds, self.settings = traced, seconds, settings
         workers = [start(Worker, traced, max_concurrency=ROLLOUTS) for _ in range(WORKERS)]
         self.controller = start(Controller, traced, workers, max_concurrency=ROLLOUTS)
         self.judger = start(Judger, traced)
@@ -72,8 +90,10 @@ class Job:
 
     def step(self, at_once, rollouts=ROLLOUTS):
         """Its wall time, and the CPU time of the whole machine."""
+        configure(**self.settings)
+        recorder = rl.get_tracer() if self.traced else rl.NoopTraceRecorder()
         began, busy = time.perf_counter(), busy_seconds()
-        with rl.use_trace_recorder(self.recorder), rl.trace_step(0):
+        with rl.use_trace_recorder(recorder), rl.trace_step(0):
             asyncio.run(self._groups(rollouts // GROUP_SIZE, at_once // GROUP_SIZE))
         return time.perf_counter() - began, busy_seconds() - busy
 
@@ -82,7 +102,7 @@ class Job:
 
         async def one_after_another():
             for group in waiting:
-                seconds = chance.uniform(0.8, 1.2)
+                seconds = self.seconds * chance.uniform(0.8, 1.2)
                 samples = [Sample(uuid.uuid4().int, group, seconds) for _ in range(GROUP_SIZE)]
                 with rl.trace_span(samples, "producer.generate_group"):
                     samples[:] = await asyncio.gather(*map(self._rollout, samples))
@@ -146,7 +166,7 @@ def steps():
     jobs = Job(False), Job(True)
     for job in jobs:
         job.step(256, 256)
-    for at_once in (64, 256, ROLLOUTS):
+    for at_once in (64, ROLLOUTS):
         rounds = [[job.step(at_once) for job in jobs] for _ in range(3)]
         names = f"step of {ROLLOUTS:,} rollouts, {at_once:,} at once", "traced"
         show(names, [[wall for wall, _ in pair] for pair in rounds], ("s", 1))
@@ -155,3 +175,22 @@ def steps():
     # One that has served thousands of calls at once can otherwise outlive its cluster.
     for actor in (actor for job in jobs for actor in job.actors):
         ray.kill(actor)
+
+
+@traced_cluster()
+def parts():
+    """Where the CPU that tracing adds to a step goes."""
+    import ray
+
+    jobs = {
+        "CPU for a rollout of 10 ms, in all processes": Job(False, 0.01),
+        "with its six spans": Job(True, 0.01, propagate_ray=False),
+        "and its three parents carried": Job(True, 0.01),
+    }
+    rounds = [[job.step(256, 256)[1] / 256 for job in jobs.values()] for _ in range(22)]
+    show(jobs, rounds[1:], ("ms", 1e3))
+
+    timer, sample = start(Timer, True), Sample(uuid.uuid4().int, 0, 0)
+    for ours, name in ((True, "span"), (False, "SDK span with no attributes or exporter")):
+        rounds = [[ray.get(timer.time.remote(sample, ours, n)) for n in (20, 1)] for _ in range(501)]
+        show([f"20th {name} in an actor call", "the first"], rounds, ("us", 1e6))

@@ -1,6 +1,6 @@
 """What tracing costs, each case as a ratio to a baseline measured in the same run.
 
-python benchmarks/overhead.py [spans] [contended] [start] [calls] [steps] [memory]
+python benchmarks/overhead.py [spans] [contended] [start] [calls] [steps] [parts] [memory]
 """
 
 import logging
@@ -204,6 +204,7 @@ CASES = {
     "start": start,
     "calls": on_ray.calls,
     "steps": on_ray.steps,
+    "parts": on_ray.parts,
     "memory": memory,
 }
 
