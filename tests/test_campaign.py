@@ -106,8 +106,9 @@ def test_faults_change_no_result_and_lose_nothing_uncounted(cluster, tmp_path, u
     assert any(receiver.spans for receiver in receivers[1:]), "nothing was sent after a restart"
 
     found, dropped = accounted_for(tmp_path / "traces")
-    with Run.open(tmp_path / "left") as run:
+    with Run.open(tmp_path / "traces") as run:
         shown_open = run.sql("SELECT pid, uid, name FROM spans WHERE outcome = 'open'")
+    with Run.open(tmp_path / "left") as run:
         assert [row for row in run.stuck()["stuck"] if row["blamed"]] == [], faults
     tallies = {int(file.name.removeprefix("tally-")): file for file in (tmp_path / "state").glob("tally-*")}
     assert dropped > 0 and found.keys() <= tallies.keys()
