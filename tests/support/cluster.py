@@ -33,9 +33,9 @@ class Cluster:
     dashboard: str
     enter: list  # what puts a command in the cluster's mount namespace
 
-    def run(self, job, *arguments, env=None, **options):
+    def run(self, job, *arguments, env=None, executable=sys.executable, **options):
         """Run a script, by default one in tests/jobs, as a driver."""
-        first, *rest = *self.enter, sys.executable, ROOT / "tests" / "jobs" / job
+        first, *rest = *self.enter, executable, ROOT / "tests" / "jobs" / job
         return python(*rest, *arguments, executable=first, env=self.env | (env or {}), **options)
 
     def inside(self, *command):
