@@ -37,9 +37,10 @@ def test_importing_loads_no_heavy_library_and_starts_nothing():
 
 def test_what_is_loaded_late_is_reached_by_its_usual_name():
     done = script("""
-        import sys
+        import sys, opentelemetry.sdk.trace
+        theirs = set(sys.modules)  # older SDKs load wrapt themselves
         import otel_rl_trace as rl
-        print({"otel_rl_trace.viewer", "otel_rl_trace.refit", "wrapt"} & set(sys.modules))
+        print({"otel_rl_trace.viewer", "otel_rl_trace.refit", "wrapt"} & set(sys.modules) - theirs)
         from otel_rl_trace import *
         print(tracing_session is rl.viewer.tracing_session, rl.refit.emit.__name__, hasattr(rl, "other"))
     """)
