@@ -134,3 +134,28 @@ def test_a_forked_child_writes_its_own_file_and_leaves_the_parents_spans_alone(f
         len({line["otel"]["span"] for line in found}) == len({line["otel"]["writer"] for line in found}) == 3
     )
     assert len({span.resource["process.pid"] for span in receiver.spans}) == len(receiver.spans) == 3
+
+
+def test_a_fork_while_another_thread_first_locks_a_span_does_not_hang_the_child(folder):
+    code = """
+        import os, signal, sys, threading, otel_rl_trace as rl
+        from opentelemetry.trace import get_current_span
+        inside, forked = threading.Event(), threading.Event()
+        def add_an_event(uid):
+            with rl.trace_span({"uid": uid}, "x"):
+                get_current_span().add_event("e")
+        def pause(frame, event, _):
+            if event == "call" and frame.f_code.co_name == "_lock":
+                inside.set(), forked.wait()
+        rl.get_tracer()
+        threading.Thread(target=lambda: (sys.setprofile(pause), add_an_event(1))).start()
+        assert inside.wait(30)
+        if os.fork() == 0:
+            signal.alarm(10)
+            add_an_event(2)
+            sys.exit()
+        forked.set()
+        print(os.wait()[1])
+    """
+    assert script(code, env=tracing_on(folder)).stdout == "0\n"
+    assert sorted(line["uid"] for line in lines(folder) if line["stage"] == "x.end") == [1, 2]

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from functools import cached_property
 from threading import Lock
 from time import time_ns
 from types import MappingProxyType
@@ -64,9 +63,10 @@ class RlSpan(Span):
         span._start_time = span._end_time = None
         return span
 
-    @cached_property
+    @property
     def _lock(self) -> Any:  # type: ignore[override]
-        return Lock()
+        # Before Python 3.12 a cached_property has one lock for all spans, which a fork can leave held.
+        return self.__dict__.setdefault("_lock", Lock())
 
     def start(self, start_time: int | None = None, parent_context: Context | None = None) -> None:
         self._start_time = time_ns() if start_time is None else start_time
