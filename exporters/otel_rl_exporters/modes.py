@@ -21,7 +21,6 @@ class ModeChooser:
         self.adaptive = mode == "auto" and not network_disk
         self.direct = mode == "direct" or self.adaptive
         self.reason = "configured" if mode != "auto" else "network disk" if network_disk else "local disk"
-        self.wary = False  # whether even a fast write is news
         self._recent = 0  # one bit a write, set for a slow one
         self._calm_needed_s = _FIRST_CALM_S / 2
         self._calm_since = 0.0
@@ -33,13 +32,12 @@ class ModeChooser:
 
     def observe(self, seconds: float, size: int) -> bool:
         """Take note of one write. True if that changed the mode."""
-        if not self.adaptive:
+        if (seconds < SLOW_WRITE_S and self.direct and not self._recent) or not self.adaptive:
             return False
         slow = seconds > SLOW_WRITE_S + size * 1e-8  # 100 MB/s for a large batch
         if not self.direct:
             return self._observe_in_background(slow)
         self._recent = (self._recent << 1 | slow) & 0xFF
-        self.wary = self._recent > 0
         if self._recent.bit_count() < _SLOW_OF_LAST_EIGHT and not (slow and seconds > STALLED_WRITE_S):
             return False
         return self.go_buffered(f"a write took {seconds * 1000:.1f} ms: slow disk or CPU-bound thread")
@@ -47,7 +45,7 @@ class ModeChooser:
     def go_buffered(self, reason: str) -> bool:
         if not self.direct:
             return False
-        self.direct, self.wary, self.reason = False, True, reason
+        self.direct, self.reason = False, reason
         self._calm_since, self._calm_writes = time.monotonic(), 0
         # Each relapse costs the caller a few slow writes, so try less and less often.
         self._calm_needed_s = min(self._calm_needed_s * 2, _LONGEST_CALM_S)
@@ -60,5 +58,5 @@ class ModeChooser:
         self._calm_writes += 1
         if self._calm_writes < _CALM_WRITES or time.monotonic() - self._calm_since < self._calm_needed_s:
             return False
-        self.direct, self.wary, self.reason, self._recent = True, False, "writes are fast again", 0
+        self.direct, self.reason, self._recent = True, "writes are fast again", 0
         return True

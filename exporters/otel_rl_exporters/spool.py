@@ -7,7 +7,7 @@ from pathlib import Path
 from time import monotonic
 
 from otel_rl_exporters.guard import warn_once
-from otel_rl_exporters.modes import SLOW_WRITE_S, STALLED_WRITE_S, ModeChooser
+from otel_rl_exporters.modes import STALLED_WRITE_S, ModeChooser
 from otel_rl_exporters.shards import Shards
 
 BUFFER_BYTES = 64 * 2**20
@@ -143,6 +143,5 @@ class Spool:
                 self.written += events
             else:
                 self.dropped["disk"] += events
-        took_s = monotonic() - began
-        if written and (took_s > SLOW_WRITE_S or self.mode.wary) and self.mode.observe(took_s, len(data)):
+        if written and self.mode.observe(monotonic() - began, len(data)):
             self._on_mode_change()

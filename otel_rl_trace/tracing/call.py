@@ -68,8 +68,7 @@ class Call:
             if not found:
                 targets.explain_no_rollout(target)
                 return
-            if len(found) > 1:
-                self._id = ids.new_span_id()
+            self._name_call(len(found))
             rollouts: dict[str, AnySpan] = {}
             for key, (sample, rollout) in found.items():
                 rollouts[key] = span = self._rollout_span(sample, rollout, fields, kind)
@@ -143,8 +142,7 @@ class Call:
         self._end(self.spans, self._start_ns)
 
     def _inherit(self, outer: Scope, kind: str) -> dict[str, AnySpan]:
-        if len(outer.rollouts) > 1:
-            self._id = ids.new_span_id()
+        self._name_call(len(outer.rollouts))
         for parent in outer.rollouts.values():
             known = parent.details.rollout
             assert known is not None
@@ -203,6 +201,10 @@ class Call:
         details.train_step = self._fields.get("train_step", details.train_step)
         return details
 
+    def _name_call(self, rollouts: int) -> None:
+        if rollouts > 1 and self._id is None:
+            self._id = ids.new_span_id()
+
     def _read_again(self, result: Any) -> list[RlSpan]:
         """Bring each span's rollout up to date. Returns the spans, with any for rollouts only now known."""
         latest: targets.Found = {}
@@ -222,8 +224,7 @@ class Call:
         return self.spans + self._start_late(latest) if latest else self.spans
 
     def _start_late(self, found: targets.Found) -> list[RlSpan]:
-        if self._id is None and len(found) + len(self.spans) > 1:
-            self._id = ids.new_span_id()
+        self._name_call(len(found) + len(self.spans))
         late = [
             self._rollout_span(sample, rollout, self._fields, "end") for sample, rollout in found.values()
         ]

@@ -157,9 +157,8 @@ async def train():
             await strike(fault, workers, random.Random(f"{plan['seed']} {step}"))
         checkpoint.write_text(json.dumps(await work))
         if fault in ("fill", "revoke", "remove"):
-            await asyncio.sleep(
-                1
-            )  # a killed process's last drops are not counted, so let heartbeats say them
+            # A killed process's last drops are not counted, so let heartbeats say them.
+            await asyncio.sleep(1)
     assert await asyncio.gather(*(worker.finish.remote() for worker in workers)) == [0] * WORKERS
 
 
