@@ -166,7 +166,7 @@ def start():
 
     def job(**variables):
         code = "import otel_rl_trace as rl; rl.trace_event({'uid': 1}, 'x')"
-        variables |= env | {"OTEL_RL_TRACE_ENABLED": "1"}
+        variables = env | {"OTEL_RL_TRACE_ENABLED": "1"} | variables
         subprocess.run([sys.executable, "-c", code], env=variables, stderr=subprocess.DEVNULL, check=True)
 
     with socket.create_server(("127.0.0.1", 0)) as silent:
