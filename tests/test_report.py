@@ -5,6 +5,7 @@ import pytest
 
 import otel_rl_trace as rl
 from otel_rl_trace import analysis
+from otel_rl_trace.analysis import InputError, Run
 from support.common import BIG_UID, DATA, XTUNER_FILES, State
 from support.scripted import Script, grpo_step
 
@@ -190,3 +191,20 @@ def test_control_characters_and_markup_never_reach_the_terminal(configure, folde
     ):
         said = cli(*command, folder)
         assert "[red]\\x1b[2J" in said and not set(said) & set("\x1b\x07\x9b\u202e"), command
+
+
+def test_sql_keeps_every_column_whose_name_repeats(cli):
+    query = "SELECT 1 AS a, 2 AS a, 3 AS a_1, 4 AS a"
+    assert cli("sql", XTUNER_FILES, query, "--json") == [{"a": 1, "a_2": 2, "a_1": 3, "a_3": 4}]
+    assert ["1", "2", "3", "4"] in [line.split() for line in cli("sql", XTUNER_FILES, query).splitlines()]
+
+
+@pytest.mark.parametrize("command", ["report", "steps", "stuck", "refit"])
+def test_a_negative_step_is_refused_and_not_read_as_a_range(cli, command):
+    assert "or :9 for the steps up to 9" in cli(command, XTUNER_FILES, "--step", "-9", code=2)
+
+
+def test_a_negative_step_is_refused_in_compare_and_in_code(cli):
+    assert "ambiguous" in cli("compare", f"{XTUNER_FILES}@-9", XTUNER_FILES, code=2)
+    with pytest.raises(InputError, match="ambiguous"):
+        Run.open(XTUNER_FILES, steps=-9)

@@ -43,7 +43,7 @@ class Database:
 
     def rows(self, sql: str, **parameters: Any) -> list[Row]:
         result = self.execute(sql, **parameters)
-        columns = [column[0] for column in result.description]
+        columns = _distinct([column[0] for column in result.description])
         return [dict(zip(columns, row, strict=True)) for row in result.fetchall()]
 
     def row(self, sql: str, **parameters: Any) -> Row:
@@ -70,6 +70,19 @@ class Database:
             cursor.execute(sql, parameters or None)
             while rows := cursor.fetchmany(2048):
                 yield from rows
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """Number the names that repeat, as DuckDB does in a subquery: `name`, `name_1`."""
+    distinct: list[str] = []
+    for name in names:
+        candidate = name
+        number = 0
+        while candidate in distinct or (number and candidate in names):
+            number += 1
+            candidate = f"{name}_{number}"
+        distinct.append(candidate)
+    return distinct
 
 
 def _close(connection: duckdb.DuckDBPyConnection, folder: Path) -> None:

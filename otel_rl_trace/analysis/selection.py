@@ -46,6 +46,11 @@ def parse_steps(steps: int | str | Steps | None) -> Steps | None:
     match = re.fullmatch(r"(\d{1,18})?(?:\s*(:|-|\.\.)\s*(\d{1,18})?)?", str(steps).strip(), re.ASCII)
     if match is None or not (match[1] or match[3]):
         raise InputError(f"{steps!r} is not a step or a range of steps such as 3:7")
+    if match[2] == "-" and not match[1]:
+        raise InputError(
+            f"{steps!r} is ambiguous: steps are not counted from the end. "
+            f"Give the step's own number, or :{match[3]} for the steps up to {match[3]}"
+        )
     first, last = (
         None if text is None else int(text) for text in (match[1], match[3] if match[2] else match[1])
     )
