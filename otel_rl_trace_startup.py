@@ -1,67 +1,179 @@
 """Run by otel_rl_trace.pth as Python starts, and only when a variable turns tracing on.
 
-It loads otel_rl_trace when the process imports a package that we attach to. It stands outside the package
-so that the many Python processes of a job that import none of them pay for nothing more.
+It loads otel_rl_trace when the process imports a module that we attach to. Every Python process of a job
+runs it, a tool's sandboxed child too, so it stands outside the package and imports only what is built in.
 """
 
 import atexit
-import importlib
-import importlib.util
 import os
-import re
 import sys
-from contextlib import suppress
-from functools import partial
-from types import ModuleType
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
 
 TRIGGERS = ("ray", "modelexpress.refit.timing")
 
-_FUNCTIONS = os.getenv("OTEL_RL_TRACE_FUNCTIONS", "").strip()
-_FILE = os.getenv("OTEL_RL_TRACE_FUNCTIONS_FILE", "").strip().replace("{dollar}", "$")
+# otel_rl_trace/tracing/notices.py reads these, and sets them for a job that is configured in code.
+_JOB = "OTEL_RL_TRACE_JOB"
+_ROOT = "OTEL_RL_TRACE_JOB_ROOT"
+_STDERR = "OTEL_RL_TRACE_JOB_STDERR"
+_SUBMISSION = "OTEL_RL_TRACE_JOB_SUBMISSION"
+
+_LARGEST_FILE_BYTES = 2**20
 
 
-def _load(module: ModuleType | None = None) -> ModuleType | None:
+class _Finder:
+    """Gives each awaited module a loader that loads us after it."""
+
+    def __init__(self, awaited: set[str]) -> None:
+        self._awaited = awaited
+        self._finding: set[str] = set()  # another import hook may ask us in turn
+
+    def find_spec(
+        self, name: str, path: "Sequence[str] | None", target: "ModuleType | None" = None
+    ) -> "ModuleSpec | None":
+        if name not in self._awaited or name in self._finding:
+            return None
+        self._finding.add(name)
+        try:
+            spec = _find_spec(name, path, target)
+        finally:
+            self._finding.discard(name)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Loader(name, spec.loader)  # type: ignore[assignment]
+        return spec
+
+
+class _Loader:
+    """Stands in for a module's loader until the module runs."""
+
+    def __init__(self, name: str, loader: "Any") -> None:
+        self._name = name
+        self._loader = loader
+
+    def __getattr__(self, attribute: str) -> "Any":
+        return getattr(object.__getattribute__(self, "_loader"), attribute)
+
+    def exec_module(self, module: "ModuleType") -> None:
+        if module.__loader__ is self:
+            module.__loader__ = self._loader
+        if module.__spec__ is not None and module.__spec__.loader is self:  # type: ignore[comparison-overlap]
+            module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        # We may have been loaded half way through this module, by its `import ray`.
+        _tell_the_package("imported", self._name)
+
+
+def _find_spec(
+    name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
+) -> "ModuleSpec | None":
+    for finder in list(sys.meta_path):
+        if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)) is not None:
+            return spec
+    return None
+
+
+def _tell_the_package(function: str, *arguments: str) -> None:
+    """Load the package, and call a function of its `attach` if tracing is on."""
     try:
-        importlib.import_module("otel_rl_trace")
+        __import__("otel_rl_trace")
     except Exception as error:
-        print(f"otel-rl-trace: cannot be loaded, so this process is not traced: {error!r}", file=sys.stderr)
-    return sys.modules.get("otel_rl_trace.integrations.attach")
-
-
-def _load_for(name: str, module: ModuleType) -> None:
-    # We may have been loaded half way through this module, by its `import ray`.
-    if (imported := getattr(_load(), "imported", None)) is not None:
-        imported(name)
+        if _is_ray_worker() or os.getenv(_STDERR) == _stderr():
+            message = f"otel-rl-trace: cannot be loaded, so this process is not traced: {error!r}"
+            print(message, file=sys.stderr)
+        return
+    found = getattr(sys.modules.get("otel_rl_trace.integrations.attach"), function, None)
+    if found is not None:
+        found(*arguments)
 
 
 def _named_modules() -> set[str]:
     """Only a guess at what to wait for: the package reads the settings properly."""
-    names = {entry.partition(":")[0].strip() for entry in _FUNCTIONS.split(",") if ":" in entry}
-    if _FILE:
-        with suppress(OSError), open(os.path.expanduser(_FILE), errors="replace", encoding="utf-8") as file:
-            names.update(re.findall(r"""["']\s*([\w.]+):[\w.]+\s*["']""", file.read(2**20)))
-    return names
+    candidates = os.getenv("OTEL_RL_TRACE_FUNCTIONS", "").split(",")
+    if file := os.getenv("OTEL_RL_TRACE_FUNCTIONS_FILE", "").strip():
+        text = _read(os.path.expanduser(file.replace("{dollar}", "$")))
+        candidates += text.replace("'", '"').split('"')
+    modules = set()
+    for candidate in candidates:
+        module, colon, _ = candidate.strip().partition(":")
+        if colon and module.replace(".", "_").isidentifier():
+            modules.add(module)
+    return modules
 
 
-def _explain_silence(packages: set[str]) -> None:
-    """A name that is wrong from its first word triggers nothing, and would get no warning."""
-    if "otel_rl_trace" in sys.modules or sys.argv[0] in ("", "-c"):
+def _read(file: str) -> str:
+    try:
+        with open(file, "rb") as stream:
+            return stream.read(_LARGEST_FILE_BYTES).decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def _mark_the_job() -> None:
+    """The first Python process of a job is its root, and says so to those that it starts."""
+    # The driver of a submitted job descends from whatever started the cluster, but is a job of its own.
+    if submitted := os.getenv("RAY_JOB_CONFIG_JSON_ENV_VAR"):
+        from binascii import crc32
+
+        submission = str(crc32(os.fsencode(submitted)))
+        if os.getenv(_SUBMISSION) != submission:
+            os.environ[_SUBMISSION] = submission
+            if os.environ.pop(_ROOT, None):
+                os.environ.pop(_JOB, None)
+    if _ROOT in os.environ:
         return
-    with suppress(Exception):
-        script = os.path.abspath(sys.argv[0])
-        specs = [None if name == "__main__" else importlib.util.find_spec(name) for name in packages]
-        if (not specs or any(spec is None or spec.origin == script for spec in specs)) and (found := _load()):
-            found.warn_of_missing()
+    if _is_ray_worker():
+        # Its driver has passed nothing on, so the job's workers on this node agree among themselves.
+        os.environ.setdefault(_JOB, f"ray{os.getppid()}x{os.getenv('RAY_JOB_ID', '')}")
+        os.environ[_ROOT] = "driver"
+        return
+    os.environ.setdefault(_JOB, os.urandom(8).hex())
+    os.environ[_ROOT] = _this_process()
+    os.environ[_STDERR] = _stderr()
 
 
-with suppress(ImportError):  # as in the middle of an install
-    import wrapt
+def _this_process() -> str:
+    return f"{os.getpid()}@{os.uname().nodename}"
 
-    for _name in TRIGGERS:
-        wrapt.register_post_import_hook(_load, _name)
-    if _FUNCTIONS or _FILE:
-        _modules = _named_modules()
-        _packages = {_name.partition(".")[0] for _name in _modules}
-        for _name in (_modules | _packages) - {"__main__"}:
-            wrapt.register_post_import_hook(partial(_load_for, _name), _name)
-        atexit.register(_explain_silence, _packages)
+
+def _stderr() -> str:
+    try:
+        status = os.fstat(2)
+    except OSError:
+        return "closed"
+    return f"{status.st_dev}:{status.st_ino}"
+
+
+def _is_ray_worker() -> bool:
+    return any(argument.endswith("/workers/default_worker.py") for argument in sys.orig_argv)
+
+
+def _explain_silence(modules: set[str]) -> None:
+    """A module's name that is wrong triggers nothing, and would get no warning."""
+    if "otel_rl_trace" in sys.modules or sys.argv[:1] in ([], [""], ["-c"]):
+        return
+    if os.getenv(_ROOT) == _this_process() and (not modules or any(map(_may_be_wrong, modules))):
+        _tell_the_package("warn_of_missing")
+
+
+def _may_be_wrong(module: str) -> bool:
+    package = module.partition(".")[0]
+    if package in sys.modules:
+        return True
+    spec = _find_spec(package)
+    return spec is None or spec.origin == os.path.abspath(sys.argv[0])
+
+
+def _start() -> None:
+    _mark_the_job()
+    named = _named_modules()
+    sys.meta_path.insert(0, _Finder({*TRIGGERS, *named}))
+    if os.getenv("OTEL_RL_TRACE_FUNCTIONS") or os.getenv("OTEL_RL_TRACE_FUNCTIONS_FILE"):
+        atexit.register(_explain_silence, named)
+
+
+_start()

@@ -1,8 +1,9 @@
 """What tracing costs, each case as a ratio to a baseline measured in the same run.
 
-python benchmarks/overhead.py [spans] [contended] [start] [calls] [steps] [parts] [memory]
+python benchmarks/overhead.py [spans] [contended] [start] [child] [calls] [steps] [parts] [memory]
 """
 
+import json
 import logging
 import os
 import socket
@@ -13,6 +14,7 @@ import time
 import uuid
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -178,6 +180,36 @@ def start():
         compare(cases, 3, time.perf_counter, unit=("s", 1))
 
 
+def child():
+    """A Python child of a traced job that calls nothing traced, as a tool's sandbox is. Wall time."""
+    program = Path(SCRATCH.name, "solution.py")
+    program.write_text("print(42)")
+    untraced = os.environ | {"PYTHONPYCACHEPREFIX": SCRATCH.name, "PYTHONDONTWRITEBYTECODE": ""}
+    job = [sys.executable, "-c", "import json, os; print(json.dumps(dict(os.environ)))"]
+
+    def inherited(*options):
+        run = [sys.executable, "-m", "otel_rl_trace", "run", "--output-dir", FOLDER, *options, "--", *job]
+        return json.loads(subprocess.run(run, env=untraced, capture_output=True, check=True).stdout)
+
+    def start_with(env):
+        done = subprocess.run([sys.executable, program], env=env, capture_output=True, check=True)
+        assert (done.stdout, done.stderr) == (b"42\n", b"")
+
+    functions = "trainer.tools:run_code=tool"
+    file = Path(__file__).parents[1] / "examples" / "functions.toml"
+    environments = {
+        "a child of an untraced job": untraced,
+        "under run": inherited(),
+        "under run --functions": inherited("--functions", functions),
+        "under run --functions-file": inherited("--functions-file", file),
+    }
+    configure(functions="colorsys:rgb_to_hls")
+    environments["of a job configured in code"] = untraced | rl.get_trace_env_vars()
+    rl.close_trace()
+    cases = {name: partial(start_with, env) for name, env in environments.items()}
+    compare(cases, 101, time.perf_counter, unit=("ms", 1e3))
+
+
 def memory(total=int(os.getenv("BENCHMARK_SPANS", "10000000"))):  # noqa: B008
     """With a collector that never answers, and the disk budget on so that this fits."""
     logging.getLogger("otel_rl_trace").disabled = True
@@ -202,6 +234,7 @@ CASES = {
     "spans": spans,
     "contended": contended,
     "start": start,
+    "child": child,
     "calls": on_ray.calls,
     "steps": on_ray.steps,
     "parts": on_ray.parts,

@@ -297,10 +297,12 @@ def test_the_config_joins_a_job_configs_runtime_env_unless_that_is_turned_off():
 def test_a_function_is_traced_again_after_its_module_is_reloaded(package, configure, folder):
     configure(functions="theirs.library:plain")
     theirs = library()
-    importlib.reload(theirs)
-    attach.imported("theirs.library")
-    theirs.plain({"uid": 1})
-    assert stages(folder) == ["plain"]
+    for uid in (1, 2):
+        before = inspect.unwrap(theirs.plain)
+        importlib.reload(theirs)
+        assert inspect.unwrap(theirs.plain) is not before
+        theirs.plain({"uid": uid})
+    assert [(name_of(line), line["uid"]) for line in ends(folder)] == [("plain", 1), ("plain", 2)]
 
 
 def test_a_process_that_imports_no_named_module_does_not_load_us(package, folder):

@@ -13,12 +13,13 @@ import pytest
 
 from otel_rl_trace.analysis import Run
 from support.cluster import ray_cluster
-from support.common import free_port, lines
+from support.common import free_port
 from support.otlp import Receiver
 
-SEEDS = range(int(os.getenv("CAMPAIGN_SEEDS", "2")))
 FAULTS = ["kill_actor", "kill_driver", "fill", "revoke", "remove", "fork", "step_clock_back", "reconfigure"]
 MODES = ["direct", "buffered", "auto"]
+SEEDS = range(int(os.getenv("CAMPAIGN_SEEDS", len(MODES))))
+LAST_WORDS = ("closed", "ended child forked")  # of a process that was not killed
 BUFFERED_S = 1.5  # what a kill may cost outside direct mode, on a busy test machine
 
 
@@ -72,12 +73,35 @@ def unreliable_collector(chance):
         thread.join()
 
 
+def read_shards(traces):
+    """The whole lines of each series, and the writer of each file that ends in a part of a line."""
+    whole, torn, latest = {"producer": [], "rl": []}, {}, {}
+    for file in sorted(traces.glob("*/*.jsonl"), key=lambda file: file.name):
+        series, _, writer, _ = file.stem.split("_")
+        *complete, rest = file.read_bytes().split(b"\n")
+        whole[series] += [json.loads(line)["otel"] for line in complete]
+        assert latest.get((series, writer)) not in torn, f"{file.name} was written after a torn line"
+        latest[series, writer] = file.name
+        if rest:
+            torn[file.name] = writer
+    return whole["producer"], whole["rl"], torn
+
+
+def was_killed_writing(name, tally, mode):
+    """In direct mode only the traced call writes a rollout's lines. A thread may write at any time."""
+    doing = tally[-1][0]
+    if mode == "direct" and name.startswith("producer"):
+        return doing == "making"
+    return doing not in LAST_WORDS
+
+
 def accounted_for(traces):
-    """For each process, the events in its files plus those that its records say were dropped."""
-    written, dropped, pids = Counter(), {}, {}
-    for part in traces.iterdir():
-        written.update(line["otel"]["writer"] for line in lines(part))
-    records = [line["otel"] for part in traces.iterdir() for line in lines(part, "rl_trace_")]
+    """For each process, the events in its files plus those that its records say were dropped.
+
+    Also the number dropped in all, and each process's files that end in a part of a line.
+    """
+    events, records, torn = read_shards(traces)
+    written, dropped, pids = Counter(event["writer"] for event in events), {}, {}
     for record in sorted(records, key=lambda record: record["seq"]):
         if record["kind"] == "resource":
             pids[record["writer"]] = record["data"]["attrs"]["process.pid"]
@@ -87,7 +111,10 @@ def accounted_for(traces):
     total = Counter()
     for writer in written.keys() | dropped.keys():
         total[pids[writer]] += written[writer] + dropped.get(writer, 0)
-    return total, sum(dropped.values())
+    torn_by_pid = {}
+    for name, writer in torn.items():
+        torn_by_pid.setdefault(pids[writer], []).append(name)
+    return total, sum(dropped.values()), torn_by_pid
 
 
 @pytest.fixture(scope="module")
@@ -105,16 +132,18 @@ def test_faults_change_no_result_and_lose_nothing_uncounted(cluster, tmp_path, u
     assert results == untraced and len(results) == len(FAULTS)
     assert any(receiver.spans for receiver in receivers[1:]), "nothing was sent after a restart"
 
-    found, dropped = accounted_for(tmp_path / "traces")
+    found, dropped, torn = accounted_for(tmp_path / "traces")
     with Run.open(tmp_path / "traces") as run:
         shown_open = run.sql("SELECT pid, uid, name FROM spans WHERE outcome = 'open'")
     with Run.open(tmp_path / "left") as run:
         assert [row for row in run.stuck()["stuck"] if row["blamed"]] == [], faults
     tallies = {int(file.name.removeprefix("tally-")): file for file in (tmp_path / "state").glob("tally-*")}
-    assert dropped > 0 and found.keys() <= tallies.keys()
+    assert dropped > 0 and found.keys() | torn.keys() <= tallies.keys()
     for pid, file in tallies.items():
         tally = [json.loads(line) for line in file.read_text().splitlines()]
-        exact = mode == "direct" or tally[-1][0] in ("closed", "ended child forked")
+        for name in torn.get(pid, ()):
+            assert was_killed_writing(name, tally, mode), (name, tally[-1], faults)
+        exact = mode == "direct" or tally[-1][0] in LAST_WORDS
         safe = [entry for entry in tally if exact or entry[2] < tally[-1][2] - BUFFERED_S]
         # These two differ only if it was killed inside a call to tracing, or with events in its buffer.
         fewest = sum(events for what, events, _ in safe if what == "made")

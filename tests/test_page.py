@@ -13,6 +13,13 @@ from support.common import BIG_UID, XTUNER_FILES, State
 from support.programs import browser, running
 
 VIEWS = ["now", "steps", "hotspots", "rollout", "refit"]
+DEMO_PARTS = {
+    "now": ["completed"],
+    "steps": ["Time in each step", "Exposed time", "engine.generate", "rollouts in the order"],
+    "hotspots": ["Stages", "Slowest rollouts", "engine.generate", "judger.judge"],
+    "rollout": ["Find a rollout", "gsm8k:"],
+    "refit": ["Versions", "rank by stage", "wire_transfer"],
+}
 expect.set_options(timeout=60_000)
 
 
@@ -56,7 +63,10 @@ def test_each_of_the_demos_faults_is_on_the_first_screen(page, faulty, fault, vi
     with start_trace_viewer(faulty(fault)) as viewer:
         page.goto(f"{viewer.url}/#/{view}")
         expect(page.locator(".findings li", has_text=culprit).first).to_be_in_viewport()
-        assert all(len(visit(page, name)) > 100 for name in VIEWS)
+        shown = {name: visit(page, name) for name in VIEWS}
+        assert {name: [part for part in DEMO_PARTS[name] if part not in shown[name]] for name in VIEWS} == {
+            name: [] for name in VIEWS
+        }
         page.close()
 
 

@@ -16,7 +16,7 @@ from otel_rl_trace.analysis import InputError
 from otel_rl_trace.cli.options import DEFAULT_FOLDER, writable_folder
 from otel_rl_trace.cli.output import say
 from otel_rl_trace.integrations.attach import names
-from otel_rl_trace.tracing import environment, ids
+from otel_rl_trace.tracing import environment, ids, notices
 from otel_rl_trace.tracing.config import TraceConfig
 
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
@@ -43,14 +43,19 @@ def run(
         "configure_workers": environment.read("configure_workers") is not False,
     }
     config = _checked({field: value for field, value in given.items() if value is not None})
-    folder = writable_folder(Path(output_dir or environment.read("output_dir") or DEFAULT_FOLDER))
+    folder = writable_folder(Path(output_dir or _folder_from_variables() or DEFAULT_FOLDER))
     settings = {field: getattr(config, field) for field in config.model_fields_set}
     settings |= {"enabled": 1, "output_dir": folder}
     variables = {environment.PREFIX + field.upper(): str(value) for field, value in settings.items()}
 
     before = set(folder.glob("*.jsonl"))
-    code = _wait_for(command, os.environ | variables)
+    token = notices.token_for_run()
+    # The command is a job of its own, and its first Python process will say that it is the root.
+    inherited = {name: value for name, value in os.environ.items() if name != notices.ROOT}
+    code = _wait_for(command, inherited | variables | {notices.JOB: token})
     with suppress(OSError):  # a terminal that has hung up must not cost the exit code
+        for warning in notices.end_job(folder, token):
+            say(f"otel-rl-trace: {warning}", stderr=True)
         if set(folder.glob("*.jsonl")) - before:
             say(f"Traces of run {config.run_id} are in {folder}", stderr=True)
             say(f"Read them with: otel-rl-trace report {shlex.quote(str(folder))}", stderr=True)
@@ -61,6 +66,14 @@ def run(
                 stderr=True,
             )
     raise typer.Exit(code if code >= 0 else 128 - code)
+
+
+def _folder_from_variables() -> str | None:
+    """As it is written, so that a bad one is refused like a bad flag, where `environment` would ignore it."""
+    for name in (environment.PREFIX + "OUTPUT_DIR", environment.TRACE_ENV_OUTPUT_DIR):
+        if text := os.getenv(name, "").strip():
+            return text.replace(environment.DOLLAR, "$")
+    return None
 
 
 def _checked(settings: dict[str, Any]) -> TraceConfig:

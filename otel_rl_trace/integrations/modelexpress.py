@@ -6,18 +6,29 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
+from otel_rl_trace.integrations import signatures
 from otel_rl_trace.integrations.patches import Patches
 from otel_rl_trace.refit import observer
 
 MODULE = "modelexpress.refit.timing"
 
 _Original = Callable[..., Any]
+_KNOWN = {
+    "RefitTimingRecorder.span": "self, stage, *, status, metadata, accumulate_metadata, duration_key",
+    "RefitTimingRecorder.add_duration": "self, stage, duration_s, *, status, metadata, accumulate_metadata",
+    "RefitTimingRecorder.finish": "self",
+    "RefitTimingRecorder.as_dict": "self, ...",
+    "use_refit_timing": "recorder",
+}
 
 
 def attach(timing: ModuleType, patches: Patches) -> None:
+    known = [(f"{MODULE}:{path}", parameters) for path, parameters in _KNOWN.items()]
+    if (missing := signatures.first_missing(known)) is not None:
+        signatures.warn_of_mismatch("ModelExpress", missing, "its refits have no spans")
+        return
     recorder = timing.RefitTimingRecorder
     wrappers: dict[str, _Original] = {"span": _span, "add_duration": _add_duration, "finish": _finish}
-    # `__init__` last: if another version lacks one of these, no cycle is begun that could never end.
     for name, wrapper in (wrappers | {"__init__": _init}).items():
         patches.wrap(recorder, name, wrapper)
     # Modules that were imported before us have their own name for this function. Any that got our

@@ -1,8 +1,6 @@
 """The one way in which we change other packages: by wrapping functions, so that it can be undone."""
 
 import functools
-import inspect
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -45,13 +43,3 @@ class Patches:
             if getattr(owner, name, None) is patch.function:
                 setattr(owner, name, patch.original)
                 patch.installed = False
-
-
-def missing_function(module: str, path: str, parameters: list[str]) -> str | None:
-    """Describes the function, if `module` has none at `path` whose parameters begin like these."""
-    function: Any = sys.modules.get(module)
-    for part in path.split("."):
-        function = getattr(function, part, None)
-    if callable(function) and [*inspect.signature(function).parameters][: len(parameters)] == parameters:
-        return None
-    return f"{module}.{path}({', '.join(parameters)})"

@@ -8,7 +8,7 @@ from urllib.parse import quote, unquote
 
 from pydantic import ValidationError
 
-from otel_rl_exporters.guard import warn_once
+from otel_rl_trace.tracing import notices
 from otel_rl_trace.tracing.config import TraceConfig
 
 PREFIX = "OTEL_RL_TRACE_"
@@ -49,7 +49,7 @@ def resolve(config: TraceConfig | None, output_dir: str | Path | None = None) ->
     if resolved.output_dir is not None:
         resolved.output_dir = _absolute(resolved.output_dir)
     if resolved.enabled and os.getenv("OTEL_SDK_DISABLED", "").strip().lower() == "true":
-        warn_once("OTEL_SDK_DISABLED is true, so tracing stays off.")
+        notices.warn("OTEL_SDK_DISABLED is true, so tracing stays off.")
         resolved.enabled = False
     _warn_of_misspellings()
     return resolved
@@ -67,7 +67,7 @@ def read(field: str) -> Any:
         except ValueError as error:
             reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
             shown = "" if field in ("otlp_headers", "otlp_endpoint") else f"={text[:80]!r}"
-            warn_once(f"{variable}{shown} is ignored: {reason}.")
+            notices.warn(f"{variable}{shown} is ignored: {reason}.")
     return None
 
 
@@ -128,7 +128,9 @@ def _absolute(folder: str | Path) -> Path:
     session, in_job, _ = ("" if folder.is_absolute() else os.getcwd()).partition(_RAY_WORKING_FOLDER)
     if in_job:
         folder = Path(session).parent / "otel-rl-trace" / folder
-        warn_once(f"Ray deletes a job's working folder, so traces go to {os.path.abspath(folder)} instead.")
+        notices.warn(
+            f"Ray deletes a job's working folder, so traces go to {os.path.abspath(folder)} instead."
+        )
     return Path(os.path.abspath(folder))
 
 
@@ -153,8 +155,8 @@ def _format_headers(headers: Mapping[str, str]) -> str:
 
 def _warn_of_misspellings() -> None:
     for name in os.environ:
-        if name.startswith(PREFIX) and name not in _OURS.values():
+        if name.startswith(PREFIX) and not name.startswith(notices.JOB) and name not in _OURS.values():
             from difflib import get_close_matches
 
             near = get_close_matches(name[len(PREFIX) :].lower(), list(_OURS), n=1)
-            warn_once(f"{name} is not a setting." + (f" Did you mean {_OURS[near[0]]}?" if near else ""))
+            notices.warn(f"{name} is not a setting." + (f" Did you mean {_OURS[near[0]]}?" if near else ""))

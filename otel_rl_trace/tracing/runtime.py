@@ -12,7 +12,7 @@ from opentelemetry.trace import TracerProvider
 
 from otel_rl_exporters import guard
 from otel_rl_exporters.guard import Guard
-from otel_rl_trace.tracing import environment, hooks, ids
+from otel_rl_trace.tracing import environment, hooks, ids, notices
 from otel_rl_trace.tracing.config import TraceConfig
 from otel_rl_trace.tracing.forward import ForwardingProcessor, processors_of
 from otel_rl_trace.tracing.pipeline import Pipeline
@@ -136,6 +136,7 @@ def reset_trace_for_test() -> None:
     close_trace()
     override.set(None)
     guard.forget_warnings()
+    notices.forget()
     _switches_seen = (None, None)
 
 
@@ -172,7 +173,9 @@ def _start(config: TraceConfig, provider: TracerProvider | None, *, overrule: bo
         recorder = TraceRecorder(InMemoryTraceStore(named))
         if provider is not None or config.forward_to_global_provider:
             recorder.tracer_provider.add_span_processor(ForwardingProcessor(provider))
-        _asked_for, _exported = (config, provider), environment.Exported(environment.variables(named))
+        _asked_for = (config, provider)
+        _exported = environment.Exported(environment.variables(named) | notices.marks())
+        notices.tracing_began()
         return swap(recorder)
     finally:
         _starting = False

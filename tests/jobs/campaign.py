@@ -109,8 +109,11 @@ def remove_folder(pids):
         with suppress(OSError):
             in_use.add(link.readlink())
     for file in list(FOLDER.iterdir()):
-        if file not in in_use or file.name.startswith("rl_trace"):
+        if file not in in_use:
             shutil.copy(file, STATE / "removed")
+        elif file.name.startswith("rl_trace"):
+            data = file.read_bytes()  # its writer may be half way through a heartbeat
+            (STATE / "removed" / file.name).write_bytes(data[: data.rfind(b"\n") + 1])
         file.unlink()
     with suppress(OSError):  # a writer has already begun anew
         FOLDER.rmdir()

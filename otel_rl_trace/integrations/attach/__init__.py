@@ -7,13 +7,14 @@ import sys
 from collections.abc import Callable, Iterable
 from functools import partial
 from types import ModuleType
+from typing import Any
 
-from otel_rl_exporters.guard import Guard, warn_once
+from otel_rl_exporters.guard import Guard
 from otel_rl_exporters.values import describe_error
 from otel_rl_trace.integrations.attach import names, places, workers
 from otel_rl_trace.integrations.attach.hook import Hook, detached
 from otel_rl_trace.integrations.patches import Patches
-from otel_rl_trace.tracing import environment
+from otel_rl_trace.tracing import environment, notices
 from otel_rl_trace.tracing.config import TraceConfig
 
 ATTACHED, WAITING, NOT_FOUND = "attached", "waiting for import", "not found"
@@ -32,11 +33,15 @@ def plan(
     _hooks.update({hook.name: hook for hook in (*built_in, *_named(config))})
     # Not when each is installed: a worker can be sent a wrapper whose module it never imports.
     detached.difference_update(_hooks)
-    steps = [(module, partial(_attach_module, module)) for module in {h.module: 0 for h in _hooks.values()}]
+    steps: list[tuple[str, Callable[[ModuleType, Patches], None]]] = [
+        (module, partial(_attach_module, module)) for module in {h.module: 0 for h in _hooks.values()}
+    ]
     if _hooks:
         atexit.unregister(warn_of_missing)
         atexit.register(warn_of_missing)
     forward = bool(_hooks) if config.configure_workers is None else config.configure_workers
+    if _hooks:
+        steps.append(("importlib", _attach_to_importlib))
     return [*steps, ("ray", workers.attach)] if forward else [*steps]
 
 
@@ -67,13 +72,32 @@ def status(import_modules: bool = False) -> list[dict[str, str]]:
     return rows
 
 
-def warn_of_missing(prefix: str = "") -> None:
-    """Run when tracing stops, since until then `sys.path` may yet grow to hold a module."""
+def warn_of_missing() -> None:
+    """Run when tracing stops, since until then `sys.path` may yet grow to hold a module.
+
+    Only the job's root does: a tool's child, say, was never meant to find the job's modules.
+    """
+    if notices.is_root():
+        with Guard("looking for named functions"):
+            for hook, reason in _missing(""):
+                notices.warn_at_the_end(_not_traced(hook, reason), key=f"absent:{hook.name}")
+
+
+def warn_of_moved(package: str) -> None:
+    """For a package that has been found, and whose modules therefore cannot turn up later."""
     with Guard("looking for named functions"):
-        for hook in [hook for hook in _hooks.values() if hook.name.startswith(prefix)]:
+        for hook, reason in _missing(f"{package}."):
+            notices.warn(_not_traced(hook, reason), key=f"absent:{hook.name}")
+
+
+def _missing(prefix: str) -> list[tuple[Hook, str]]:
+    missing = []
+    for hook in list(_hooks.values()):
+        if hook.name.startswith(prefix) and hook.name not in _states:
             state, detail = _state(hook, import_module=False)
             if state == NOT_FOUND:
-                _warn(hook.name, detail)
+                missing.append((hook, detail))
+    return missing
 
 
 def _named(config: TraceConfig) -> list[Hook]:
@@ -82,21 +106,32 @@ def _named(config: TraceConfig) -> list[Hook]:
         try:
             hooks += names.from_file(config.functions_file)
         except ValueError as error:
-            warn_once(f"{environment.PREFIX}FUNCTIONS_FILE is ignored: {error}.")
+            notices.warn(f"{environment.PREFIX}FUNCTIONS_FILE is ignored: {error}.")
     return hooks
+
+
+def _attach_to_importlib(module: ModuleType, patches: Patches) -> None:
+    patches.wrap(module, "reload", _reload)
+
+
+def _reload(original: Callable[..., ModuleType], /, *args: Any, **kwargs: Any) -> ModuleType:
+    module = original(*args, **kwargs)
+    imported(module.__name__)
+    return module
 
 
 def _attach_module(name: str, module: ModuleType, patches: Patches | None) -> None:
     if name == "__main__" or places.is_running(module):
         return
     for hook in [hook for hook in _hooks.values() if hook.module == name]:
+        notices.rule_out(f"absent:{hook.name}")
         try:
             place = _places[hook.name] = _place(hook, module)
             place.plan.follow(hook)
             place.install()
         except Exception as error:
             _states[hook.name] = NOT_FOUND, _reason(error)
-            _warn(hook.name, _reason(error))
+            notices.warn(_not_traced(hook, _reason(error)), key=f"attach:{hook.name}")
         else:
             _states[hook.name] = ATTACHED, ""
 
@@ -141,5 +176,5 @@ def _reason(error: BaseException) -> str:
     return str(error) if isinstance(error, places.NotFound) else describe_error(error)
 
 
-def _warn(name: str, reason: str) -> None:
-    warn_once(f"{name} is not traced: {reason}.", key=f"attach:{name}")
+def _not_traced(hook: Hook, reason: str) -> str:
+    return f"{hook.name} is not traced: {reason}."

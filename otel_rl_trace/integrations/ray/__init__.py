@@ -38,7 +38,7 @@ def attach(ray: ModuleType, patches: Patches) -> None:
     _publish()
 
 
-def _publish() -> None:
+def _publish(*unused: Any, **also_unused: Any) -> None:
     if _pipeline is not None:
         job.publish_ids(_pipeline)
 

@@ -5,9 +5,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from otel_rl_exporters.guard import warn_once
 from otel_rl_trace.integrations.ray.nsight import checked
-from otel_rl_trace.tracing import environment, runtime
+from otel_rl_trace.tracing import environment, notices, runtime
 
 
 def trace_runtime_env(
@@ -46,7 +45,7 @@ def _variables() -> dict[str, str]:
     if pipeline is None:
         return {}
     if pipeline.sender is not None and (secrets := environment.withheld(pipeline.config)):
-        warn_once(
+        notices.warn(
             f"{', '.join(secrets)} is not passed to Ray workers, since Ray's dashboard shows runtime envs. "
             "Set it on every node, or set forward_otlp_headers."
         )

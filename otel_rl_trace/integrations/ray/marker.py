@@ -8,7 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from otel_rl_trace.integrations.patches import Patches, missing_function
+from otel_rl_trace.integrations import signatures
+from otel_rl_trace.integrations.patches import Patches
 
 KEY = "__otel_rl_trace_parent__"
 SIGNATURE_MODULE = "ray._common.signature"
@@ -32,15 +33,24 @@ class _Marker:
             switches = {os.getenv("OTEL_RL_TRACE_ENABLED", "0"), os.getenv("XTUNER_TRACE_ENABLED", "0")}
             if "otel_rl_trace" in sys.modules or (key not in vars(signature) and switches != {"0"}):
                 try:
-                    __import__(receiver_module, fromlist=["receive"]).receive()
-                    setattr(signature, key, "receiving")
+                    if __import__(receiver_module, fromlist=["receive"]).receive():
+                        setattr(signature, key, "receiving")
                 except Exception:
                     pass
             if key not in vars(signature):
                 recover = signature.recover_args
-                signature.recover_args = lambda flat: recover(
-                    flat[:-2] if flat and type(flat[-2]) is str and flat[-2] == key else flat
-                )
+
+                def stripped(flat: "Any") -> "Any":
+                    has_pair = (
+                        type(flat) is list and len(flat) > 1 and type(flat[-2]) is str and flat[-2] == key
+                    )
+                    return flat[:-2] if has_pair else flat
+
+                def recover_args(*args: "Any", **kwargs: "Any") -> "Any":
+                    keywords = {name: stripped(value) for name, value in kwargs.items()}
+                    return recover(*map(stripped, args), **keywords)
+
+                signature.recover_args = recover_args
                 setattr(signature, key, "stripping")
             return key
 
@@ -51,17 +61,19 @@ MARKER = _Marker()
 
 
 def serialize_once(patches: Patches) -> None:
-    _shortcut(patches, "serialize", ["self", "value"], _serialize)
+    _shortcut(patches, "serialize", "self, value", _serialize)
 
 
 def unpickle_once(patches: Patches) -> None:
-    _shortcut(patches, "_deserialize_object", ["self", "data", "metadata"], _deserialize)
+    _shortcut(patches, "_deserialize_object", "self, data, metadata, ...", _deserialize)
 
 
-def _shortcut(patches: Patches, method: str, parameters: list[str], wrapper: Callable[..., Any]) -> None:
-    # On a Ray that differs here, calls are only slower.
-    if not missing_function(_SERIALIZATION_MODULE, f"SerializationContext.{method}", parameters):
+def _shortcut(patches: Patches, method: str, parameters: str, wrapper: Callable[..., Any]) -> None:
+    name = f"{_SERIALIZATION_MODULE}:SerializationContext.{method}"
+    if (missing := signatures.first_missing([(name, parameters)])) is None:
         patches.wrap(sys.modules[_SERIALIZATION_MODULE].SerializationContext, method, wrapper)
+    else:
+        signatures.warn_of_mismatch("Ray", missing, "remote calls inside a span are slower")
 
 
 def _serialize(original: Callable[..., Any], context: Any, /, value: Any, *rest: Any, **more: Any) -> Any:

@@ -9,8 +9,9 @@ from typing import Any
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
-from otel_rl_exporters.guard import Guard, warn_once
+from otel_rl_exporters.guard import Guard
 from otel_rl_exporters.lines import details_of
+from otel_rl_trace.tracing import notices
 from otel_rl_trace.tracing.pipeline import Pipeline
 
 _DOMAIN = "otel-rl-trace"
@@ -51,7 +52,7 @@ def add_ranges(pipeline: Pipeline, worker: Any) -> None:
         try:
             import nvtx
         except ImportError:
-            warn_once("spans are not NVTX ranges, since nvtx is missing. Install otel-rl-trace[nvtx].")
+            notices.warn("spans are not NVTX ranges, since nvtx is missing. Install otel-rl-trace[nvtx].")
         else:
             pipeline.provider.add_span_processor(_Ranges(nvtx))
 

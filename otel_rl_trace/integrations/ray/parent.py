@@ -11,8 +11,9 @@ from typing import Any
 
 from opentelemetry import context
 
-from otel_rl_exporters.guard import Guard, warn_once
-from otel_rl_trace.integrations.patches import Patches, missing_function
+from otel_rl_exporters.guard import Guard
+from otel_rl_trace.integrations import signatures
+from otel_rl_trace.integrations.patches import Patches
 from otel_rl_trace.integrations.ray import marker
 from otel_rl_trace.integrations.ray.job import WORKER_MODULE
 from otel_rl_trace.integrations.ray.marker import KEY, MARKER, SIGNATURE_MODULE
@@ -33,11 +34,7 @@ _receiver = Patches()
 
 
 def attach(ray: ModuleType, patches: Patches) -> None:
-    if (missing := _missing_internal()) is not None:
-        warn_once(
-            f"this version of Ray has no {missing}, so spans in a remote call are not nested under the "
-            "caller's. They still share its trace."
-        )
+    if not _ray_is_as_we_know_it():
         return
     patches.wrap(sys.modules[SIGNATURE_MODULE], "flatten_args", _flatten_args)
     for module, name in _SENDERS:
@@ -45,21 +42,27 @@ def attach(ray: ModuleType, patches: Patches) -> None:
     marker.serialize_once(patches)
 
 
-def receive() -> None:
-    """Called in a worker by the marker."""
+def receive() -> bool:
+    """Called in a worker by the marker. False leaves it to the marker to take the pair off."""
+    if not _ray_is_as_we_know_it():
+        return False
     _receiver.wrap(sys.modules[WORKER_MODULE].Worker, "record_task_log_start", _before_task)
     _receiver.wrap(sys.modules[SIGNATURE_MODULE], "recover_args", _recover_args)
     marker.unpickle_once(_receiver)
+    return True
 
 
-def _missing_internal() -> str | None:
-    needed = [(module, f"{name}._remote", ["self", "args", "kwargs"]) for module, name in _SENDERS]
+def _ray_is_as_we_know_it() -> bool:
+    needed = [(f"{module}:{name}._remote", "self, args, kwargs, ...") for module, name in _SENDERS]
     needed += [
-        (SIGNATURE_MODULE, "flatten_args", ["signature_parameters", "args", "kwargs"]),
-        (SIGNATURE_MODULE, "recover_args", ["flattened_args"]),
-        (WORKER_MODULE, "Worker.record_task_log_start", ["self"]),
+        (f"{SIGNATURE_MODULE}:flatten_args", "signature_parameters, args, kwargs"),
+        (f"{SIGNATURE_MODULE}:recover_args", "flattened_args"),
+        (f"{WORKER_MODULE}:Worker.record_task_log_start", "self, ..."),
     ]
-    return next(filter(None, (missing_function(*each) for each in needed)), None)
+    if (missing := signatures.first_missing(needed)) is not None:
+        consequence = "spans in a remote call are not nested under the caller's. They still share its trace"
+        signatures.warn_of_mismatch("Ray", missing, consequence)
+    return missing is None
 
 
 class _Keywords(dict[str, Any]):

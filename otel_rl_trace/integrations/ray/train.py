@@ -9,6 +9,7 @@ from typing import Any
 from opentelemetry.context import attach, get_current
 
 from otel_rl_exporters.guard import Guard
+from otel_rl_trace.integrations import signatures
 from otel_rl_trace.integrations.ray import train_shape as shape
 from otel_rl_trace.integrations.ray.settings import last_lines
 from otel_rl_trace.tracing import propagation, runtime
@@ -16,21 +17,24 @@ from otel_rl_trace.tracing.call import Call
 from otel_rl_trace.tracing.scope import current_scope
 
 try:
-    from ray.train.v2._internal.execution.callback import (
-        ControllerCallback,
-        WorkerCallback,
-        WorkerGroupCallback,
-    )
-    from ray.train.v2._internal.execution.context import get_train_context
+    from ray.train.v2.api.callback import UserCallback
 except ImportError as error:
     raise ImportError("Tracing Ray Train v2 needs an extra: install otel-rl-trace[train].") from error
+
+try:
+    from ray.train.v2._internal.execution import callback as internal
+    from ray.train.v2._internal.execution.context import get_train_context
+
+    _BASES: Any = (internal.ControllerCallback, internal.WorkerGroupCallback, internal.WorkerCallback)
+except (ImportError, AttributeError):
+    _BASES = (UserCallback,)  # which Train accepts, and `check_overrides` then warns of
 
 _guard = Guard("tracing a Train run")
 _ENDINGS = {"FinishedState": "FINISHED", "ErroredState": "ERRORED", "AbortedState": "ABORTED"}
 _FLUSH_S = 2.0
 
 
-class TraceCallback(ControllerCallback, WorkerGroupCallback, WorkerCallback):  # type: ignore[misc]
+class TraceCallback(*_BASES):  # type: ignore[misc]
     """Give it to `ray.train.RunConfig(callbacks=...)`."""
 
     def __init__(self, packed_attempt: bytes = b"") -> None:
@@ -91,7 +95,11 @@ class TraceCallback(ControllerCallback, WorkerGroupCallback, WorkerCallback):  #
                 context = get_train_context()
                 runner, rank = context.execution_context.training_thread_runner, context.get_world_rank()
                 run = runner.run
-                runner.run = lambda loop: run(lambda: self._inside_attempt(loop, rank))
+                if signatures.has_parameters(run, "target"):
+                    runner.run = lambda target: run(lambda: self._inside_attempt(target, rank))
+                else:
+                    consequence = "a training loop's spans are not under its attempt"
+                    signatures.warn_of_mismatch("Ray Train", "ThreadRunner.run(self, target)", consequence)
 
     def _inside_attempt(self, loop: Callable[[], Any], rank: int) -> Any:
         with _guard:
@@ -112,6 +120,9 @@ class TraceCallback(ControllerCallback, WorkerGroupCallback, WorkerCallback):  #
         run, self._run = self._run, None
         _end(run, status, failure)
         runtime.flush_trace(_FLUSH_S)
+
+
+signatures.check_overrides(TraceCallback, "Ray Train", "its runs and attempts have no spans")
 
 
 def _end(call: Call | None, status: str, failure: object) -> None:

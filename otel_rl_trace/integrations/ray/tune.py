@@ -8,6 +8,7 @@ from typing import Any
 from opentelemetry.context import Context, get_current
 
 from otel_rl_exporters.guard import Guard
+from otel_rl_trace.integrations import signatures
 from otel_rl_trace.integrations.ray import trials as trial_scopes
 from otel_rl_trace.integrations.ray.settings import last_lines, public
 from otel_rl_trace.tracing import ids, runtime
@@ -50,8 +51,10 @@ class TraceCallback(Callback):  # type: ignore[misc]
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
         # There is no hook for a pause.
-        for trial in [trial for trial in self._running.values() if trial.status == "PAUSED"]:
-            self._stopped_running(trial, "tune.pause", {})
+        with _guard:
+            for trial in list(self._running.values()):
+                if trial.status == "PAUSED":
+                    self._stopped_running(trial, "tune.pause", {})
 
     def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         with _guard:
@@ -91,9 +94,10 @@ class TraceCallback(Callback):  # type: ignore[misc]
         self._end(trial, "ERROR")
 
     def on_experiment_end(self, trials: list[Any], **info: Any) -> None:
-        for trial in trials:
-            if trial.trial_id in self._trials:
-                self._end(trial, trial.status)
+        with _guard:
+            for trial in trials:
+                if trial.trial_id in self._trials:
+                    self._end(trial, trial.status)
         with _guard:
             experiment, self._experiment = self._experiment, None
             if experiment is not None:
@@ -138,6 +142,9 @@ class TraceCallback(Callback):  # type: ignore[misc]
                 call.note({"rl.trial.status": status}, failure=_failure(trial) if status == "ERROR" else None)
                 call.end()
                 trial_scopes.publish(trial.trial_id, None)
+
+
+signatures.check_overrides(TraceCallback, "Ray Tune", "its experiments and trials have no spans")
 
 
 def _failure(trial: Any) -> str:

@@ -4,4 +4,4 @@ from otel_rl_trace.integrations import attach, patching
 
 patching.refresh()
 # A worker is killed and never exits, and verl's modules cannot turn up later.
-attach.warn_of_missing("verl.")
+attach.warn_of_moved("verl")

@@ -1,0 +1,151 @@
+"""Warnings about hooks and variables, which hold for a whole job: each comes once, from one of its processes.
+
+Whatever a job starts inherits its variables, such as a tool's child whose output the model will read. So a
+process speaks only if it is the job's root, shares the root's standard error, is a Ray worker, or has begun
+to trace. Until then it keeps its warnings. An empty file in the trace folder says that one has been given.
+"""
+
+import os
+import sys
+import zlib
+from pathlib import Path
+
+from otel_rl_exporters.guard import warn_once
+
+# otel_rl_trace_startup.py sets these in the first Python process of a job that variables turn on.
+JOB = "OTEL_RL_TRACE_JOB"
+ROOT = "OTEL_RL_TRACE_JOB_ROOT"
+STDERR = "OTEL_RL_TRACE_JOB_STDERR"
+
+_FOLDERS = ("OTEL_RL_TRACE_OUTPUT_DIR", "XTUNER_TRACE_OUTPUT_DIR")
+_UNDER_RUN = "run"  # how the token of a job begins that `otel-rl-trace run` waits for
+_FOR_THE_END = ".later"
+
+_kept: dict[str, str | None] = {}  # by key. None is a warning that others must not give
+_seen: set[str] = set()
+_tracing_pid: int | None = None
+
+
+def warn(message: str, *, key: str | None = None) -> None:
+    """Log `message`, unless a process of this job has logged one with the same key (by default its text)."""
+    _add(key or message, message)
+
+
+def warn_at_the_end(message: str, *, key: str) -> None:
+    """Give a warning that a process yet to come could still rule out. Under `run`, that gives it."""
+    note = _own_note(key)
+    if note is None or not _is_under_run():
+        warn(message, key=key)
+        return
+    try:
+        note.with_suffix(_FOR_THE_END).write_bytes(os.fsencode(message))
+    except OSError:
+        warn(message, key=key)
+
+
+def rule_out(key: str) -> None:
+    """Keep the job's other processes from giving a warning that this one knows to be wrong."""
+    if _is_under_run() or not is_root():
+        _add(key, None)
+
+
+def is_root() -> bool:
+    """Whether this is the first Python process of its job."""
+    return os.getenv(ROOT, _this_process()) == _this_process()
+
+
+def marks() -> dict[str, str]:
+    """The variables that make this process the root of a job. None are needed inside a job."""
+    if ROOT in os.environ:
+        return {}
+    return {JOB: os.getenv(JOB) or os.urandom(8).hex(), ROOT: _this_process(), STDERR: _stderr()}
+
+
+def tracing_began() -> None:
+    """This process is now one of the job's own, and knows the job's folder."""
+    global _tracing_pid
+    _tracing_pid = os.getpid()
+    _say_what_is_kept()
+
+
+def forget() -> None:
+    """Return to the state just after import."""
+    global _tracing_pid
+    _tracing_pid = None
+    _kept.clear()
+    _seen.clear()
+
+
+def token_for_run() -> str:
+    """The token of a new job, whose last warnings the caller will fetch with `end_job`."""
+    return _UNDER_RUN + os.urandom(8).hex()
+
+
+def end_job(folder: Path, token: str) -> list[str]:
+    """The warnings that were left for the end and still hold. The job's notes are removed."""
+    notes = sorted(folder.glob(f".job-{token}-*"))
+    messages = []
+    for note in notes:
+        if note.suffix == _FOR_THE_END and note.with_suffix("") not in notes:
+            messages.append(os.fsdecode(note.read_bytes()))
+        note.unlink()
+    return messages
+
+
+def _add(key: str, message: str | None) -> None:
+    if key not in _seen:
+        _seen.add(key)
+        _kept[key] = message
+    if _may_speak():
+        _say_what_is_kept()
+
+
+def _say_what_is_kept() -> None:
+    for key, message in list(_kept.items()):
+        note = _own_note(key)
+        if note is None:
+            _kept[key] = None  # it is claimed once there is a job, and a folder
+        else:
+            _kept.pop(key, None)
+        if (note is None or _claim(note)) and message is not None:
+            warn_once(message, key=key)
+
+
+def _claim(note: Path) -> bool:
+    """Whether this process is the first. Where that cannot be known, a warning twice is better than none."""
+    try:
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.touch(exist_ok=False)
+    except OSError as error:
+        return error.filename != str(note) or not isinstance(error, FileExistsError)
+    return True
+
+
+def _own_note(key: str) -> Path | None:
+    token = os.getenv(JOB, "")
+    folder = next(filter(None, map(os.getenv, _FOLDERS)), "").strip().replace("{dollar}", "$")
+    if not (token.isalnum() and folder) or "://" in folder:
+        return None
+    digest = zlib.crc32(key.encode(errors="replace"))
+    return Path(os.path.expanduser(folder), f".job-{token}-{digest:08x}")
+
+
+def _may_speak() -> bool:
+    is_ray_worker = any(argument.endswith("/workers/default_worker.py") for argument in sys.orig_argv)
+    return is_root() or is_ray_worker or _tracing_pid == os.getpid() or os.getenv(STDERR) == _stderr()
+
+
+def _is_under_run() -> bool:
+    return os.getenv(JOB, "").startswith(_UNDER_RUN)
+
+
+def _this_process() -> str:
+    return f"{os.getpid()}@{os.uname().nodename}"
+
+
+def _stderr() -> str:
+    try:
+        status = os.fstat(2)
+    except OSError:
+        return "closed"
+    return f"{status.st_dev}:{status.st_ino}"
