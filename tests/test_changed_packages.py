@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 from otel_rl_trace.integrations.signatures import has_parameters
-from support.common import ROOT, ancestry, ends, name_of, script, tracing_on
+from support.common import ancestry, ends, name_of, script, tracing_on
 from support.programs import environment_python
 
 
@@ -99,13 +99,18 @@ def test_a_train_run_goes_on_where_the_internal_callbacks_are_gone(cluster, fold
                 return Changed, ()
     """
     (tmp_path / "changed.py").write_text(textwrap.dedent(hide))
-    example = (ROOT / "examples" / "ray_train.py").read_text()
-    example = example.replace("otel_rl_trace.integrations.ray.train import", "changed import Changed as")
-    example = example.replace(
-        "trace_runtime_env()", f"trace_runtime_env({{'env_vars': {{'PYTHONPATH': {str(tmp_path)!r}}}}})"
-    )
-    (tmp_path / "job.py").write_text(example)
-    done = cluster.run(tmp_path / "job.py", folder, env={"OTEL_RL_TRACE_MIN_FREE_MB": 0})
+    job = """
+        import sys, ray.train
+        from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+        import otel_rl_trace as rl
+        from changed import Changed
+
+        ray.init(runtime_env=rl.trace_runtime_env({"env_vars": {"PYTHONPATH": sys.path[0]}}))
+        settings = ray.train.RunConfig(storage_path=sys.path[0], callbacks=[Changed()])
+        DataParallelTrainer(lambda: rl.trace_event({"uid": 1}, "rollout") and None, run_config=settings).fit()
+    """
+    (tmp_path / "job.py").write_text(textwrap.dedent(job))
+    done = cluster.run(tmp_path / "job.py", env=tracing_on(folder))
     (warning,) = mismatches(done)
     assert "this version of Ray Train has no" in warning
     assert {name_of(line) for line in ends(folder)} == {"rollout"}

@@ -1,0 +1,67 @@
+"""The tool and the verifier of trl_job.py. Neither knows of tracing."""
+
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy
+
+ENDLESS = "9^9^9"
+LIMIT_S = 0.02
+GIVE_UP_S = 5  # a time limit that was lost is then a wrong verdict, and not a hang
+
+verdicts = []
+tool_outputs = []
+
+
+def run_code(code: str) -> str:
+    """Run a Python program.
+
+    Args:
+        code: The program.
+
+    Returns:
+        What it printed.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "solution.py").write_text(code)
+        done = subprocess.run([sys.executable, "solution.py"], cwd=folder, capture_output=True, text=True)
+    tool_outputs.append([done.stdout, done.stderr])
+    return done.stdout + done.stderr
+
+
+def simplify(answer):
+    """So short that a time limit nearly always runs out inside the tracing round it."""
+    return answer
+
+
+def out_of_time(number, frame):
+    raise TimeoutError
+
+
+def verify(answer):
+    if ENDLESS not in answer:
+        return "right" if "42" in simplify(answer) else "wrong"
+    began = time.monotonic()
+    signal.signal(signal.SIGALRM, out_of_time)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, LIMIT_S)
+        while time.monotonic() - began < GIVE_UP_S:
+            simplify(answer)
+    except TimeoutError:
+        return "out of time"
+    return "the limit never fired"
+
+
+def reward(completions, **columns):
+    scores = []
+    for messages in completions:
+        verdict = verify("".join(message.get("content") or "" for message in messages))
+        verdicts.append(verdict)
+        noise = random.random() + numpy.random.random()
+        scores.append(float(verdict == "right") + noise / 100)
+    return scores
