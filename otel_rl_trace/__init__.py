@@ -6,6 +6,13 @@ import typing as _typing
 from otel_rl_exporters.schema import build_produce_batch_id, build_trace_id
 from otel_rl_trace import integrations as _integrations
 from otel_rl_trace.integrations.ray.env import merge_trace_runtime_env, trace_runtime_env
+from otel_rl_trace.samples.shapes import (
+    TRACE_EXTRA_MODEL_STEP,
+    TRACE_EXTRA_PRODUCE_BATCH_ID,
+    TRACE_EXTRA_PRODUCER_FUTURE_STEP,
+    TRACE_EXTRA_TRAIN_STEP,
+    register_sample_type,
+)
 from otel_rl_trace.tracing.config import (
     TRACE_VIEWER_SCOPE_ALL,
     TRACE_VIEWER_SCOPE_LATEST_PRODUCE_BATCH,
@@ -36,13 +43,6 @@ from otel_rl_trace.tracing.runtime import (
 from otel_rl_trace.tracing.spans import trace_event, trace_span, trace_step
 from otel_rl_trace.tracing.stats import trace_stats
 from otel_rl_trace.tracing.store import InMemoryTraceStore
-from otel_rl_trace.tracing.targets import (
-    TRACE_EXTRA_MODEL_STEP,
-    TRACE_EXTRA_PRODUCE_BATCH_ID,
-    TRACE_EXTRA_PRODUCER_FUTURE_STEP,
-    TRACE_EXTRA_TRAIN_STEP,
-    register_sample_type,
-)
 
 if _typing.TYPE_CHECKING:
     from otel_rl_trace.viewer import tracing_session

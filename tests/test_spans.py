@@ -156,12 +156,74 @@ def test_overlapping_spans_of_one_name_keep_their_own_times(configure, folder):
     assert (stage["count"], stage["p50_s"], stage["max_s"], stage["open"]) == (2, 0.2, 0.2, 0)
 
 
-def test_a_clock_that_steps_back_does_not_change_a_duration(captured, monkeypatch):
+@pytest.mark.parametrize("jump_s", [-3600, 3600])
+def test_a_clock_that_jumps_does_not_change_a_duration(jump_s, captured, monkeypatch):
+    before = time.monotonic()
     with rl.trace_span(State(), "outer"):
-        monkeypatch.setattr("otel_rl_trace.tracing.clock.time_ns", lambda: time.time_ns() - 3600 * 10**9)
+        time.sleep(0.02)
+        monkeypatch.setattr("otel_rl_trace.tracing.clock.time_ns", lambda: time.time_ns() + jump_s * 10**9)
         rl.trace_event(None, "after")
+    took_s = time.monotonic() - before
     start, after, end = captured.events
-    assert after.timestamp_s < start.timestamp_s - 3000 and 0 <= end.elapsed_s < 3000
+    assert after.timestamp_s - start.timestamp_s == pytest.approx(jump_s, abs=took_s + 0.01)
+    assert 0.019 <= end.elapsed_s <= took_s + 0.001
+
+
+def test_a_message_and_then_an_error_status_is_an_error(captured):
+    with rl.trace_span(State(), "judge") as span:
+        span.set(error_msg="no answer in the box")
+        span.set_status(trace.StatusCode.ERROR)
+    assert (captured.stages[-1], captured.events[-1].error_msg) == ("judge.error", "no answer in the box")
+
+
+def test_a_length_can_be_set_while_the_span_is_open(captured):
+    with rl.trace_span([State(1), State(2)], "engine", elapsed_s=9.0):
+        rl.current_span(State(2)).set(elapsed_s=2.5)
+    assert [event.elapsed_s for event in captured.events[2:]] == [9.0, 2.5]
+
+
+@pytest.mark.parametrize("keyword", ["uid", "task_name", "timestamp_s"])
+def test_setting_what_is_fixed_at_the_start_gets_a_warning(keyword, captured, warnings_given):
+    with rl.trace_span(State(), "judge") as span:
+        span.set(uid=1, task_name="gsm8k")
+        assert warnings_given() == []
+        span.set(**{keyword: 5})
+    assert f"set({keyword}=...) is ignored" in warnings_given()[0]
+    assert [event.trace_id for event in captured.events] == ["gsm8k:1"] * 2
+
+
+def test_a_keyword_with_a_parameters_name_is_an_attribute(captured):
+    with (
+        rl.trace_step(1, "step", step="a", name="b"),
+        rl.refit.refit_phase("pause", 1, name="c", version="d"),
+    ):
+        with rl.trace_span(State(), "span", name="e", target="f") as span:
+            span.set(self="g")
+        with rl.trace_span(target=State(), name="by keyword") as span:
+            span.set(name="h")
+        rl.trace_event(State(), "event", name="i", target="j")
+        rl.trace_function("function", name="k")(lambda: None)()
+    keys = ("step", "name", "version", "target", "self")
+    found = {span.name: "".join(span.attributes.get(key, "") for key in keys) for span in captured.spans}
+    assert found == {
+        "step": "ab",
+        "refit.pause": "cd",
+        "span": "efg",
+        "by keyword": "h",
+        "event": "ij",
+        "function": "k",
+    }
+    with pytest.raises(TypeError, match="name"):
+        rl.trace_span(State())
+
+
+@pytest.mark.parametrize(
+    ("given", "role"), [("tool", "tool"), ("weight sync", "weight_sync"), ("user", None)]
+)
+def test_a_known_role_is_the_spans_role_and_any_is_an_attribute(given, role, captured):
+    rl.trace_event(State(), "event", role=given)
+    attributes = captured.span("event").attributes
+    assert (attributes.get("rl.role"), attributes["role"]) == (role, given)
 
 
 def test_another_librarys_span_nests_inside_ours_and_ours_inside_that(captured):

@@ -20,6 +20,9 @@ REWARD = "rl.reward"
 OUTCOME = "rl.outcome"
 STUCK_IN = "rl.stuck.stage"
 
+ROLE = "rl.role"
+ROLES = ("queue", "generation", "tool", "reward", "training", "weight_sync")
+
 INPUT_TOKENS = "gen_ai.usage.input_tokens"
 OUTPUT_TOKENS = "gen_ai.usage.output_tokens"
 ERROR_TYPE = "error.type"

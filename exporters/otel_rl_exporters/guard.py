@@ -1,9 +1,10 @@
 """How tracing tells of its own trouble: a log line, once, and never an exception."""
 
 import logging
-from contextlib import suppress
+from collections.abc import Callable
 from types import TracebackType
 
+from otel_rl_exporters.interruptions import ignoring, is_interruption, raise_interruption
 from otel_rl_exporters.values import describe_error
 
 # Not `warnings`: under `-W error` that would raise into the training code.
@@ -20,13 +21,14 @@ def warn_once(message: str, *, key: str | None = None) -> None:
     if key in _warned or len(_warned) >= _MAX_REMEMBERED:
         return
     _warned.add(key)
-    with suppress(Exception):
+    with ignoring(Exception):
         logger.warning("otel-rl-trace: %s", message)
 
 
 class Guard:
     """Turns an exception into a counted fault and one warning. It is a reusable `with` block.
 
+    What a signal handler or another thread raises is not a fault, and goes on.
     Where a span's cost counts, `except Exception` with `caught` does the same for two calls less.
     """
 
@@ -46,8 +48,24 @@ class Guard:
         self.caught(error)
         return True
 
+    def insist(self, work: Callable[..., object], *arguments: object) -> None:
+        """Guard work that must not be left half done, and that is safe to repeat.
+
+        If it is interrupted, it is run again before the interruption goes on.
+        """
+        try:
+            work(*arguments)
+        except BaseException as error:
+            if isinstance(error, Exception) and not is_interruption(error):
+                self.caught(error)
+                return
+            with self:
+                work(*arguments)
+            raise
+
     def caught(self, error: Exception) -> None:
         global _faults
+        raise_interruption(error)
         _faults += 1
         warn_once(
             f"failed while {self._doing} ({describe_error(error)}). Your code goes on; "

@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -11,11 +11,12 @@ from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
 from otel_rl_exporters import attributes as names
+from otel_rl_exporters.folders import require_local
 from otel_rl_exporters.guard import Guard, warn_once
 from otel_rl_exporters.lines import details_of, end_line, start_line
 from otel_rl_exporters.loops import watch_running_loop
 from otel_rl_exporters.modes import WriteMode
-from otel_rl_exporters.schema import Line, RolloutLine, encode_line
+from otel_rl_exporters.schema import Line
 from otel_rl_exporters.values import clean_attributes
 from otel_rl_exporters.writer import HEARTBEAT_INTERVAL_S, JsonlWriter
 
@@ -23,57 +24,11 @@ _guard = Guard("recording a span")
 _DEFAULT_FOLDER = "traces"
 
 
-class LineProcessor(SpanProcessor):
-    """Encodes each start and end once, for the files and for whoever else listens."""
-
-    def __init__(self, writer: JsonlWriter | None) -> None:
-        self.writer = writer
-        self.on_rollout_line: Callable[[bytes], None] | None = None
-        self.on_sampled_span: Callable[[bytes], None] | None = None
-
-    def on_start(self, span: Span, parent_context: Context | None = None) -> None:
-        try:
-            details = details_of(span)
-            if details.kind == "span":
-                details.loop = watch_running_loop()
-                if self.writer is not None:
-                    self.writer.open_spans.add(span.context[1])
-                self.emit(start_line(span, details), details.more)
-        except Exception as error:
-            _guard.caught(error)
-
-    def on_end(self, span: ReadableSpan) -> None:
-        try:
-            details = details_of(span)
-            if self.writer is not None:
-                self.writer.open_spans.discard(span.context[1])
-            data = self.emit(end_line(span, details), details.more)
-            if self.on_sampled_span is not None and span.context.trace_flags & 1:
-                self.on_sampled_span(data)
-        except Exception as error:
-            _guard.caught(error)
-
-    def emit(self, line: Line, more: bool = False) -> bytes:
-        data = encode_line(line) if self.writer is None else self.writer.write(line, more)
-        if self.on_rollout_line is not None and type(line) is RolloutLine:
-            self.on_rollout_line(data)
-        return data
-
-    def force_flush(self, timeout_millis: int = 30000) -> bool:
-        return self.writer is None or self.writer.flush(timeout_millis / 1000)
-
-    def shutdown(self) -> None:
-        if self.writer is not None:
-            self.writer.close()
-
-
-class JsonlSpanProcessor(LineProcessor):
+class JsonlSpanProcessor(SpanProcessor):
     """Writes a span's `.start` line when it starts, so that a span that hangs is on disk.
 
     `output_dir` defaults to `OTEL_RL_TRACE_OUTPUT_DIR`, then `XTUNER_TRACE_OUTPUT_DIR`, then `./traces`.
     """
-
-    writer: JsonlWriter
 
     def __init__(
         self,
@@ -83,11 +38,24 @@ class JsonlSpanProcessor(LineProcessor):
         heartbeat_interval_s: float = HEARTBEAT_INTERVAL_S,
         min_free_mb: int | None = None,
     ) -> None:
-        super().__init__(_writer(output_dir, write_mode, heartbeat_interval_s, min_free_mb))
+        self.writer = _writer(output_dir, write_mode, heartbeat_interval_s, min_free_mb)
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
-        _adopt_resource(self.writer, span)
-        super().on_start(span, parent_context)
+        with _guard:
+            _adopt_resource(self.writer, span)
+            details = details_of(span)
+            if details.kind == "span":
+                self.writer.write(start_line(span, details, watch_running_loop()))
+
+    def on_end(self, span: ReadableSpan) -> None:
+        with _guard:
+            self.writer.write(end_line(span, details_of(span)))
+
+    def force_flush(self, timeout_millis: int = 30000) -> bool:
+        return self.writer.flush(timeout_millis / 1000)
+
+    def shutdown(self) -> None:
+        self.writer.close()
 
 
 class JsonlSpanExporter(SpanExporter):
@@ -117,7 +85,9 @@ class JsonlSpanExporter(SpanExporter):
         dropped = sum(self.writer.dropped.values())
         for line in lines:
             with _guard:
-                self.writer.write(line, more=line is not lines[-1])
+                self.writer.take(self.writer.wrap(line))
+        with _guard:
+            self.writer.settle()
         whole = converted == len(spans) and dropped == sum(self.writer.dropped.values())
         return SpanExportResult.SUCCESS if whole else SpanExportResult.FAILURE
 
@@ -138,16 +108,28 @@ def _writer(
         raise ValueError(f"write_mode must be one of {get_args(WriteMode)}, not {mode!r}")
     if not heartbeat_interval_s > 0:
         raise ValueError(f"heartbeat_interval_s must be positive, not {heartbeat_interval_s!r}")
-    folder = output_dir or os.getenv("OTEL_RL_TRACE_OUTPUT_DIR") or os.getenv("XTUNER_TRACE_OUTPUT_DIR")
-    if not folder:
-        folder = _DEFAULT_FOLDER
-        warn_once(f"OTEL_RL_TRACE_OUTPUT_DIR is not set, so traces go to {os.path.abspath(folder)}.")
+    folder = output_dir or _folder_from_environment()
+    require_local(folder)
     return JsonlWriter(
         Path(os.path.abspath(os.path.expanduser(folder))),
         mode=mode,
         heartbeat_interval_s=heartbeat_interval_s,
         min_free_bytes=None if min_free_mb is None else min_free_mb << 20,
     )
+
+
+def _folder_from_environment() -> str:
+    """A bad variable is a warning: the code that makes the exporter may not be the user's."""
+    folder = os.getenv("OTEL_RL_TRACE_OUTPUT_DIR") or os.getenv("XTUNER_TRACE_OUTPUT_DIR")
+    if not folder:
+        warn_once(f"OTEL_RL_TRACE_OUTPUT_DIR is not set, so traces go to {os.path.abspath(_DEFAULT_FOLDER)}.")
+        return _DEFAULT_FOLDER
+    try:
+        require_local(folder)
+    except ValueError as error:
+        warn_once(f"{error}. Traces go to {os.path.abspath(_DEFAULT_FOLDER)}.")
+        return _DEFAULT_FOLDER
+    return folder
 
 
 def process_attributes() -> dict[str, Any]:

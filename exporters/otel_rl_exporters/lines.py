@@ -55,8 +55,6 @@ class Details(Struct, gc=False):
     subject: str | None = None  # what a span that is not a rollout's belongs to: "step", "refit", "other"
     train_step: int | None = None  # of such a span
     within: int | None = None  # our nearest span, where the parent is another library's
-    loop: int | None = None
-    more: bool = False  # another span of this call follows at once, so the write can wait for it
     outcome: str | None = None
     error_msg: str | None = None
     timestamp_s: float | None = None  # these two are given by the user, for a point
@@ -86,9 +84,10 @@ def details_of(span: ReadableSpan) -> Details:
     )
 
 
-def start_line(span: ReadableSpan, details: Details) -> Line:
+def start_line(span: ReadableSpan, details: Details, loop: int | None = None) -> Line:
+    """`loop` is the number of the event loop that the span runs on."""
     otel = Otel(FORMAT_VERSION, "start")
-    otel.loop = details.loop
+    otel.loop = loop
     return _line(span, details, otel, details.name + ".start", (span.start_time or 0) // 1000 / 1e6)
 
 
@@ -101,8 +100,9 @@ def end_line(span: ReadableSpan, details: Details) -> Line:
         return _line(span, details, otel, details.name, timestamp_s, details.elapsed_s, details.error_msg)
     otel = Otel(FORMAT_VERSION, "end")
     outcome, error_msg = details.outcome or "ok", details.error_msg
-    if not details.plain and error_msg is None and span.status.status_code is StatusCode.ERROR:
-        outcome, error_msg = "error", clean_error(span.status.description or "error")
+    if not details.plain and outcome not in FAILED_OUTCOMES and span.status.status_code is StatusCode.ERROR:
+        outcome = "error"
+        error_msg = error_msg or clean_error(span.status.description or "error")
     otel.outcome = outcome
     stage = details.name + (".error" if outcome in FAILED_OUTCOMES else ".end")
     elapsed_us = end_us - (span.start_time or 0) // 1000

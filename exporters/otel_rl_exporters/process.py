@@ -2,13 +2,16 @@
 
 import atexit
 import os
+import queue
 import sys
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Protocol
 
 from otel_rl_exporters.guard import Guard
+from otel_rl_exporters.interruptions import raise_interruption
 
 
 class Resident(Protocol):
@@ -16,6 +19,24 @@ class Resident(Protocol):
         """Forget the parent's queue, locks and thread."""
 
     def close(self) -> bool: ...
+
+
+class Bell:
+    """Wakes a background thread. An `Event` would not do: an interruption in `set` can leave it locked."""
+
+    def __init__(self) -> None:
+        self._rings: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def ring(self) -> None:
+        if self._rings.empty():
+            self._rings.put(None)
+
+    def wait(self, timeout_s: float | None = None) -> bool:
+        """Whether it has rung since the last wait."""
+        with suppress(queue.Empty):
+            self._rings.get(timeout=timeout_s)
+            return True
+        return False
 
 
 _residents: "weakref.WeakKeyDictionary[Resident, bool]" = weakref.WeakKeyDictionary()
@@ -33,7 +54,8 @@ def start_thread(name: str, target: Callable[[], None]) -> threading.Thread | No
     thread = threading.Thread(target=target, name=name, daemon=True)
     try:
         thread.start()
-    except RuntimeError:
+    except RuntimeError as error:
+        raise_interruption(error)
         return None
     return thread
 

@@ -13,6 +13,7 @@ from opentelemetry.sdk.resources import Resource
 from otel_rl_exporters import process
 from otel_rl_exporters.guard import Guard, warn_once
 from otel_rl_exporters.otlp import Destination, OtlpClient
+from otel_rl_exporters.parcel import Parcel
 from otel_rl_exporters.rebuild import rebuild_span
 from otel_rl_exporters.schema import decode_line
 
@@ -69,6 +70,11 @@ class OtlpSender:
     @property
     def pending(self) -> int:
         return self.spans - self.sent - self.dropped
+
+    def take(self, parcel: Parcel) -> None:
+        otel = parcel.line.otel
+        if otel is not None and otel.span is not None and otel.kind != "start" and not otel.unsampled:
+            self.add(parcel.data)
 
     def add(self, line: bytes) -> None:
         """Queue the end line of a span."""

@@ -4,13 +4,16 @@ import errno
 import os
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
+
+from otel_rl_exporters.descriptor import Descriptor
+from otel_rl_exporters.interruptions import ignoring, is_interruption, raise_interruption
 
 SHARD_BYTES = 256 * 2**20
 _DEFAULT_FLOOR_BYTES = 2 * 2**30
 _DEFAULT_FLOOR_SHARE = 0.05  # so that the default still leaves a small volume usable
 _BYTES_BETWEEN_CHECKS = 4 * 2**20
+_EVENT_BEGINNINGS = (b'{"trace_id"', b'{"stage"')  # a writer's records of itself begin otherwise
 _NETWORK_TYPES = re.compile(
     r"nfs\d?|cifs|smb.*|lustre|gpfs|ceph|beegfs|glusterfs|wekafs|panfs|pvfs2|afs|fuse|fuse\.(?!fuse-overlayfs).*"
 )
@@ -18,25 +21,31 @@ _NETWORK_TYPES = re.compile(
 
 def on_network_disk(folder: Path, mounts: Path = Path("/proc/self/mounts")) -> bool:
     """Whether `folder` is on a network or FUSE file system. False where the system does not say."""
-    try:
+    table = []
+    with ignoring(OSError):
         table = [line.split() for line in mounts.read_text(errors="replace").splitlines()]
         folder = Path(os.path.realpath(folder))
-    except OSError:
-        return False
-    kind, depth = "", -1
+    kind = ""
+    depth = -1
     for _, escaped, candidate, *_ in table:
         point = Path(re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), escaped))
         if folder.is_relative_to(point) and len(point.parts) >= depth:
-            kind, depth = candidate, len(point.parts)
+            kind = candidate
+            depth = len(point.parts)
     return _NETWORK_TYPES.fullmatch(kind) is not None
 
 
 def default_floor_bytes(disk_bytes: int) -> int:
+    """How much of a disk of this size is left free, unless the config says otherwise."""
     return min(_DEFAULT_FLOOR_BYTES, int(disk_bytes * _DEFAULT_FLOOR_SHARE))
 
 
 class Shards:
-    """Appends whole lines. An append that raises `OSError` leaves nothing, and the next opens a new file."""
+    """Appends whole lines. An append that raises `OSError` leaves nothing, and the next opens a new file.
+
+    `on_loss` is told how many events turned out to be gone after they were written, and the error, which is
+    `FileNotFoundError` if their file was deleted.
+    """
 
     def __init__(
         self,
@@ -45,106 +54,163 @@ class Shards:
         *,
         shard_bytes: int,
         min_free_bytes: int | None,
-        header: Callable[[], bytes] = bytes,
+        header: Callable[[], bytes],
+        on_loss: Callable[[int, OSError], None],
     ) -> None:
-        self._folder, self._stem, self._header = folder, stem, header
-        self.shard_bytes, self._min_free_bytes = shard_bytes, min_free_bytes
+        self.shard_bytes = shard_bytes
+        self.appends = 0  # tells a caller that was interrupted whether its data went in
+        self._folder = folder
+        self._stem = stem
+        self._min_free_bytes = min_free_bytes
+        self._header = header
+        self._on_loss = on_loss
         self._number = 0
-        self._fd: int | None = None
-        self._size = 0
+        self._file: Descriptor | None = None
+        # Of the current file: all that was written, and how much of it the file system has confirmed.
+        self._size = self._events = 0
+        self._confirmed_size = self._confirmed_events = 0
         self._checked_at_size = 0
-        self._events = 0
 
     def append(self, data: bytes, events: int) -> None:
+        """Add lines, of which `events` count as events."""
+        if self._size >= self.shard_bytes:
+            self.close()
+        file = self._file
         try:
-            if self._size >= self.shard_bytes:
-                self.close()
-            fd = self._fd
-            if fd is None:
-                fd = self._open()
-                data = data if self._size else self._header() + data
+            if file is None or not file.is_ours():
+                file = self._open()
             elif self._size - self._checked_at_size > _BYTES_BETWEEN_CHECKS:
                 self._check_space()
-            done = os.write(fd, data)
-            while done < len(data):
-                done += os.write(fd, data[done:])
-        except OSError:
-            self._undo()
+            if not self._size:
+                data = self._header() + data
+            size = self._size + len(data)
+        except OSError as error:
+            raise_interruption(error)
+            self._abandon()
             raise
-        self._size += len(data)
-        self._events += events
+        written = False
+        try:
+            done = os.write(file.number, data)
+            while done < len(data):
+                done += os.write(file.number, data[done:])
+            written = True
+        except BaseException as error:
+            if not is_interruption(error):
+                self._abandon()
+            elif file.size() >= size:
+                written = True
+            else:
+                file.truncate(self._size)
+            raise
+        finally:
+            if written:
+                self._size = size
+                self._events += events
+                self.appends += 1
 
-    def inspect(self) -> int:
-        """Let go of a file that was deleted, and return how many events went with it.
-
-        Writes to a deleted file succeed, so nothing else would notice.
-        """
-        if self._fd is None:
-            return 0
+    def inspect(self) -> None:
+        """Look for what writes do not report: a deleted file, a full disk, or a server's late refusal."""
+        file = self._file
+        if file is None:
+            return
         try:
             os.stat(self._path())
-        except FileNotFoundError:
-            lost = self._events if _is_unlinked(self._fd) else 0
-            self.close()
-            return lost
-        except OSError:
-            self.close()
-            return 0
-        try:
             self._check_space()
-        except OSError:
+        except OSError as error:
+            raise_interruption(error)
+            if isinstance(error, FileNotFoundError) and file.is_deleted():
+                self._on_loss(self._events, error)
+                self._confirmed_size = self._size  # or a failed close would count them again
             self.close()  # the next append checks again, and reports it
-        return 0
+        else:
+            if self._size > self._confirmed_size:
+                self._confirm(file.flush)
 
     def close(self) -> None:
         """Be done with this file: the next append starts another."""
-        if self._fd is not None or self._size:
-            self._number += 1
         self.release()
-        self._size = self._events = 0
+        self._next_file()
 
     def release(self) -> None:
         """Give back the descriptor. The next append goes on in the same file."""
-        if self._fd is not None:
-            with suppress(OSError):
-                os.close(self._fd)
-        self._fd = None
+        file = self._file
+        self._file = None
+        if file is not None:
+            self._confirm(file.close)
+
+    def disown(self) -> None:
+        """In a forked child, whose parent goes on with this file and answers for it."""
+        if self._file is not None:
+            with ignoring(OSError):
+                self._file.close()
+        self._file = None
 
     def _path(self) -> Path:
         return self._folder / f"{self._stem}_{self._number:06d}.jsonl"
 
-    def _open(self) -> int:
+    def _open(self) -> Descriptor:
+        self._file = None
         self._folder.mkdir(parents=True, exist_ok=True)
         self._check_space()
-        self._fd = os.open(self._path(), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        self._size = os.fstat(self._fd).st_size
-        return self._fd
+        file = Descriptor(self._path())
+        self._size = file.size()
+        self._file = file
+        return file
+
+    def _next_file(self) -> None:
+        if self._size:
+            self._number += 1
+        self._size = self._events = 0
+        self._confirmed_size = self._confirmed_events = 0
+        self._checked_at_size = 0
 
     def _check_space(self) -> None:
         self._checked_at_size = self._size
         disk = os.statvfs(self._folder)
-        free, total = disk.f_bavail * disk.f_frsize, disk.f_blocks * disk.f_frsize
-        floor = default_floor_bytes(total) if self._min_free_bytes is None else self._min_free_bytes
+        free = disk.f_bavail * disk.f_frsize
+        total = disk.f_blocks * disk.f_frsize
+        floor = self._min_free_bytes
+        if floor is None:
+            floor = default_floor_bytes(total)
         # Some object-store mounts report a size of zero.
         if total and free < floor:
             raise OSError(errno.ENOSPC, f"{free >> 20} MiB free, under min_free_mb={floor >> 20}")
 
-    def _undo(self) -> None:
-        """Cut off a half-written line, on which XTuner's readers would fail."""
-        if self._fd is None:
+    def _abandon(self) -> None:
+        """After a failed write. XTuner's readers would fail on a half-written line."""
+        if self._file is None:
             return
-        with suppress(OSError):
-            os.ftruncate(self._fd, self._size)
-        path, empty = self._path(), self._size == 0
+        self._file.truncate(self._size)
+        if not self._size:
+            with ignoring(OSError):
+                self._path().unlink()
         self.close()
-        if empty:
-            with suppress(OSError):
-                path.unlink()
-                self._number -= 1
 
+    def _confirm(self, close: Callable[[], None]) -> None:
+        """NFS accepts a write at once, and reports a full quota only when a descriptor is closed."""
+        try:
+            close()
+        except OSError as error:
+            raise_interruption(error)
+            lost = 0
+            if self._size > self._confirmed_size:
+                lost = self._events - self._confirmed_events - self._salvage()
+            self.disown()
+            self._next_file()
+            self._on_loss(lost, error)
+        else:
+            self._confirmed_size = self._size
+            self._confirmed_events = self._events
 
-def _is_unlinked(fd: int) -> bool:
-    try:
-        return os.fstat(fd).st_nlink == 0
-    except OSError:
-        return True
+    def _salvage(self) -> int:
+        """Cut the file after its last whole line, and count the unconfirmed events that did arrive."""
+        events = 0
+        with ignoring(OSError), open(self._path(), "r+b") as file:
+            end = file.seek(self._confirmed_size)
+            for line in file:
+                if not line.endswith(b"\n") or b"\0" in line:  # a page that was refused reads as zeros
+                    file.truncate(end)
+                    break
+                end += len(line)
+                events += line.startswith(_EVENT_BEGINNINGS)
+        return events

@@ -1,48 +1,64 @@
-"""Gets encoded lines onto disk, at once or from a bounded queue, and counts those that do not get there."""
+"""Gets encoded lines onto disk, at once or from a bounded queue, and counts those that do not get there.
+
+It runs in the job's threads, where a signal handler can raise after any call. So lines stay in the queue
+until they are written, and counters that must agree change with no call between them.
+"""
 
 import threading
-from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from time import monotonic
 
 from otel_rl_exporters.guard import warn_once
+from otel_rl_exporters.interruptions import raise_interruption
 from otel_rl_exporters.modes import STALLED_WRITE_S, ModeChooser
+from otel_rl_exporters.parcel import Parcel
+from otel_rl_exporters.process import Bell
+from otel_rl_exporters.schema import OTHER_PREFIX, ROLLOUT_PREFIX, RolloutLine
 from otel_rl_exporters.shards import Shards
 
 BUFFER_BYTES = 64 * 2**20
 _RETRY_AFTER_S = 0.25
 _LINES_A_WRITE = 4096
+_FOR_EVER = -1
 
 
-class Lane:
+class _Lane:
     """Lines on their way to one series of files. A writer's records of itself are not counted as events."""
 
-    def __init__(self, shards: Shards, *, events: bool) -> None:
-        self.shards, self.events = shards, events
-        self.queue: deque[bytes] = deque()
+    def __init__(self, shards: Shards, *, holds_events: bool) -> None:
+        self.shards = shards
+        self.holds_events = holds_events
+        self.queue: list[bytes] = []
 
 
 class Spool:
+    """The queues of one writer, and its counts of events."""
+
     def __init__(
         self,
         folder: Path,
-        rollouts: Shards,
-        others: Shards,
+        make_shards: Callable[[str, Callable[[int, OSError], None]], Shards],
         mode: ModeChooser,
         buffer_bytes: int,
         on_mode_change: Callable[[], None],
     ) -> None:
-        self.rollouts, self.others = Lane(rollouts, events=True), Lane(others, events=True)
-        self.records = Lane(others, events=False)
-        self.series, self.mode = (rollouts, others), mode
-        self.written = self.queued_bytes = 0
+        rollouts = make_shards(ROLLOUT_PREFIX, self._count_loss)
+        others = make_shards(OTHER_PREFIX, self._count_loss)
+        self.series = (rollouts, others)
+        self.mode = mode
+        self.events = self.written = self.queued_bytes = 0
         self.dropped = {"disk": 0, "buffer": 0, "closed": 0}
-        self.wake = threading.Event()  # tells the background thread that lines are waiting
+        self.bell = Bell()  # tells the background thread that lines are waiting
         # Reentrant, since a signal handler or a finalizer can end a span in the middle of a write.
         self.lock = threading.RLock()
-        self._folder, self._buffer_bytes, self._on_mode_change = folder, buffer_bytes, on_mode_change
-        self._writing = False
+        self._rollouts = _Lane(rollouts, holds_events=True)
+        self._others = _Lane(others, holds_events=True)
+        self._records = _Lane(others, holds_events=False)
+        self._folder = folder
+        self._buffer_bytes = buffer_bytes
+        self._on_mode_change = on_mode_change
+        self._busy = False
         self._retry_at = 0.0
 
     @property
@@ -50,98 +66,132 @@ class Spool:
         """Whether the last write failed."""
         return self._retry_at > 0
 
-    def put(self, lane: Lane, data: bytes, more: bool) -> None:
-        """Take one event. With `more`, a direct write waits for the next call."""
-        direct = self.mode.direct
-        if direct and not (more or self.queued_bytes or self._writing) and self.lock.acquire(False):
-            self._writing = True  # the usual case, which has no need of the queue
-            try:
-                self._append(lane, data, 1)
-            finally:
-                self._writing = False
-                self.lock.release()
-            if self.queued_bytes:
-                self.wake.set()
-            return
-        full = self.queued_bytes > self._buffer_bytes
-        if full and not direct:
-            self.dropped["buffer"] += 1
-            warn_once(
-                f"{self._folder} cannot keep up and the buffer is full. Events are dropped and counted."
-            )
-            return
-        self.enqueue(lane, data)
-        if direct and (full or not more):
-            self.drain(STALLED_WRITE_S if self.mode.adaptive else -1)
-
-    def enqueue(self, lane: Lane, data: bytes) -> None:
-        self.queued_bytes += len(data)
-        lane.queue.append(data)
-
-    def drain(self, timeout_s: float = -1) -> None:
-        if not self.lock.acquire(timeout=timeout_s):
-            if self.mode.go_buffered("another thread's write is stalled"):
-                self._on_mode_change()
-            return
-        try:
-            if self._writing:
+    def put(self, parcel: Parcel) -> None:
+        """Queue one event, or count it as dropped if there is no room."""
+        if self.queued_bytes > self._buffer_bytes:
+            self.write_if_direct()
+            if not self.mode.direct:
+                self.drop(parcel, "buffer")
+                warn_once(
+                    f"{self._folder} cannot keep up and the buffer is full. Events are dropped and counted."
+                )
                 return
-            self._writing = True
-            try:
-                for lane in (self.rollouts, self.others, self.records):
-                    while lane.queue:
-                        self._write_some(lane)
-            finally:
-                self._writing = False
-        finally:
-            self.lock.release()
+        lane = self._rollouts if type(parcel.line) is RolloutLine else self._others
+        self.queued_bytes = len(parcel.data) + self.queued_bytes
+        self.events += 1
+        parcel.taken += 1
+        lane.queue.append(parcel.data)
+
+    def drop(self, parcel: Parcel, cause: str) -> None:
+        self.events += 1
+        self.dropped[cause] += 1
+        parcel.taken += 1
+
+    def put_record(self, data: bytes) -> None:
+        self.queued_bytes = len(data) + self.queued_bytes
+        self._records.queue.append(data)
+
+    def write_if_direct(self) -> None:
+        """In direct mode, write what is queued before the caller goes on."""
+        mode = self.mode
+        if mode.direct and not self._exclusively(
+            self._write_all, STALLED_WRITE_S if mode.adaptive else _FOR_EVER
+        ):
+            self._go_buffered()
+
+    def drain(self) -> None:
+        self._exclusively(self._write_all)
+
+    def inspect(self) -> None:
+        """Notice events that were lost after they were written."""
+        for shards in self.series:
+            self._exclusively(shards.inspect)
+
+    def release(self) -> None:
+        for shards in self.series:
+            self._exclusively(shards.release)
+
+    def is_stalled(self) -> bool:
+        """Whether another thread is stuck in a write."""
+        return not self._exclusively(lambda: None, STALLED_WRITE_S)
 
     def retry_now(self) -> None:
         self._retry_at = min(self._retry_at, 1.0)
 
-    def inspect(self) -> None:
-        """Notice files that were deleted under us, and count what went with them."""
-        with self.lock:
-            lost = sum(shards.inspect() for shards in self.series)
-            self.written -= lost
-            self.dropped["disk"] += lost
-        if lost:
+    def _exclusively(self, work: Callable[[], None], timeout_s: float = _FOR_EVER) -> bool:
+        """Do `work` on the files. False if another thread had them for all of `timeout_s`."""
+        locked = True  # until `acquire` says otherwise, since its answer is lost if we are interrupted
+        try:
+            locked = self.lock.acquire(True, timeout_s)
+            if locked and self._busy:
+                self.bell.ring()  # we are inside this thread's own write, which must finish first
+            elif locked:
+                try:
+                    self._busy = True
+                    work()
+                finally:
+                    self._busy = False
+            return locked
+        finally:
+            try:
+                if locked:
+                    self.lock.release()
+            except RuntimeError as error:  # interrupted while it waited
+                raise_interruption(error)
+
+    def _go_buffered(self) -> None:
+        if self.mode.go_buffered("another thread's write is stalled"):
+            self._on_mode_change()
+
+    def _write_all(self) -> None:
+        for lane in (self._rollouts, self._others, self._records):
+            while lane.queue:
+                self._write_some(lane)
+
+    def _write_some(self, lane: _Lane) -> None:
+        shards = lane.shards
+        lines = lane.queue[:_LINES_A_WRITE]
+        data = b"".join(lines)
+        count = len(lines)
+        size = len(data)
+        events = count if lane.holds_events else 0
+        appends = shards.appends
+        began = monotonic()
+        refused = began < self._retry_at
+        try:
+            if not refused:
+                shards.append(data, events)
+        except OSError as error:
+            raise_interruption(error)
+            refused = True
+            self._refuse(error)
+        finally:
+            written = shards.appends != appends
+            if written:
+                self.written += events
+                self._retry_at = 0.0
+            elif refused:
+                self.dropped["disk"] += events
+            if written or refused:
+                self.queued_bytes -= size
+                del lane.queue[:count]
+        if written and self.mode.observe(monotonic() - began, size):
+            self._on_mode_change()
+
+    def _count_loss(self, events: int, error: OSError) -> None:
+        self.written -= events
+        self.dropped["disk"] += events
+        if not isinstance(error, FileNotFoundError):
+            self._refuse(error)
+        elif events:
             warn_once(
                 f"trace files in {self._folder} were deleted while in use. Writing goes on in new ones."
             )
 
-    def release(self) -> None:
-        with self.lock:
-            for shards in self.series:
-                shards.release()
-
-    def _write_some(self, lane: Lane) -> None:
-        queue = lane.queue
-        count = min(len(queue), _LINES_A_WRITE)
-        data = b"".join([queue.popleft() for _ in range(count)])
-        try:
-            self._append(lane, data, count if lane.events else 0)
-        finally:
-            self.queued_bytes -= len(data)
-
-    def _append(self, lane: Lane, data: bytes, events: int) -> None:
-        began = monotonic()
-        written = False
-        try:
-            if began >= self._retry_at:
-                lane.shards.append(data, events)
-                written, self._retry_at = True, 0.0
-        except OSError as error:
-            self._retry_at = monotonic() + _RETRY_AFTER_S
-            warn_once(
-                f"cannot write to {self._folder} ({error.strerror}). "
-                "Events are dropped and counted until it can be written again.",
-                key=f"disk:{self._folder}",
-            )
-        finally:
-            if written:
-                self.written += events
-            else:
-                self.dropped["disk"] += events
-        if written and self.mode.observe(monotonic() - began, len(data)):
-            self._on_mode_change()
+    def _refuse(self, error: OSError) -> None:
+        self._retry_at = monotonic() + _RETRY_AFTER_S
+        warn_once(
+            f"cannot write to {self._folder} ({error.strerror}). "
+            "Events are dropped and counted until it can be written again.",
+            key=f"disk:{self._folder}",
+        )

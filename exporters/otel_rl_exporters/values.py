@@ -1,4 +1,7 @@
-"""Turns whatever users pass into values that JSON, protobuf, Jaeger and browsers all take."""
+"""Turns whatever users pass into values that JSON, protobuf, Jaeger and browsers all take.
+
+It asks a value's type, never the value: even `isinstance` makes a lazy proxy load what it stands for.
+"""
 
 import json
 import math
@@ -12,6 +15,8 @@ from pathlib import PurePath
 from typing import Any
 from uuid import UUID
 
+from otel_rl_exporters.interruptions import ignoring
+
 MAX_TEXT_BYTES = 2048  # Tempo cuts strings here
 MAX_NAME_BYTES = 256
 MAX_ERROR_CHARS = 500
@@ -20,6 +25,8 @@ _EXACT_INTEGER = 2**53  # browsers round past this
 _MAX_ID = 10**MAX_NAME_BYTES
 _MIN_ID = -_MAX_ID
 _PRINTABLE_TYPES = (UUID, PurePath, Decimal, date)
+_LISTS: tuple[Any, ...] = (list, tuple, set, frozenset)
+_ARRAY_CLASSES = {"generic", "ndarray", "Tensor"}  # NumPy's and PyTorch's, which we do not import
 
 Scalar = str | bool | int | float
 Value = Scalar | list[Any]
@@ -29,9 +36,7 @@ Attributes = dict[str, Value]
 def clean_text(value: object, limit: int = MAX_TEXT_BYTES) -> str:
     """Valid Unicode of at most `limit` bytes."""
     if type(value) is not str:
-        value = value._value_ if isinstance(value, Enum) else value
-        value = value if type(value) is str else _scalar(value)
-        value = value if isinstance(value, str) else str(value)
+        value = str(_scalar(value))
     if len(value) <= limit and value.isascii():
         return value
     data = value[: limit + 1].encode("utf-8", "backslashreplace")
@@ -40,49 +45,54 @@ def clean_text(value: object, limit: int = MAX_TEXT_BYTES) -> str:
     return data[: limit - 3].decode("utf-8", "ignore") + "..."
 
 
-def clean_id(value: object) -> int | str | None:
+def clean_id(value: Any) -> int | str | None:
     """An id with its type kept, or None for what cannot be one (a list, a tensor, a method)."""
     if value is None:
         return None
     if type(value) is int:
         return value if _MIN_ID < value < _MAX_ID else None
-    if isinstance(value, (str, UUID)):
+    if _is_a(value, (str, UUID)):
         return clean_text(value)
-    if isinstance(value, bytes):
-        return clean_text(value.hex())
+    if _is_a(value, bytes):
+        return clean_text(bytes.hex(value))
     return clean_integer(value)
 
 
-def clean_integer(value: object) -> int | None:
+def clean_integer(value: Any) -> int | None:
     """A step or a rank, or None if `value` is not a whole number that fits 64 bits."""
     if type(value) is not int:
-        value = None if value is None else _unboxed(value)
-        if (isinstance(value, float) and value.is_integer()) or (
-            isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 20
-        ):
+        value = _unboxed(value)
+        if _is_a(value, float) and value.is_integer():
             value = int(value)
-        if not isinstance(value, int) or isinstance(value, bool):
+        elif _is_a(value, str) and value.isascii() and value.isdigit() and len(value) < 20:
+            value = int(str.__str__(value))
+        if not _is_a(value, int) or type(value) is bool:
             return None
         value = operator.index(value)
     return value if -(2**63) <= value < 2**63 else None
 
 
-def clean_seconds(value: object) -> float | None:
+def clean_seconds(value: Any) -> float | None:
     """A finite, non-negative time that still fits 64 bits as nanoseconds, or None."""
     value = _unboxed(value)
-    return float(value) if isinstance(value, (int, float)) and 0 <= value < 9e9 else None
+    return float(value) if _is_a(value, (int, float)) and 0 <= value < 9e9 else None
 
 
-def clean_value(value: object) -> Value:
+def clean_value(value: Any) -> Value:
     kind = type(value)
     if kind is str:
         return clean_text(value)
-    if kind is int and -_EXACT_INTEGER <= value <= _EXACT_INTEGER:  # type: ignore[operator]
-        return value  # type: ignore[return-value]
-    if isinstance(value, (list, tuple, set, frozenset)):
-        return _sequence(list(islice(value, MAX_ITEMS)))
-    if isinstance(value, dict):
-        flat = {clean_text(k, MAX_NAME_BYTES): _scalar(v) for k, v in islice(value.items(), MAX_ITEMS)}
+    if kind is int and -_EXACT_INTEGER <= value <= _EXACT_INTEGER:
+        return int(value)
+    if kind is float:
+        return _scalar(value)
+    # Through the built-in type, since a subclass may compute its items.
+    for base in _LISTS:
+        if issubclass(kind, base):
+            return _sequence(list(islice(base.__iter__(value), MAX_ITEMS)))
+    if issubclass(kind, dict):
+        pairs = islice(dict.items(value), MAX_ITEMS)
+        flat = {clean_text(key, MAX_NAME_BYTES): _scalar(item) for key, item in pairs}
         return clean_text(json.dumps(flat, ensure_ascii=False))
     return _scalar(value)
 
@@ -100,47 +110,50 @@ def clean_error(text: object) -> str:
 
 
 def describe_error(error: BaseException) -> str:
-    try:
+    """An exception's class and message."""
+    name = type(error).__name__
+    text = "<unprintable>"
+    with ignoring(Exception):
         # Ray's wrapper prints a coloured traceback, which would push the message past the limit.
-        text = str(
-            getattr(error, "cause", error) if type(error).__name__.startswith("RayTaskError") else error
-        )
-    except Exception:
-        text = "<unprintable>"
-    return clean_error(f"{type(error).__name__}: {text}")
+        if name.startswith("RayTaskError"):
+            error = getattr(error, "cause", error)
+        text = str(error)
+    return clean_error(f"{name}: {text}")
 
 
-def _unboxed(value: object) -> object:
+def _is_a(value: object, kinds: type | tuple[type, ...]) -> bool:
+    return issubclass(type(value), kinds)
+
+
+def _unboxed(value: Any) -> Any:
     """The Python value inside an enum, a NumPy scalar or a zero-dimensional CPU tensor."""
-    if isinstance(value, Enum):
-        return value.value
-    if isinstance(value, (str, int, float)):
+    if _is_a(value, Enum):
+        return value._value_
+    if value is None or _is_a(value, (str, int, float)):
         return value
-    box: Any = value
-    try:
-        # `.item()` on a GPU tensor would wait for the device.
-        if box.shape == () and str(getattr(box, "device", "cpu")) == "cpu":
-            return box.item()
-    except Exception:
-        pass
+    if any(kind.__name__ in _ARRAY_CLASSES for kind in type(value).__mro__):
+        with ignoring(Exception):
+            # `.item()` on a GPU tensor would wait for the device.
+            if value.shape == () and str(getattr(value, "device", "cpu")) == "cpu":
+                return value.item()
     return value
 
 
-def _scalar(value: object) -> Scalar:
+def _scalar(value: Any) -> Scalar:
     value = _unboxed(value)
-    if isinstance(value, bool):
+    if type(value) is bool:
         return value
-    if isinstance(value, str):
+    if _is_a(value, str):
         return clean_text(str.__str__(value))
-    if isinstance(value, int):
+    if _is_a(value, int):
         number = operator.index(value)
         if abs(number) <= _EXACT_INTEGER:
             return number
         return str(number) if abs(number) < _MAX_ID else "<int>"
-    if isinstance(value, float):
+    if _is_a(value, float):
         # One NaN makes Jaeger answer 500 for every search that finds the trace.
         return float(value) if math.isfinite(value) else repr(float(value))
-    if value is None or isinstance(value, _PRINTABLE_TYPES):
+    if value is None or _is_a(value, _PRINTABLE_TYPES):
         return clean_text(str(value))
     # Never `str(value)`: that could run any code, and print a prompt or a tensor.
     return clean_text(f"<{type(value).__name__}>", MAX_NAME_BYTES)

@@ -12,19 +12,18 @@ from otel_rl_exporters import process
 from otel_rl_exporters.budget import Budget
 from otel_rl_exporters.guard import Guard
 from otel_rl_exporters.loops import blocked_loops
-from otel_rl_exporters.modes import STALLED_WRITE_S, ModeChooser, WriteMode
+from otel_rl_exporters.modes import ModeChooser, WriteMode
+from otel_rl_exporters.parcel import Parcel
 from otel_rl_exporters.schema import (
     FORMAT_VERSION,
     OTHER_PREFIX,
-    ROLLOUT_PREFIX,
     Line,
     Otel,
     OtherLine,
-    RolloutLine,
     encode_line,
 )
 from otel_rl_exporters.shards import SHARD_BYTES, Shards, on_network_disk
-from otel_rl_exporters.spool import BUFFER_BYTES, Lane, Spool
+from otel_rl_exporters.spool import BUFFER_BYTES, Spool
 
 HEARTBEAT_INTERVAL_S = 5.0
 PAUSE_FILE = "PAUSE"
@@ -64,34 +63,40 @@ class JsonlWriter:
 
     def _become_new_writer(self) -> None:
         self.id = os.urandom(8).hex()
-        self.events = self._drops_accounted_for = 0
-        self.open_spans: set[int] = set()
+        self._drops_accounted_for = 0
+        self.open_spans: set[str | None] = set()
         self._seq = itertools.count(1)
         self._spool = Spool(
             self.folder,
-            self._shards(ROLLOUT_PREFIX, bytes),
-            self._shards(OTHER_PREFIX, self._resource_line),
+            self._shards,
             ModeChooser(self._wanted_mode, network_disk=self._network_disk),
             self._buffer_bytes,
             self._record_mode,
         )
         self.dropped = self._spool.dropped
-        self._thread: threading.Thread | None = None
+        self._has_thread = False
+        self._thread_claim = threading.Lock()
+        self._finished = process.Bell()
         self._started = False
         self._last_resource: Mapping[str, Any] = {}
 
-    def _shards(self, prefix: str, header: Callable[[], bytes]) -> Shards:
+    def _shards(self, prefix: str, on_loss: Callable[[int, OSError], None]) -> Shards:
         return Shards(
             self.folder,
             prefix + self.id,
             shard_bytes=self._shard_bytes,
             min_free_bytes=self._min_free_bytes,
-            header=header,
+            header=self._resource_line if prefix == OTHER_PREFIX else bytes,
+            on_loss=on_loss,
         )
 
     @property
     def mode(self) -> ModeChooser:
         return self._spool.mode
+
+    @property
+    def events(self) -> int:
+        return self._spool.events
 
     @property
     def written(self) -> int:
@@ -106,27 +111,43 @@ class JsonlWriter:
         with self._spool.lock:
             if self._started:
                 return
-            self._started = True
-            self._thread = process.start_thread("otel-rl-trace-writer", self._run)
-            if self._thread is None:
-                self._spool.mode = ModeChooser("direct", network_disk=False)
             self._record_mode()
+            self._has_thread = process.start_thread("otel-rl-trace-writer", self._run) is not None
+            self._started = True
+            if not self._has_thread:
+                self._spool.mode = ModeChooser("direct", network_disk=False)
+                self._record_mode()
 
-    def write(self, line: Line, more: bool = False) -> bytes:
-        """Take one event and return it encoded. With `more`, a direct write waits for the next call."""
-        otel, spool = line.otel, self._spool
+    def wrap(self, line: Line) -> Parcel:
+        """Give a line its writer and its number, and encode it."""
+        otel = line.otel
         assert otel is not None
-        otel.writer, otel.seq = self.id, next(self._seq)
-        data = encode_line(line)
-        self.events += 1
-        lane = spool.rollouts if type(line) is RolloutLine else spool.others
-        if self._closed:
-            self._write_late(lane, data, otel.kind)
+        otel.writer = self.id
+        otel.seq = next(self._seq)
+        return Parcel(line, encode_line(line))
+
+    def take(self, parcel: Parcel) -> None:
+        """Queue one event. In direct mode, `settle` then writes it."""
+        otel = parcel.line.otel
+        assert otel is not None
+        if otel.kind == "start":
+            self.open_spans.add(otel.span)
         else:
-            if not self._started:
-                self.start()
-            spool.put(lane, data, more)
-        return data
+            self.open_spans.discard(otel.span)
+        if self._closed:
+            self._write_late(parcel)
+            return
+        if not self._started:
+            self.start()
+        self._spool.put(parcel)
+
+    def settle(self) -> None:
+        self._spool.write_if_direct()
+
+    def write(self, line: Line) -> None:
+        """Take one event that goes nowhere else."""
+        self.take(self.wrap(line))
+        self.settle()
 
     def flush(self, timeout_s: float) -> bool:
         """Wait for the events taken so far. False if they are late, or the disk is refusing them."""
@@ -134,42 +155,44 @@ class JsonlWriter:
         while self.events - self.pending < taken:
             if time.monotonic() >= deadline:
                 return False
-            self._spool.wake.set()
+            self._spool.bell.ring()
             time.sleep(0.001)
         return not self._spool.refused
 
     def close(self) -> bool:
         """Write what is left and the closing record. False if the disk did not take it all in time."""
+        dropped = sum(self.dropped.values())
         if not self._closed:
             self._closed = True
             self._spool.retry_now()
-            self._spool.wake.set()
-            if self._thread is not None:
-                self._thread.join(_CLOSE_TIMEOUT_S)
+            self._spool.bell.ring()
+            if self._has_thread:
+                self._finished.wait(_CLOSE_TIMEOUT_S)
             elif self._started:
                 self._finish()
-        return self.pending == 0 and not self._spool.refused
+        return self.pending == 0 and not self._spool.refused and dropped == sum(self.dropped.values())
 
     def after_fork(self) -> None:
         for shards in self._spool.series:
-            shards.close()
+            shards.disown()
         self._become_new_writer()
         if self._paused and self.on_pause is not None:
             self._paused = False  # or no line would ever start the thread that reads the control file
             self.on_pause(False)
 
-    def _write_late(self, lane: Lane, data: bytes, kind: str) -> None:
+    def _write_late(self, parcel: Parcel) -> None:
         """A span that was open at `close` still gets its end, or it would look stuck for ever."""
-        if kind != "end" or not self._started or not self._spool.lock.acquire(timeout=STALLED_WRITE_S):
-            self.dropped["closed"] += 1
-            return
-        try:
-            self._spool.enqueue(lane, data)
+        spool = self._spool
+        is_end = parcel.line.otel is not None and parcel.line.otel.kind == "end"
+        if is_end and self._started and not spool.is_stalled():
+            spool.put(parcel)
             self._finish()
-        finally:
-            self._spool.lock.release()
+        else:
+            spool.drop(parcel, "closed")
 
     def _run(self) -> None:
+        if not self._thread_claim.acquire(blocking=False):
+            return  # an interrupted `start` had begun a thread after all
         spool, check_interval_s = self._spool, min(1.0, self._heartbeat_interval_s)
         next_check = time.monotonic()
         last_beat, was_blocked = next_check, False
@@ -187,10 +210,10 @@ class JsonlWriter:
                         self._record("heartbeat", self._counts() | ({"blocked": blocked} if blocked else {}))
                 spool.drain()
                 self._list_open_spans_after_drops()
-            spool.wake.wait(max(next_check - time.monotonic(), 0) if spool.mode.direct else _DRAIN_INTERVAL_S)
-            spool.wake.clear()
+            spool.bell.wait(max(next_check - time.monotonic(), 0) if spool.mode.direct else _DRAIN_INTERVAL_S)
         with _guard:
             self._finish()
+        self._finished.ring()
 
     def _inspect(self) -> None:
         if self._budget is not None:
@@ -199,7 +222,7 @@ class JsonlWriter:
                 shards.shard_bytes = self._budget.shard_bytes
         self._spool.inspect()
         if self._last_resource and self.resource() != self._last_resource:
-            self._spool.enqueue(self._spool.records, self._resource_line())
+            self._spool.put_record(self._resource_line())
 
     def _obey_control_file(self) -> None:
         if self.on_pause is not None and (paused := os.path.exists(self.folder / PAUSE_FILE)) != self._paused:
@@ -213,7 +236,7 @@ class JsonlWriter:
         if dropped != self._drops_accounted_for and not spool.refused and not spool.queued_bytes:
             before, spans = next(self._seq), list(self.open_spans)
             if len(spans) <= _MOST_LISTED:
-                self._record("open", {"before": before, "spans": [f"{span:016x}" for span in spans]})
+                self._record("open", {"before": before, "spans": spans})
                 spool.drain()
             if not spool.refused:
                 self._drops_accounted_for = dropped
@@ -221,6 +244,8 @@ class JsonlWriter:
     def _finish(self) -> None:
         self._inspect()
         self._spool.drain()
+        self._spool.inspect()  # so that the record counts what the server refuses late
+        self._spool.retry_now()
         self._record("close", self._counts())
         self._spool.drain()
         self._list_open_spans_after_drops()
@@ -236,10 +261,10 @@ class JsonlWriter:
 
     def _record_mode(self) -> None:
         self._record("mode", {"mode": self.mode.name, "reason": self.mode.reason})
-        self._spool.wake.set()
+        self._spool.bell.ring()
 
     def _record(self, kind: str, data: dict[str, Any]) -> None:
-        self._spool.enqueue(self._spool.records, self._record_line(kind, data))
+        self._spool.put_record(self._record_line(kind, data))
 
     def _record_line(self, kind: str, data: dict[str, Any]) -> bytes:
         otel = Otel(FORMAT_VERSION, kind, self.id, next(self._seq), data=data)

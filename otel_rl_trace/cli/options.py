@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 from rich.progress import DownloadColumn, Progress
 
+from otel_rl_exporters.folders import require_local
 from otel_rl_trace.analysis import InputError, Run
 from otel_rl_trace.cli.output import console
 
@@ -70,6 +71,10 @@ def opened(
 
 
 def writable_folder(folder: Path) -> Path:
+    try:
+        require_local(folder)
+    except ValueError as error:
+        raise InputError(str(error)) from None
     folder = Path(os.path.abspath(folder.expanduser()))
     try:
         folder.mkdir(parents=True, exist_ok=True)

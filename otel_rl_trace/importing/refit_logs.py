@@ -123,6 +123,7 @@ def write_cycle(pipeline: Pipeline, logged: Logged) -> None:
         names.REFIT_HIDDEN: logged.hidden or None,
     }
     cycle = Cycle(pipeline, record, Context(), **attributes)
+    cycle.start()
     for name, stage in record["stages"].items():
         if stage["count"]:
             status = (stage["statuses"] or [stage["status"]])[-1]

@@ -23,8 +23,8 @@ def current_refit_timing() -> RefitTimingRecorder | None:
 def use_refit_timing(recorder: RefitTimingRecorder) -> Iterator[RefitTimingRecorder]:
     """Make `recorder` the active cycle for a block. A cycle may be activated several times."""
     before = _active.get()
-    _active.set(recorder)
     try:
+        _active.set(recorder)
         with observer.activated(recorder):
             yield recorder
     finally:

@@ -12,38 +12,45 @@ from otel_rl_exporters.guard import warn_once
 from otel_rl_exporters.values import clean_seconds, clean_text
 from otel_rl_trace.tracing import clock
 from otel_rl_trace.tracing.call import Call
+from otel_rl_trace.tracing.keywords import ABSENT, by_keyword, shown_as_ordinary
 from otel_rl_trace.tracing.pipeline import Pipeline
 from otel_rl_trace.tracing.scope import current_scope
 from otel_rl_trace.tracing.spans import SpanBlock
 
 SUBJECT = "refit"
 IDENTITY = ("backend", "version", "rank", "tp_rank", "tp_size", "ep_rank", "ep_size")
+_SHARED_WITH_STAGES = (names.REFIT_VERSION, names.REFIT_BACKEND, names.REFIT + "rank")
 
 
 class Cycle:
+    """One rank's refit to one version, and the stages below it."""
+
     def __init__(
         self, pipeline: Pipeline, identity: Mapping[str, Any], context: Context, **keywords: Any
     ) -> None:
         """`keywords` are more attributes, and `timestamp_s` and `elapsed_s` for a cycle in the past."""
-        version = clean_text(identity["version"])
-        own = {names.REFIT + key: identity.get(key) for key in IDENTITY} | {names.REFIT_VERSION: version}
-        self.call = Call(pipeline, "refit.cycle", own | keywords, context)
-        self.call.start_trace(SUBJECT, version)
-        self.ended = False
-        self._shared = {
-            key: own[key] for key in (names.REFIT_VERSION, names.REFIT_BACKEND, names.REFIT + "rank")
+        self._version = clean_text(identity["version"])
+        own = {names.REFIT + key: identity.get(key) for key in IDENTITY} | {
+            names.REFIT_VERSION: self._version
         }
+        self.call = Call(pipeline, "refit.cycle", own | keywords, context)
+        self.ended = False
+        self._shared = {key: own[key] for key in _SHARED_WITH_STAGES}
         self._given_length_s: float | None = keywords.get("elapsed_s")
         self._offset = clock.start()[1]
-        self._began_s = self._busy_until_s = (self.call.spans[0].start_time or 0) / 1e9
-        self._activations, self._paused_s = 0, 0.0
+        self._began_s = self._busy_until_s = self._now_s()
+        self._activations: set[int] = set()
+        self._paused_s = 0.0
         self._paused_at_s: float | None = None
 
-    def begin_stage(self, stage: str, **keywords: Any) -> Call:
+    def start(self) -> None:
+        self.call.start_trace(SUBJECT, self._version)
+        self._began_s = self._busy_until_s = (self.call.spans[0].start_time or 0) / 1e9
+
+    def new_stage(self, stage: str, **keywords: Any) -> Call:
+        """The call for a stage, not yet started."""
         attributes = self._shared | {names.REFIT_STAGE: stage} | keywords
-        call = self.call.child(f"refit.{stage}", attributes)
-        call.start(None)
-        return call
+        return self.call.child(f"refit.{stage}", attributes)
 
     def end_stage(self, call: Call, error: BaseException | None) -> None:
         call.end(error)
@@ -62,19 +69,25 @@ class Cycle:
         start_s = max(min(self._busy_until_s, latest_end_s - seconds), 0)
         self._busy_until_s = start_s + seconds
         estimated = {"timestamp_s": start_s, "elapsed_s": seconds, names.REFIT_POSITION_ESTIMATED: True}
-        call = self.begin_stage(stage, **estimated)
-        call.note({names.REFIT_COUNT: count})
-        note_stage(call, seconds, status, metadata)
-        call.end()
+        call = self.new_stage(stage, **estimated)
+        try:
+            call.start(None)
+            call.note({names.REFIT_COUNT: count})
+            note_stage(call, seconds, status, metadata)
+            call.end()
+        except BaseException:
+            call.end()
+            raise
 
-    def resume(self) -> None:
-        self._activations += 1
-        if self._activations == 1 and self._paused_at_s is not None:
+    def resume(self, activation: object) -> None:
+        """Time between two activations is a pause, and not part of the cycle's work."""
+        self._activations.add(id(activation))
+        if len(self._activations) == 1 and self._paused_at_s is not None:
             self._busy_until_s = self._now_s()
             self._paused_s += self._busy_until_s - self._paused_at_s
 
-    def pause(self) -> None:
-        self._activations -= 1
+    def pause(self, activation: object) -> None:
+        self._activations.discard(id(activation))
         self._paused_at_s = self._now_s()
 
     def fail(self, error: BaseException) -> None:
@@ -82,19 +95,20 @@ class Cycle:
             self.call.mark(error)
 
     def end(self, record: Mapping[str, Any]) -> None:
-        self.ended = True
+        """End with a recorder's record. Call it again if it is interrupted."""
         failed = [stage for stage, summary in record["stages"].items() if _last_status(summary) == "error"]
         attributes = _record_attributes(record) | {names.REFIT_PAUSED: round(self._paused_s, 6) or None}
         self.call.note(attributes, failure=f"{', '.join(failed)} failed" if failed else None)
         self.call.end()
+        self.ended = True
 
     def drop(self) -> None:
         """The recorder is gone without having been finished. The cycle ends where its work did."""
         if not self.ended:
-            self.ended = True
             last_seen_s = max(self._busy_until_s, self._paused_at_s or 0, self._began_s)
             self.call.note({names.REFIT_DROPPED: True, "elapsed_s": last_seen_s - self._began_s})
             self.call.end()
+            self.ended = True
 
     def _now_s(self) -> float:
         return clock.now(self._offset) / 1e9
@@ -142,8 +156,6 @@ def _record_attributes(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class _PhaseBlock(SpanBlock):
-    __slots__ = ()
-
     def _start(self, call: Call) -> None:
         if self._target is None:
             warn_once("refit_phase outside a cycle needs a version; nothing is recorded.")
@@ -151,13 +163,17 @@ class _PhaseBlock(SpanBlock):
             call.start_trace(SUBJECT, self._target)
 
 
-def refit_phase(name: str, version: int | str | None = None, **fields: Any) -> SpanBlock:
+@shown_as_ordinary(version=None)
+def refit_phase(name: str = ABSENT, version: int | str | None = ABSENT, /, **fields: Any) -> SpanBlock:
     """Time something around a refit, such as `pause`, `drain` or `resume`, in that version's trace.
 
     It is no part of the ten-stage record. `version` may be left out inside a cycle or another phase.
     """
-    known: object = version
-    if known is None and (scope := current_scope()) is not None and scope.frame is not None:
+    (name,) = by_keyword(fields, name=name)
+    known: object = fields.pop("version", None) if version is ABSENT else version
+    scope = current_scope()
+    if known is None and scope is not None and scope.frame is not None:
         known = scope.frame.details.attrs.get(names.REFIT_VERSION)
-    text, name = None if known is None else clean_text(known), clean_text(name)
+    text = None if known is None else clean_text(known)
+    name = clean_text(name)
     return _PhaseBlock(text, f"refit.{name}", fields | {names.REFIT_VERSION: text, names.REFIT_PHASE: name})

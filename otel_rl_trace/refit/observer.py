@@ -6,8 +6,7 @@ The spans are kept beside the recorder and not in it, so that it can still be co
 import math
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 from opentelemetry.context import get_current
@@ -16,6 +15,7 @@ from otel_rl_exporters.guard import Guard, warn_once
 from otel_rl_trace.refit.cycle import IDENTITY, Cycle, note_stage
 from otel_rl_trace.refit.stages import REFIT_TIMING_STAGES
 from otel_rl_trace.tracing import runtime
+from otel_rl_trace.tracing.block import Block
 from otel_rl_trace.tracing.call import Call
 from otel_rl_trace.tracing.scope import Activation
 
@@ -31,13 +31,12 @@ def begun(recorder: Any) -> None:
         if (pipeline := runtime.active()) is not None:
             identity = {key: getattr(recorder, key, None) for key in IDENTITY}
             cycle = _cycles[recorder] = Cycle(pipeline, identity, get_current())
-            weakref.finalize(recorder, _dropped, cycle)
+            weakref.finalize(recorder, _guard.insist, cycle.drop)
+            cycle.start()
 
 
 def finished(recorder: Any) -> None:
-    with _guard:
-        if (cycle := _cycles.get(recorder)) is not None and not cycle.ended:
-            cycle.end(recorder.as_dict())
+    _guard.insist(_finish, recorder)
 
 
 def measured(
@@ -56,62 +55,75 @@ def measured(
                 )
 
 
-class Timing:
-    def __init__(self) -> None:
-        self.call: Call | None = None
+class Timing(Block["Timing"]):
+    """The span of a stage that is timed by a `with` block."""
+
+    _call: Call | None = None
+    _activation: Activation | None = None
+
+    def __init__(self, recorder: Any, stage: str) -> None:
+        self._cycle = _cycle_of(recorder)
+        self._stage = stage
+
+    @property
+    def fallback(self) -> "Timing":
+        return self
+
+    def open(self) -> "Timing":
+        if self._cycle is not None and self._stage in REFIT_TIMING_STAGES:
+            self._call = self._cycle.new_stage(self._stage)
+            self._call.start(None)
+            self._activation = _activation(self._call)
+            self._activation.enter()
+        return self
 
     def claim_next_duration(self) -> None:
         """A recorder ends a timed block by adding its duration, which must not become a second span."""
-        _claim.call = self.call
+        _claim.call = self._call
 
-
-@contextmanager
-def timing(recorder: Any, stage: str) -> Iterator[Timing]:
-    timing, cycle = Timing(), _cycle_of(recorder)
-    with _guard:
-        if cycle is not None and stage in REFIT_TIMING_STAGES:
-            timing.call = cycle.begin_stage(stage)
-    if cycle is None or timing.call is None:
-        yield timing
-        return
-    error = None
-    try:
-        with _current(timing.call):
-            yield timing
-    except BaseException as raised:
-        error = raised
-        raise
-    finally:
+    def close(self, error: BaseException | None) -> None:
         _claim.call = None
-        with _guard:
-            cycle.end_stage(timing.call, error)
+        if self._activation is not None:
+            self._activation.leave(None)
+        if self._cycle is not None and self._call is not None:
+            self._cycle.end_stage(self._call, error)
 
 
-@contextmanager
-def activated(recorder: Any) -> Iterator[None]:
-    cycle = _cycle_of(recorder)
-    if cycle is None or cycle.ended:
-        yield
-        return
-    cycle.resume()
-    try:
-        with _current(cycle.call):
-            yield
-    except BaseException as error:
-        cycle.fail(error)
-        raise
-    finally:
-        cycle.pause()
+class _Activated(Block[None]):
+    """Makes a recorder's cycle the current span."""
+
+    _activation: Activation | None = None
+
+    def __init__(self, recorder: Any) -> None:
+        self._cycle = _cycle_of(recorder)
+
+    def open(self) -> None:
+        if self._cycle is not None and not self._cycle.ended:
+            self._activation = _activation(self._cycle.call)
+            self._cycle.resume(self)
+            self._activation.enter()
+
+    def close(self, error: BaseException | None) -> None:
+        if self._cycle is not None and self._activation is not None:
+            self._activation.leave(None)
+            if error is not None:
+                self._cycle.fail(error)
+            self._cycle.pause(self)
 
 
-@contextmanager
-def _current(call: Call) -> Iterator[None]:
+timing = Timing
+activated = _Activated
+
+
+def _finish(recorder: Any) -> None:
+    cycle = _cycles.get(recorder)
+    if cycle is not None and not cycle.ended:
+        cycle.end(recorder.as_dict())
+
+
+def _activation(call: Call) -> Activation:
     assert call.scope is not None
-    activation = Activation(call.scope, get_current())
-    try:
-        yield
-    finally:
-        activation.leave(None)
+    return Activation(call.scope, get_current())
 
 
 def _cycle_of(recorder: Any) -> Cycle | None:
@@ -119,8 +131,3 @@ def _cycle_of(recorder: Any) -> Cycle | None:
         return _cycles.get(recorder)
     except TypeError:  # None, or something else that is no recorder
         return None
-
-
-def _dropped(cycle: Cycle) -> None:
-    with _guard:
-        cycle.drop()

@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from otel_rl_exporters.guard import Guard, warn_once
+from otel_rl_exporters.interruptions import ignoring
+from otel_rl_trace.samples import Guess, collect, holds_samples
 from otel_rl_trace.tracing.spans import SpanBlock
-from otel_rl_trace.tracing.targets import holds_samples
 
 _guard = Guard("calling a getter given to trace_function")
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -23,7 +24,10 @@ class Plan:
         fields_getter: Callable[..., Mapping[str, Any] | None] | None,
         fields: Mapping[str, Any],
     ) -> None:
-        self._name, self._target, self._fields_getter, self._fields = name, target, fields_getter, fields
+        self._name = name
+        self._target = target
+        self._fields_getter = fields_getter
+        self._fields = fields
         self._own_name: str = getattr(function, "__qualname__", type(function).__name__)
         try:
             parameters = dict(inspect.signature(function).parameters)
@@ -67,16 +71,18 @@ class Plan:
             named = args[position]
         else:
             named = kwargs.get(self._parameter, self._default)
-        if target is not None or (named is not None and holds_samples(named)):
+        if target is not None or (named is not None and _has_rollouts(named)):
             return named
         for value in args[self._is_method :]:
             if holds_samples(value):
-                return value
+                return Guess(value)
         for key in sorted(kwargs, key=self._rank):
             if holds_samples(kwargs[key]):
-                return kwargs[key]
+                return Guess(kwargs[key])
         # Last, since a worker may well have a `uid` of its own.
-        return args[0] if self._is_method and args and holds_samples(args[0]) else None
+        if self._is_method and args and holds_samples(args[0]):
+            return Guess(args[0])
+        return None
 
     def _rank(self, key: str) -> int:
         return self._order.index(key) if key in self._order else len(self._order)
@@ -104,6 +110,15 @@ class Parameters:
         if self._rest is not None:
             named[self._rest] = args[len(self._positional) :]
         return named
+
+
+def _has_rollouts(rollout_state: Any) -> bool:
+    """A parameter of that name says that it is a sample, so it may be asked even if it is a proxy."""
+    if holds_samples(rollout_state):
+        return True
+    with ignoring(Exception):
+        return bool(collect(rollout_state, {}))
+    return False
 
 
 def _ask(getter: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator
 
+from otel_rl_exporters.folders import require_local
 from otel_rl_exporters.modes import WriteMode
 from otel_rl_exporters.otlp import Protocol
 from otel_rl_exporters.writer import HEARTBEAT_INTERVAL_S
@@ -95,6 +96,8 @@ class TraceConfig(BaseModel):
     def _check_folder(cls, folder: str | Path | None) -> str | Path | None:
         if folder == "" or "\0" in str(folder):
             raise ValueError("must be a folder's path, or None for no files")
+        if folder is not None:
+            require_local(folder)
         return folder
 
     def plain_headers(self) -> dict[str, str]:

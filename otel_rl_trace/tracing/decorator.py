@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVar, cast
 
 from otel_rl_trace.tracing import generators, runtime
 from otel_rl_trace.tracing.arguments import Plan
+from otel_rl_trace.tracing.keywords import ABSENT, by_keyword, shown_as_ordinary
 
 F = TypeVar("F", bound=Callable[..., Any])
 _Function = Callable[..., Any]
@@ -20,8 +21,10 @@ class Planner(Protocol):
         """A context manager for one call, with a `result` to set."""
 
 
+@shown_as_ordinary()
 def trace_function(
-    name: str | Callable[..., str],
+    name: str | Callable[..., str] = ABSENT,
+    /,
     *,
     target: Any = None,
     target_getter: Callable[..., Any] | None = None,
@@ -33,7 +36,11 @@ def trace_function(
     The target is what `target_getter` returns; else `target`, which is a parameter's name, a callable or a
     value; else the parameter `rollout_state`; else the first argument that holds samples; else the current
     rollout. Callables get the call's arguments. If the function returns samples, the end reads those.
+
+        @trace_function("generate", role="generation")
+        async def generate(self, sample): ...
     """
+    (name,) = by_keyword(fields, name=name)
 
     def decorate(function: Any) -> Any:
         if isinstance(function, (staticmethod, classmethod)):
@@ -53,8 +60,11 @@ def traced(function: _Function, plan: Planner) -> _Function:
 
 def _wrapper_for(function: _Function, plan: Planner) -> _Function:
     # The wrappers use no globals: `_disguise` may give them others, and Ray pickles them by value.
-    active, no_context = runtime.active, nullcontext
-    run, stepped, first_step = generators.Run, generators.Stepped, generators.first_step
+    active = runtime.active
+    no_context = nullcontext
+    run = generators.Run
+    stepped = generators.Stepped
+    first_step = generators.first_step
 
     def plain(*args: Any, **kwargs: Any) -> Any:
         if active() is None:

@@ -6,45 +6,58 @@ from typing import Any
 
 from opentelemetry.context import attach, get_current
 
-from otel_rl_trace.tracing.spans import SpanBlock
+from otel_rl_trace.tracing.block import Block
 
 
 class OwnContext:
-    """Within `with`, the generator's context is current; outside it, the caller's."""
+    """Within `with`, the generator's context is current; outside it, the caller's.
+
+    If an interruption leaves the generator's current, the next `with` puts that right.
+    """
 
     def __init__(self) -> None:
-        self._inside = get_current()
+        self._inside = self._outside = get_current()
+        self._is_inside = False
 
     def __enter__(self) -> None:
-        self._outside = get_current()
+        if not self._is_inside:
+            self._outside = get_current()
+            self._is_inside = True
         attach(self._inside)
 
     def __exit__(self, *_: object) -> None:
         self._inside = get_current()
         attach(self._outside)
+        self._is_inside = False
 
 
-class Run:
+class Run(Block["Run"]):
     """One generator's span. It lasts from the first `next` until the generator ends or is closed."""
 
-    def __init__(self, block: SpanBlock) -> None:
-        self.block, self.resumed = block, OwnContext()
+    def __init__(self, block: Block[Any]) -> None:
+        self.block = block
+        self.resumed = OwnContext()
 
-    def __enter__(self) -> "Run":
+    @property
+    def fallback(self) -> "Run":
+        return self
+
+    def open(self) -> "Run":
         with self.resumed:
             self.block.__enter__()
         return self
 
-    def __exit__(self, *failure: Any) -> None:
+    def close(self, error: BaseException | None) -> None:
         with self.resumed:
-            self.block.__exit__(*failure)
+            self.block.__exit__(None if error is None else type(error), error, None)
 
 
 class Stepped(Generator[Any, Any, Any]):
     """For `yield from`: passes each step on to `inner` in its own context."""
 
     def __init__(self, inner: Generator[Any, Any, Any], context: OwnContext) -> None:
-        self._inner, self._context = inner, context
+        self._inner = inner
+        self._context = context
 
     def send(self, value: Any, /) -> Any:
         with self._context:
@@ -62,8 +75,8 @@ class Stepped(Generator[Any, Any, Any]):
 def first_step(inner: AsyncGenerator[Any, Any]) -> Awaitable[Any]:
     """Start `inner` unseen by the event loop, which would close it and its wrapper at the same time."""
     hooks = sys.get_asyncgen_hooks()
-    sys.set_asyncgen_hooks(None, lambda _: None)
     try:
+        sys.set_asyncgen_hooks(None, lambda _: None)
         return inner.asend(None)
     finally:
         sys.set_asyncgen_hooks(*hooks)

@@ -5,9 +5,10 @@ from typing import Any
 
 from opentelemetry import trace
 
-from otel_rl_exporters.guard import Guard
-from otel_rl_trace.tracing import targets
-from otel_rl_trace.tracing.fields import as_attributes, split
+from otel_rl_exporters.guard import Guard, warn_once
+from otel_rl_trace import samples
+from otel_rl_trace.samples.fields import Fields, as_attributes, split
+from otel_rl_trace.tracing.keywords import shown_as_ordinary
 from otel_rl_trace.tracing.scope import current_scope
 from otel_rl_trace.tracing.span import AnySpan, RlSpan
 
@@ -20,19 +21,24 @@ class SpanHandle(trace.Span):
     def __init__(self, spans: Sequence[AnySpan] = ()) -> None:
         self.spans = spans
 
-    def set(self, **fields: Any) -> None:
-        """Set `reward`, `input_tokens`, `output_tokens`, a field such as `status`, or any attribute."""
+    @shown_as_ordinary()
+    def set(self, /, **fields: Any) -> None:
+        """Set `reward`, `input_tokens`, `output_tokens`, a field such as `status`, or any attribute.
+
+        span.set(reward=1.0, status="completed", judge="exact match")
+        """
         with _guard:
             spans = self._open()
-            own, given, attrs = split(fields) if spans else ({}, {}, {})
+            if not spans:
+                return
+            own, given, attrs = split(fields)
+            if "timestamp_s" in given:
+                _warn_of_fixed("timestamp_s")
             for span in spans:
-                if span.details.rollout is None:
-                    span.add_attributes(as_attributes(own))
-                    span.details.train_step = own.get("train_step", span.details.train_step)
-                elif own:
-                    span.fields = span.fields | own
+                _set_fields(span, own)
                 span.add_attributes(attrs)
                 span.details.error_msg = given.get("error_msg", span.details.error_msg)
+                span.given_length_s = given.get("elapsed_s", span.given_length_s)
 
     def set_attribute(self, key: str, value: Any) -> None:
         self.set_attributes({key: value})
@@ -71,7 +77,7 @@ class SpanHandle(trace.Span):
         """Does nothing: the block or function that started the span ends it."""
 
     def _open(self) -> list[RlSpan]:
-        return [span for span in self.spans if type(span) is RlSpan and span.end_time is None]
+        return [span for span in self.spans if type(span) is RlSpan and span.is_recording()]
 
     def _each(self, method: str, *args: Any) -> None:
         with _guard:
@@ -80,6 +86,30 @@ class SpanHandle(trace.Span):
 
 
 NO_SPAN = SpanHandle()
+
+
+def _set_fields(span: RlSpan, fields: Fields) -> None:
+    details = span.details
+    known = details.rollout
+    if known is None:
+        span.add_attributes(as_attributes(fields))
+        details.train_step = fields.get("train_step", details.train_step)
+    elif fields:
+        identity = {"uid": known.uid, "task_name": known.task_name}
+        for field, value in identity.items():
+            if fields.get(field, value) != value:
+                _warn_of_fixed(field)
+        span.fields = span.fields | fields
+        # At once, so that spans started inside this one from now on inherit it.
+        rollout = samples.read(known, fields | identity)
+        assert rollout is not None
+        details.rollout = samples.complete(rollout, known)
+
+
+def _warn_of_fixed(keyword: str) -> None:
+    warn_once(
+        f"set({keyword}=...) is ignored, since the span's start is on disk. Give it when the span starts."
+    )
 
 
 def current_span(target: Any = None) -> SpanHandle:
@@ -93,8 +123,8 @@ def current_span(target: Any = None) -> SpanHandle:
         first = scope.first()
         # The span may have been told its task by keyword, in which case the sample alone does not say.
         task = first.fields.get("task_name") if first else None
-        found = [scope.find(rollout_id) for rollout_id in targets.collect(target, {})]
+        found = [scope.find(rollout_id) for rollout_id in samples.collect(target, {})]
         if task is not None and not any(found):
-            found = [scope.find(rollout_id) for rollout_id in targets.collect(target, {"task_name": task})]
+            found = [scope.find(rollout_id) for rollout_id in samples.collect(target, {"task_name": task})]
         return SpanHandle([span for span in found if span is not None])
     return NO_SPAN

@@ -5,6 +5,7 @@ from opentelemetry.trace import Span, SpanContext
 
 from otel_rl_exporters.lines import Details, Trial
 from otel_rl_trace.tracing.pipeline import Pipeline
+from otel_rl_trace.tracing.sampling import is_sampled
 from otel_rl_trace.tracing.scope import SPAN_KEY
 from otel_rl_trace.tracing.span import AnySpan, RlSpan
 
@@ -27,7 +28,9 @@ def first_of_rollout(frame: AnySpan | None, details: Details, pipeline: Pipeline
     trace_id = pipeline.trace_ids.of("rollout", _within_trial(frame, rollout.id))
     parent = _foreign_parent(current, trace_id) if current else None
     deciding = parent or (None if frame is None else frame.get_span_context())
-    sampled = pipeline.samples(rollout) and (deciding is None or bool(deciding[3] & 1))
+    sampled = is_sampled(rollout, pipeline.trace_ids, pipeline.sample_ratio)
+    if deciding is not None and not deciding.trace_flags.sampled:
+        sampled = False
     span = pipeline.new_span(details, trace_id, sampled, parent)
     if parent is None and frame is not None:
         _link(span, frame)

@@ -1,68 +1,63 @@
-"""Where one config's spans go: our SDK provider, the files and OTLP."""
+"""Where one config's spans go: each start and end is encoded once, and handed to every sink."""
 
 import os
-import threading
 import time
-from functools import lru_cache
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-from opentelemetry.sdk.trace import SynchronousMultiSpanProcessor, TracerProvider
+from opentelemetry.context import Context
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 from opentelemetry.trace import SpanContext, TraceFlags
 
-from otel_rl_exporters import attributes as names
 from otel_rl_exporters.budget import Budget
-from otel_rl_exporters.guard import Guard, warn_once
-from otel_rl_exporters.jsonl import LineProcessor, process_attributes
-from otel_rl_exporters.lines import Details
+from otel_rl_exporters.guard import Guard
+from otel_rl_exporters.lines import Details, details_of, end_line, start_line
+from otel_rl_exporters.loops import watch_running_loop
 from otel_rl_exporters.otlp import find_destination
-from otel_rl_exporters.schema import Rollout
+from otel_rl_exporters.parcel import Parcel, Sink, deliver
+from otel_rl_exporters.schema import Line, encode_line
 from otel_rl_exporters.sender import OtlpSender
-from otel_rl_exporters.values import Attributes, clean_attributes
 from otel_rl_exporters.writer import JsonlWriter
-from otel_rl_trace.tracing import hooks, ids
+from otel_rl_trace.tracing import ids, sampling, sdk
 from otel_rl_trace.tracing.config import TraceConfig
-from otel_rl_trace.tracing.span import LIMITS, RlSpan
+from otel_rl_trace.tracing.listeners import Listeners
+from otel_rl_trace.tracing.resource import DEFAULT_SERVICE_NAME, ProcessDescription, version
+from otel_rl_trace.tracing.span import ENDED, ENDING, OPEN, RlSpan
 
-DEFAULT_SERVICE_NAME = "otel-rl-trace"
+__all__ = ["DEFAULT_SERVICE_NAME", "FLAGS", "Pipeline", "version"]
+
 FLAGS = {True: TraceFlags(TraceFlags.SAMPLED), False: TraceFlags(TraceFlags.DEFAULT)}
 
-_describing = Guard("describing this process")
-
-
-class _Provider(TracerProvider):
-    def _handle_fork(self) -> None:
-        # The SDK's starts a thread pool inside the fork, which deadlocks if `concurrent.futures.thread`
-        # was imported after the provider was made. We read the pid afresh anyway.
-        self._tracers_lock = threading.Lock()
+_guard = Guard("recording a span")
+_finishing = Guard("flushing or closing a sink")
 
 
 class Pipeline:
+    """One config's ids, sinks and SDK provider."""
+
     def __init__(self, config: TraceConfig) -> None:
-        self.config, self.paused = config, False
+        self.config = config
+        self.paused = False
         self.run_id = config.run_id or ids.new_run_id()
         self.launch_id = config.launch_id or ids.new_launch_id()
         self.trace_ids = ids.TraceIds(self.run_id, self.launch_id)
         ratio = config.otlp_sample_ratio
-        self.sample_ratio = _standard_sample_ratio() if ratio is None else ratio
-        self._described = self._describe()
-        self.writer = self._make_writer() if config.enabled else None
-        self.sender = self._make_sender() if config.enabled and config.otlp_enabled else None
-        self.lines = LineProcessor(self.writer)
-        if self.sender is not None:
-            self.lines.on_sampled_span = self.sender.add
+        self.sample_ratio = sampling.standard_ratio() if ratio is None else ratio
+        self.resource = ProcessDescription(config.service_name, self.run_id, self.launch_id)
+        self.writer = self._make_writer()
+        self.sender = self._make_sender()
+        self.sinks: list[Sink] = [sink for sink in (self.writer, self.sender) if sink is not None]
+        self.listeners = Listeners()
         self._resource = Resource(self.resource())
-        self._processors = SynchronousMultiSpanProcessor()  # type: ignore[no-untyped-call]
-        self._processors.add_span_processor(self.lines)
-        self.provider = _Provider(
+        self.provider = sdk.Provider(
             sampler=ALWAYS_ON,
             resource=self._resource,
             shutdown_on_exit=False,
-            active_span_processor=self._processors,
+            active_span_processor=_ProviderSide(self),  # type: ignore[arg-type]
             id_generator=ids.PrivateIdGenerator(),
-            span_limits=LIMITS,
+            span_limits=sdk.LIMITS,
         )
 
     def new_span(
@@ -75,50 +70,97 @@ class Pipeline:
     ) -> RlSpan:
         """A span on our provider, not yet started. A tracer would choose the trace id itself."""
         context = SpanContext(trace_id, span_id or ids.new_span_id(), False, FLAGS[sampled])
-        return RlSpan.new(details, context, parent, self._resource, self._processors)
+        span = RlSpan.make(details.name, context, parent, self._resource)
+        span.details = details
+        span.pipeline = self
+        return span
 
-    def samples(self, rollout: Rollout) -> bool:
-        """Whether OTLP gets this rollout. Its whole group gets the same answer, in every process."""
-        if self.sample_ratio >= 1:
-            return True
-        if rollout.group_id is None:
-            return self.trace_ids.share("rollout", rollout.id) < self.sample_ratio
-        return self.trace_ids.share("group", f"{rollout.task_name}:{rollout.group_id}") < self.sample_ratio
+    def start_spans(self, spans: Sequence[RlSpan], start_ns: int, context: Context | None) -> None:
+        """Record the starts of one call's spans, in one write."""
+        loop = watch_running_loop()
+        for span in spans:
+            try:
+                self._start(span, start_ns, loop, context)
+            except Exception as fault:
+                _guard.caught(fault)
+        if self.writer is not None:
+            self.writer.settle()
 
-    def resource(self) -> Attributes:
-        found: dict[str, Any] = self._described | process_attributes()
-        for more in hooks.resource_attributes:
-            with _describing:
-                found.update(more())
-        return clean_attributes(found)
+    def end_spans(self, spans: Sequence[RlSpan], end_ns: int) -> None:
+        """Record the ends of those that have started, in one write. Twice is the same as once."""
+        for span in spans:
+            try:
+                self._end(span, end_ns)
+            except Exception as fault:
+                _guard.caught(fault)
+        if self.writer is not None:
+            self.writer.settle()
+
+    def emit(self, line: Line) -> None:
+        """Record a line that is not made from one of our spans."""
+        _guard.insist(deliver, self._wrap(line), self.sinks)
+        if self.writer is not None:
+            self.writer.settle()
 
     def flush(self, timeout_s: float) -> bool:
+        """Wait for every sink and processor. False if one is late or has refused something."""
         deadline = time.monotonic() + timeout_s
-        written = self.writer is None or self.writer.flush(timeout_s)
-        return (self.sender is None or self.sender.flush(deadline - time.monotonic())) and written
+        flushed = []
+        outlets: list[Sink | Listeners] = [*self.sinks, self.listeners]
+        for sink in outlets:
+            with _finishing:
+                flushed.append(sink.flush(deadline - time.monotonic()))
+        return flushed.count(True) == len(outlets)
 
     def close(self) -> bool:
-        # OTLP first, so that the closing record counts what it lost.
-        sent = self.sender is None or self.sender.close()
-        return (self.writer is None or self.writer.close()) and sent
+        """False if something was lost. The files are last, so that their closing record counts it."""
+        closed = []
+        outlets: list[Sink | Listeners] = [*self.sinks, self.listeners]
+        for sink in reversed(outlets):
+            with _finishing:
+                closed.append(sink.close())
+        return closed.count(True) == len(outlets)
 
-    def _describe(self) -> dict[str, Any]:
-        found: dict[str, Any] = {
-            names.SERVICE_NAME: DEFAULT_SERVICE_NAME,
-            "telemetry.sdk.name": "opentelemetry",
-            "telemetry.sdk.language": "python",
-            "telemetry.distro.name": DEFAULT_SERVICE_NAME,
-            "telemetry.distro.version": version(),
-        }
-        with _describing:
-            found.update(OTELResourceDetector().detect().attributes)
-        if self.config.service_name:
-            found[names.SERVICE_NAME] = self.config.service_name
-        return found | {names.RUN_ID: self.run_id, names.LAUNCH_ID: self.launch_id}
+    def _start(self, span: RlSpan, start_ns: int, loop: int | None, context: Context | None) -> None:
+        span.set_start_time(start_ns)
+        if span.details.kind == "span":
+            span.parcel = self._wrap(start_line(span, span.details, loop))
+        span.state = OPEN
+        if span.parcel is not None:
+            deliver(span.parcel, self.sinks)
+            span.parcel = None
+        if self.listeners.processors:
+            self.listeners.on_start(span, context)
+
+    def _end(self, span: RlSpan, end_ns: int) -> None:
+        if span.state == OPEN:
+            if span.parcel is not None:  # its start was interrupted
+                deliver(span.parcel, self.sinks)
+                span.parcel = None
+            if span.given_length_s is not None:
+                end_ns = (span.start_time or 0) + round(span.given_length_s * 1e6) * 1000
+            span.set_end_time(end_ns)
+            span.sample = None
+            span.state = ENDING
+            if self.listeners.processors:
+                span.announce_ending(self.listeners)
+        if span.state == ENDING:
+            span.parcel = self._wrap(end_line(span, span.details))
+            span.state = ENDED
+        if span.parcel is not None:
+            deliver(span.parcel, self.sinks)
+            span.parcel = None
+            if self.listeners.processors:
+                self.listeners.on_end(span)
+
+    def _wrap(self, line: Line) -> Parcel:
+        if self.writer is None:
+            return Parcel(line, encode_line(line))
+        return self.writer.wrap(line)
 
     def _make_writer(self) -> JsonlWriter | None:
         config = self.config
-        if config.output_dir is None:
+        if not config.enabled or config.output_dir is None:
             return None
         folder = Path(os.path.abspath(os.path.expanduser(config.output_dir)))
         budget = None if config.max_disk_mb is None else Budget(folder, self.run_id, config.max_disk_mb << 20)
@@ -136,6 +178,8 @@ class Pipeline:
 
     def _make_sender(self) -> OtlpSender | None:
         config = self.config
+        if not config.enabled or not config.otlp_enabled:
+            return None
         with Guard("setting up OTLP"):
             destination = find_destination(config.otlp_endpoint, config.otlp_protocol, config.plain_headers())
             if destination is not None:
@@ -143,29 +187,31 @@ class Pipeline:
         return None
 
 
-@lru_cache(maxsize=1)
-def version() -> str:
-    from importlib import metadata  # slow to import
+class _ProviderSide(sdk.Processor):
+    """The pipeline as its provider sees it. Spans from the provider's own tracers come this way."""
 
-    try:
-        return metadata.version("otel-rl-trace")
-    except metadata.PackageNotFoundError:  # shipped to a worker as plain modules
-        return "unknown"
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
 
+    def add_span_processor(self, processor: SpanProcessor) -> None:
+        self._pipeline.listeners.add(processor)
 
-def _standard_sample_ratio() -> float:
-    sampler = os.getenv("OTEL_TRACES_SAMPLER", "").strip().lower()
-    kind = sampler.removeprefix("parentbased_")
-    if kind == "always_off":
-        return 0.0
-    if kind == "traceidratio":
-        text = os.getenv("OTEL_TRACES_SAMPLER_ARG", "").strip() or "1"
-        try:
-            if 0 <= float(text) <= 1:
-                return float(text)
-        except ValueError:
-            pass
-        warn_once(f"OTEL_TRACES_SAMPLER_ARG={text[:80]!r} is ignored: it must be a number from 0 to 1.")
-    elif kind not in ("", "always_on"):
-        warn_once(f"OTEL_TRACES_SAMPLER={sampler[:80]!r} is not supported, so OTLP gets every span.")
-    return 1.0
+    def on_start(self, span: Span, parent_context: Context | None = None) -> None:
+        with _guard:
+            self._pipeline.emit(start_line(span, details_of(span), watch_running_loop()))
+        self._pipeline.listeners.on_start(span, parent_context)
+
+    def on_ending(self, span: Span) -> None:
+        self._pipeline.listeners.on_ending(span)
+
+    def on_end(self, span: ReadableSpan) -> None:
+        with _guard:
+            self._pipeline.emit(end_line(span, details_of(span)))
+        self._pipeline.listeners.on_end(span)
+
+    def force_flush(self, timeout_millis: int = 30000) -> bool:
+        return self._pipeline.flush(timeout_millis / 1000)
+
+    def shutdown(self) -> None:
+        self._pipeline.listeners.shutdown()
+        self._pipeline.close()

@@ -12,15 +12,16 @@ from opentelemetry.trace import SpanContext
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from otel_rl_exporters.guard import Guard, warn_once
+from otel_rl_exporters.interruptions import raise_interruption
 from otel_rl_exporters.lines import Details, Trial
 from otel_rl_exporters.schema import BAD_JSON, Rollout
 from otel_rl_exporters.values import clean_integer, clean_text
-from otel_rl_trace.tracing import targets
+from otel_rl_trace import samples
+from otel_rl_trace.tracing.block import Block
 from otel_rl_trace.tracing.handle import current_span
 from otel_rl_trace.tracing.pipeline import FLAGS
 from otel_rl_trace.tracing.scope import Activation, Scope, context_with
 from otel_rl_trace.tracing.span import AnySpan, RemoteSpan
-from otel_rl_trace.tracing.spans import EitherWith
 
 C = TypeVar("C", bound=MutableMapping[str, Any])
 
@@ -78,30 +79,30 @@ def inject_context(carrier: Any = None, *, target: Any = None) -> Any:
     return carrier
 
 
-class ContextBlock(EitherWith[None]):
-    __slots__ = ("_activation", "_carrier")
+class ContextBlock(Block[None]):
+    """Makes the span that a carrier names current."""
+
+    _activation: Activation | None = None
 
     def __init__(self, carrier: Mapping[Any, Any] | None) -> None:
         self._carrier = carrier
-        self._activation: Activation | None = None
 
-    def __enter__(self) -> None:
-        with _guard:
-            pairs = ((_header_text(name).lower(), value) for name, value in (self._carrier or {}).items())
-            headers = {name: _header_text(value) for name, value in pairs if name in _HEADERS}
-            parent = trace.get_current_span(_traceparent.extract(headers, Context())).get_span_context()
-            if not parent.is_valid:
-                if "traceparent" in headers:
-                    warn_once("use_context was given a traceparent that is not valid; it is ignored.")
-                return
-            outside = get_current()
-            inside = _baggage.extract(headers, outside)
-            about = _read_baggage(baggage.get_baggage(_BAGGAGE_KEY, _baggage.extract(headers, Context())))
-            scope = _scope_of([_remote(parent, about)])
-            inside = context_with(scope, baggage.remove_baggage(_BAGGAGE_KEY, inside))
-            self._activation = Activation(scope, outside, inside)
+    def open(self) -> None:
+        headers = _trace_headers(self._carrier or {})
+        parent = trace.get_current_span(_traceparent.extract(headers, Context())).get_span_context()
+        if not parent.is_valid:
+            if "traceparent" in headers:
+                warn_once("use_context was given a traceparent that is not valid; it is ignored.")
+            return
+        outside = get_current()
+        inside = _baggage.extract(headers, outside)
+        about = _read_baggage(baggage.get_baggage(_BAGGAGE_KEY, _baggage.extract(headers, Context())))
+        scope = _scope_of([_remote(parent, about)])
+        inside = context_with(scope, baggage.remove_baggage(_BAGGAGE_KEY, inside))
+        self._activation = Activation(scope, outside, inside)
+        self._activation.enter()
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def close(self, error: BaseException | None) -> None:
         if self._activation is not None:
             self._activation.leave(error)
             self._activation = None
@@ -117,7 +118,7 @@ def pack(scope: Scope, arguments: Iterable[Any]) -> bytes:
     spans = list(scope.rollouts.values()) if len(scope.rollouts) <= _MOST_UNNAMED else []
     if not _is_one_rollout(scope):
         # Where a call hands one sample of a list on, the others are not its business.
-        given = [value for value in arguments if targets.holds_samples(value)]
+        given = [samples.Guess(value) for value in arguments if samples.holds_samples(value)]
         spans = [span for value in given for span in current_span(value).spans] or spans
     if scope.frame is not None:
         spans.append(scope.frame)
@@ -160,14 +161,15 @@ def _read_baggage(text: object) -> _About:
     """Anyone can send a header, so clean it like any other input."""
     try:
         about = msgspec.json.decode(str(text), type=_About)
-    except BAD_JSON:
+    except BAD_JSON as error:
+        raise_interruption(error)
         return _About()
-    rollout = about.rollout and targets.read(about.rollout, {})
+    rollout = about.rollout and samples.read(about.rollout, {})
     subject = clean_text(about.subject or "other", 32)
     trial = about.trial and Trial(clean_text(about.trial.id))
     anchor = about.anchor if about.anchor and 0 < about.anchor < 2**64 else None
     return _About(
-        rollout and targets.complete(rollout, None), subject, clean_integer(about.train_step), anchor, trial
+        rollout and samples.complete(rollout), subject, clean_integer(about.train_step), anchor, trial
     )
 
 
@@ -190,5 +192,17 @@ def _scope_of(spans: list[RemoteSpan]) -> Scope:
     return scope
 
 
+def _trace_headers(carrier: Mapping[Any, Any]) -> dict[str, str]:
+    """Servers give names in any case, and some give bytes."""
+    headers = {}
+    for name, value in carrier.items():
+        name = _header_text(name).lower()
+        if name in _HEADERS:
+            headers[name] = _header_text(value)
+    return headers
+
+
 def _header_text(value: object) -> str:
-    return value.decode("latin-1") if isinstance(value, bytes) else value if isinstance(value, str) else ""
+    if isinstance(value, bytes):
+        return value.decode("latin-1")
+    return value if isinstance(value, str) else ""

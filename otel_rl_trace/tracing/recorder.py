@@ -10,10 +10,11 @@ from opentelemetry.sdk.trace import TracerProvider
 from otel_rl_exporters.guard import Guard
 from otel_rl_exporters.lines import end_line, rollout_line
 from otel_rl_exporters.values import MAX_NAME_BYTES, clean_text
-from otel_rl_trace.tracing import clock, targets
+from otel_rl_trace import samples
+from otel_rl_trace.samples.fields import split
+from otel_rl_trace.tracing import clock
 from otel_rl_trace.tracing.call import Call
 from otel_rl_trace.tracing.event import TraceEvent
-from otel_rl_trace.tracing.fields import split
 from otel_rl_trace.tracing.pipeline import Pipeline
 from otel_rl_trace.tracing.span import RlSpan
 from otel_rl_trace.tracing.store import InMemoryTraceStore
@@ -87,9 +88,9 @@ def build_trace_event(target: Any, stage: str, **fields: Any) -> TraceEvent | No
     """The event for `target` as it is now, without recording it. None without a uid."""
     with _guard:
         own, given, _ = split(fields)
-        if (rollout := targets.read(target, own)) is not None:
+        if (rollout := samples.read(target, own)) is not None:
             line = rollout_line(
-                targets.complete(rollout, None),
+                samples.complete(rollout),
                 clean_text(stage, MAX_NAME_BYTES),
                 given.get("timestamp_s", clock.start()[0] // 1000 / 1e6),
                 given.get("elapsed_s"),

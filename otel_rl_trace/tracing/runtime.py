@@ -14,9 +14,10 @@ from otel_rl_exporters import guard
 from otel_rl_exporters.guard import Guard
 from otel_rl_trace.tracing import environment, hooks, ids
 from otel_rl_trace.tracing.config import TraceConfig
-from otel_rl_trace.tracing.forward import ForwardingProcessor, processors_of
+from otel_rl_trace.tracing.listeners import Forwarder
 from otel_rl_trace.tracing.pipeline import Pipeline
 from otel_rl_trace.tracing.recorder import NoopTraceRecorder, Recorder, TraceRecorder
+from otel_rl_trace.tracing.sdk import processors_of
 from otel_rl_trace.tracing.store import FLUSH_TIMEOUT_S, InMemoryTraceStore
 
 override: ContextVar[Recorder | None] = ContextVar("otel_rl_trace_recorder", default=None)
@@ -70,8 +71,8 @@ def current_trace_recorder() -> Recorder:
 def use_trace_recorder(recorder: Recorder) -> Iterator[None]:
     """Record into `recorder` in this context, and in tasks started from it."""
     previous = override.get()
-    override.set(recorder)
     try:
+        override.set(recorder)
         yield
     finally:
         override.set(previous)
@@ -152,8 +153,7 @@ def swap(recorder: TraceRecorder | None) -> TraceRecorder | None:
         previous, _recorder = _recorder, recorder
         for owner, callbacks in ((previous, hooks.on_stop), (recorder, hooks.on_start)):
             for callback in callbacks if owner is not None else ():
-                with _guard:
-                    callback(owner.store.pipeline)  # type: ignore[union-attr]
+                _guard.insist(callback, owner.store.pipeline)  # type: ignore[union-attr]
         return previous
 
 
@@ -171,7 +171,7 @@ def _start(config: TraceConfig, provider: TracerProvider | None, *, overrule: bo
         )
         recorder = TraceRecorder(InMemoryTraceStore(named))
         if provider is not None or config.forward_to_global_provider:
-            recorder.tracer_provider.add_span_processor(ForwardingProcessor(provider))
+            recorder.tracer_provider.add_span_processor(Forwarder(provider))
         _asked_for, _exported = (config, provider), environment.Exported(environment.variables(named))
         return swap(recorder)
     finally:

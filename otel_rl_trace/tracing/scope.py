@@ -20,7 +20,9 @@ class Scope:
     __slots__ = ("ended", "frame", "outer", "rollouts")
 
     def __init__(self, rollouts: dict[str, AnySpan], frame: AnySpan | None, outer: "Scope | None") -> None:
-        self.rollouts, self.frame, self.outer = rollouts, frame, outer
+        self.rollouts = rollouts
+        self.frame = frame
+        self.outer = outer
         self.ended = False
 
     def spans(self) -> list[AnySpan]:
@@ -68,19 +70,26 @@ class Activation:
     It never calls `detach`, which fails when a generator is finished in another context than it began in.
     """
 
-    __slots__ = ("_inside", "_outside", "_scope")
+    __slots__ = ("_inside", "_left_in_order", "_outside", "_scope")
 
     def __init__(self, scope: Scope, outside: Context, inside: Context | None = None) -> None:
-        self._scope, self._outside = scope, outside
+        self._scope = scope
+        self._outside = outside
         self._inside = context_with(scope, outside) if inside is None else inside
+        self._left_in_order = False
+
+    def enter(self) -> None:
         attach(self._inside)
 
     def leave(self, error: BaseException | None) -> None:
+        """Safe to repeat, and to call when `enter` was not."""
         current = current_scope()
         if current is self._scope:
+            self._left_in_order = True
             attach(self._outside)
             if type(error) is GeneratorExit:
                 self._erase()
+        if self._left_in_order:
             return
         self._erase()
         # A generator that is still suspended has left its scope on top of ours. If instead we are the

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 from otel_rl_exporters.guard import warn_once
+from otel_rl_trace import samples
 from otel_rl_trace.integrations.attach.hook import Arguments, Block, Spanned
-from otel_rl_trace.tracing import targets
-from otel_rl_trace.tracing.fields import CLEANERS
+from otel_rl_trace.samples.fields import CLEANERS
 from otel_rl_trace.tracing.handle import SpanHandle
 from otel_rl_trace.tracing.spans import trace_span, trace_step
 
@@ -44,9 +44,9 @@ class Paths:
             return Block() if step is None else Spanned(trace_step(step, stage, **keywords), finish)
         target = None
         if self.sample is not None and (found := self.follow(self.sample, arguments)) is not None:
-            target = [_Seen(sample, self, of_each) for sample in targets.each(found)]
-            if "uid" not in self.fields and not targets.holds_samples(found):
-                targets.explain_no_rollout(next(iter(targets.each(found)), []))
+            target = [_Seen(sample, self, of_each) for sample in samples.each(found)]
+            if "uid" not in self.fields and not samples.holds_samples(found):
+                samples.explain_no_rollout(next(iter(samples.each(found)), []))
         return Spanned(trace_span(target, stage, **keywords), finish)
 
     def follow(self, path: Path, roots: Mapping[str, Any]) -> Any:
@@ -76,12 +76,12 @@ class _Seen:
     def __getattr__(self, name: str) -> Any:
         if name in self._fields:
             return self._paths.follow(self._fields[name], {SAMPLE: self._sample})
-        if (value := targets.field_of(self._sample, name, _MISSING)) is _MISSING:
+        if (value := samples.field_of(self._sample, name, _MISSING)) is _MISSING:
             raise AttributeError(name)
         return value
 
 
-targets.register_sample_type(_Seen)
+samples.register_sample_type(_Seen)
 
 
 def _step(value: Any, part: str) -> Any:

@@ -38,7 +38,7 @@ _SHORT_NAMES = {
     "input_tokens": names.INPUT_TOKENS,
     "output_tokens": names.OUTPUT_TOKENS,
 }
-_SPECIAL = {*CLEANERS, *_GIVEN, *_SHORT_NAMES}
+_SPECIAL = {*CLEANERS, *_GIVEN, *_SHORT_NAMES, "role"}
 
 
 def split(keywords: Mapping[str, Any]) -> tuple[Fields, Fields, Attributes]:
@@ -50,10 +50,15 @@ def split(keywords: Mapping[str, Any]) -> tuple[Fields, Fields, Attributes]:
         if value is None:
             continue
         if key in _SPECIAL:
-            clean = CLEANERS.get(key) or _GIVEN.get(key)
-            if clean is not None and (cleaned := clean(value)) is not None:
-                (fields if key in CLEANERS else given)[key] = cleaned
+            if key in CLEANERS and (cleaned := CLEANERS[key](value)) is not None:
+                fields[key] = cleaned
                 continue
+            if key in _GIVEN and (cleaned := _GIVEN[key](value)) is not None:
+                given[key] = cleaned
+                continue
+            # It stays an attribute too, since a job may use `role` for a chat message's.
+            if key == "role" and (role := _role(value)) is not None:
+                attrs[names.ROLE] = role
             # What cannot be the field, such as `train_step="warm-up"`, is kept as an attribute.
             key = _SHORT_NAMES.get(key, key)
         elif not (type(key) is str and len(key) <= MAX_NAME_BYTES and key.isascii()):
@@ -65,8 +70,15 @@ def split(keywords: Mapping[str, Any]) -> tuple[Fields, Fields, Attributes]:
 
 def as_attributes(fields: Fields) -> Attributes:
     """Rollout fields on a span that is not a rollout's."""
-    return {
-        names.ROLLOUT_FIELDS[field]: value if field in names.INTEGER_FIELDS else str(value)
-        for field, value in fields.items()
-        if field != "train_step"
-    }
+    attrs: Attributes = {}
+    for field, value in fields.items():
+        if field in names.TEXT_FIELDS:
+            attrs[names.TEXT_FIELDS[field]] = str(value)
+        elif field != "train_step":
+            attrs[names.INTEGER_FIELDS[field]] = value
+    return attrs
+
+
+def _role(value: object) -> str | None:
+    role = clean_text(value).lower().replace(" ", "_")
+    return role if role in names.ROLES else None

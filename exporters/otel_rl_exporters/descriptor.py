@@ -1,0 +1,73 @@
+"""An open trace file that notices when its descriptor has been taken away."""
+
+import fcntl
+import os
+import resource
+from pathlib import Path
+
+from otel_rl_exporters.interruptions import ignoring, raise_interruption
+
+_HIGH_NUMBER = 768
+
+
+class Descriptor:
+    """A daemon or a sandbox closes every descriptor, and the job's next file then gets our old number.
+
+    So nothing here uses the number before it has checked which file that is.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.number = _moved_up(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666))
+        self._opened = os.fstat(self.number)
+
+    def is_ours(self) -> bool:
+        """Whether the number still stands for the file that was opened."""
+        try:
+            now = os.fstat(self.number)
+        except OSError as error:
+            raise_interruption(error)
+            return False
+        return now.st_ino == self._opened.st_ino and now.st_dev == self._opened.st_dev
+
+    def size(self) -> int:
+        return os.fstat(self.number).st_size
+
+    def is_deleted(self) -> bool:
+        """For a file whose name is gone: False if it was only moved."""
+        return not self.is_ours() or os.fstat(self.number).st_nlink == 0
+
+    def truncate(self, size: int) -> None:
+        with ignoring(OSError):
+            if self.is_ours():
+                os.ftruncate(self.number, size)
+
+    def flush(self) -> None:
+        """Raise what `close` would, and stay open."""
+        if not self.is_ours():
+            return
+        copy = None
+        with ignoring(OSError):  # the process is out of descriptors, which says nothing of the file
+            copy = _copy_high(self.number)
+        if copy is not None:
+            os.close(copy)
+
+    def close(self) -> None:
+        if self.is_ours():
+            os.close(self.number)
+
+
+def _moved_up(number: int) -> int:
+    """New files take the lowest free number, so a high one stays ours between a check and a write."""
+    try:
+        high = _copy_high(number)
+    except OSError as error:
+        raise_interruption(error)
+        return number
+    with ignoring(OSError):  # nothing is written yet, so nothing can be lost
+        os.close(number)
+    return high
+
+
+def _copy_high(number: int) -> int:
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return fcntl.fcntl(number, fcntl.F_DUPFD_CLOEXEC, min(_HIGH_NUMBER, limit * 3 // 4))

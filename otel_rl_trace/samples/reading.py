@@ -1,0 +1,134 @@
+"""From one sample to what it says of its rollout."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from otel_rl_exporters.schema import Rollout, build_produce_batch_id
+from otel_rl_exporters.values import clean_id
+from otel_rl_trace.samples import shapes
+from otel_rl_trace.samples.fields import CLEANERS, Fields
+from otel_rl_trace.samples.shapes import Getter, Source, follow, getter_of, sources_of
+
+_MISSING = object()
+_FIRST_MARKS = {shape.marks[0] for shape in shapes.SHAPES}
+_batch_id = lru_cache(maxsize=256)(build_produce_batch_id)
+
+
+def read(sample: Any, fields: Fields) -> Rollout | None:
+    """What `sample` says now, with `fields` over it. None without a uid."""
+    kind = type(sample)
+    get = getter_of(kind)
+    sources = _sources_by_shape(sample, get)
+    uid = fields["uid"] if "uid" in fields else _uid(sample, get, sources)
+    if uid is None:
+        return None
+    rollout = Rollout("", None)
+    for field, source in sources.items():
+        if (value := follow(sample, source)) is not None:
+            setattr(rollout, field, CLEANERS[field](value))
+    _copy(sample, get, shapes.USUAL_NAMES, rollout)
+    extra = get(sample, "extra_fields", None)
+    if isinstance(extra, dict) and extra:
+        _copy(extra, dict.get, shapes.EXTRA_NAMES, rollout)
+    if kind is Rollout or sources_of(kind) is not None:
+        _copy(sample, get, shapes.REGISTERED_NAMES, rollout)
+        if not _names_its_batch(rollout):
+            rollout.produce_batch_id = None  # so that it follows a step that is overridden
+    for field in fields:
+        setattr(rollout, field, fields[field])
+    rollout.uid = uid
+    rollout.id = f"{rollout.task_name or 'unknown'}:{uid}"
+    return rollout
+
+
+def complete(rollout: Rollout, known: Rollout | None = None, train_step: int | None = None) -> Rollout:
+    """Fill in what the rollout does not say from what was `known` of it, and name its batch.
+
+    `train_step` is that of the step around it.
+    """
+    if known is not None:
+        if rollout.train_step is None:
+            rollout.train_step = known.train_step
+        if rollout.model_step is None:
+            rollout.model_step = known.model_step
+        if rollout.producer_future_step is None:
+            rollout.producer_future_step = known.producer_future_step
+        if rollout.group_id is None:
+            rollout.group_id = known.group_id
+        if rollout.produce_batch_id is None and _names_its_batch(known):
+            rollout.produce_batch_id = known.produce_batch_id
+    if rollout.train_step is None:
+        rollout.train_step = train_step
+    if rollout.produce_batch_id is None:
+        rollout.produce_batch_id = _batch_id(
+            rollout.train_step, rollout.model_step, rollout.producer_future_step
+        )
+    return rollout
+
+
+def uid_of(sample: Any) -> int | str | None:
+    """The sample's own uid, if it has one yet."""
+    get = getter_of(type(sample))
+    uid = get(sample, "uid", None)
+    if uid is not None:
+        return clean_id(uid)
+    return _uid(sample, get, _sources_by_shape(sample, get))
+
+
+def field_of(sample: Any, name: str, default: Any) -> Any:
+    """An attribute, key or registered field of a sample."""
+    return getter_of(type(sample))(sample, name, default)
+
+
+def is_related(value: Any, sample: Any, rollout: Rollout) -> bool:
+    """Whether `value`, which has a uid and turned up inside the rollout of `sample`, is a sample too.
+
+    A uid alone does not say so: what a tool takes or returns may be a user's record.
+    """
+    kind = type(value)
+    if sources_of(kind) is not None:
+        return True
+    task_name = field_of(value, "task_name", None)
+    if not issubclass(kind, Mapping):
+        return kind is type(sample) or task_name is not None
+    if task_name is not None and CLEANERS["task_name"](task_name) == rollout.task_name:
+        return True
+    return isinstance(sample, Mapping) and len(sample) > 1 and all(key in value for key in sample)
+
+
+def _sources_by_shape(sample: Any, get: Getter) -> dict[str, Source]:
+    sources: dict[str, Source] = {}
+    # Few samples have any mark, and a missing attribute is slow to look up.
+    for mark in _FIRST_MARKS:
+        if get(sample, mark, _MISSING) is not _MISSING:
+            break
+    else:
+        return sources
+    for shape in shapes.SHAPES:
+        if all(get(sample, mark, _MISSING) is not _MISSING for mark in shape.marks):
+            sources.update(shape.sources)
+    return sources
+
+
+def _uid(sample: Any, get: Getter, sources: Mapping[str, Source]) -> int | str | None:
+    uid = get(sample, "uid", None)
+    if uid is None and "uid" in sources:
+        uid = follow(sample, sources["uid"])
+    elif uid is None:
+        uid = get(sample, "rollout_id", None)
+    return clean_id(uid)
+
+
+def _copy(sample: Any, get: Getter, names: Mapping[str, str], rollout: Rollout) -> None:
+    for name in names:
+        value = get(sample, name, None)
+        if value is not None:
+            field = names[name]
+            setattr(rollout, field, CLEANERS[field](value))
+
+
+def _names_its_batch(rollout: Rollout) -> bool:
+    """Whether the batch id was given, and not derived from the steps."""
+    derived = _batch_id(rollout.train_step, rollout.model_step, rollout.producer_future_step)
+    return rollout.produce_batch_id != derived

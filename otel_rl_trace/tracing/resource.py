@@ -1,0 +1,53 @@
+"""What a process says about itself on its spans."""
+
+from functools import lru_cache
+from typing import Any
+
+from opentelemetry.sdk.resources import OTELResourceDetector
+
+from otel_rl_exporters import attributes as names
+from otel_rl_exporters.guard import Guard
+from otel_rl_exporters.jsonl import process_attributes
+from otel_rl_exporters.values import Attributes, clean_attributes
+from otel_rl_trace.tracing import hooks
+
+DEFAULT_SERVICE_NAME = "otel-rl-trace"
+
+_guard = Guard("describing this process")
+
+
+class ProcessDescription:
+    """Call it for the resource attributes. Some change, as after a fork or once Ray has named an actor."""
+
+    def __init__(self, service_name: str | None, run_id: str, launch_id: str) -> None:
+        self._fixed: dict[str, Any] = {
+            names.SERVICE_NAME: DEFAULT_SERVICE_NAME,
+            "telemetry.sdk.name": "opentelemetry",
+            "telemetry.sdk.language": "python",
+            "telemetry.distro.name": DEFAULT_SERVICE_NAME,
+            "telemetry.distro.version": version(),
+        }
+        with _guard:
+            self._fixed.update(OTELResourceDetector().detect().attributes)
+        if service_name:
+            self._fixed[names.SERVICE_NAME] = service_name
+        self._fixed[names.RUN_ID] = run_id
+        self._fixed[names.LAUNCH_ID] = launch_id
+
+    def __call__(self) -> Attributes:
+        found = self._fixed | process_attributes()
+        for more in hooks.resource_attributes:
+            with _guard:
+                found.update(more())
+        return clean_attributes(found)
+
+
+@lru_cache(maxsize=1)
+def version() -> str:
+    """This package's version."""
+    from importlib import metadata  # slow to import
+
+    try:
+        return metadata.version("otel-rl-trace")
+    except metadata.PackageNotFoundError:  # shipped to a worker as plain modules
+        return "unknown"
