@@ -82,6 +82,8 @@ def _tell_the_package(function: str, *arguments: str) -> None:
     try:
         __import__("otel_rl_trace")
     except Exception as error:
+        if _came_from_a_signal_handler(error):
+            raise
         if _is_ray_worker() or os.getenv(_STDERR) == _stderr():
             message = f"otel-rl-trace: cannot be loaded, so this process is not traced: {error!r}"
             print(message, file=sys.stderr)
@@ -89,6 +91,15 @@ def _tell_the_package(function: str, *arguments: str) -> None:
     found = getattr(sys.modules.get("otel_rl_trace.integrations.attach"), function, None)
     if found is not None:
         found(*arguments)
+
+
+def _came_from_a_signal_handler(error: Exception) -> bool:
+    """Such as a time limit's. The package tells these better, but it is what has just failed to load."""
+    import signal
+    import traceback
+
+    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in range(1, signal.NSIG)}
+    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _named_modules() -> set[str]:

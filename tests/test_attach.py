@@ -323,6 +323,17 @@ def test_run_refuses_bad_input(cli, folder):
     assert "cannot read" in cli("run", "--functions-file", folder / "none", "--", "true", code=2)
 
 
+@pytest.mark.parametrize("source", ["--output-dir", "OTEL_RL_TRACE_OUTPUT_DIR", "XTUNER_TRACE_OUTPUT_DIR"])
+def test_run_refuses_a_url_as_its_folder(cli, tmp_path, monkeypatch, source):
+    monkeypatch.chdir(tmp_path)
+    options = [source, "s3://bucket/traces"]
+    if not source.startswith("--"):
+        monkeypatch.setenv(*options)
+        options = []
+    assert "s3:// is a URL" in cli("run", *options, "--", "touch", "ran", code=2)
+    assert list(tmp_path.iterdir()) == []
+
+
 LISTENER = """
 import signal, sys
 numbers = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}

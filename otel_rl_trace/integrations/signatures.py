@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from otel_rl_exporters.interruptions import raise_interruption
 from otel_rl_trace.tracing import notices
 
 MORE = ", ..."
@@ -26,7 +27,8 @@ def has_parameters(function: Any, expected: str) -> bool:
         return False
     try:
         found = parameters_of(function)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError) as error:
+        raise_interruption(error)
         return False
     if expected.endswith(MORE):
         return f"{found},".startswith(expected.removesuffix(MORE) + ",")

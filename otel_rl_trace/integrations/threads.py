@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextvars import copy_context
 from types import ModuleType
 from typing import Any
 
@@ -25,9 +26,9 @@ def _bound(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def run(*args: Any, **kwargs: Any) -> Any:
         before, recorder_before = get_current(), runtime.override.get()
-        attach(context)
-        runtime.override.set(recorder)
         try:
+            attach(context)
+            runtime.override.set(recorder)
             return function(*args, **kwargs)
         finally:
             attach(before)
@@ -57,10 +58,11 @@ def _submit(submit: Callable[..., Any], pool: Any, /, *args: Any, **kwargs: Any)
     # Python 3.14's pool of interpreters is a subclass, and pickles the function.
     if current_scope() is None or not args or type(pool).__name__ == "InterpreterPoolExecutor":
         return submit(pool, *args, **kwargs)
-    function, context = _bound(args[0]), get_current()
-    # The pool may start a thread here, which will go on to serve other rollouts.
+    # In a copy of the context, so that no interruption can leave the caller without its span.
+    return copy_context().run(_outside_spans, submit, pool, _bound(args[0]), *args[1:], **kwargs)
+
+
+def _outside_spans(submit: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The pool may start a thread here, which will go on to serve other rollouts."""
     attach(Context())
-    try:
-        return submit(pool, function, *args[1:], **kwargs)
-    finally:
-        attach(context)
+    return submit(*args, **kwargs)

@@ -11,6 +11,7 @@ import zlib
 from pathlib import Path
 
 from otel_rl_exporters.guard import warn_once
+from otel_rl_exporters.interruptions import ignoring
 
 # otel_rl_trace_startup.py sets these in the first Python process of a job that variables turn on.
 JOB = "OTEL_RL_TRACE_JOB"
@@ -37,10 +38,10 @@ def warn_at_the_end(message: str, *, key: str) -> None:
     if note is None or not _is_under_run():
         warn(message, key=key)
         return
-    try:
+    with ignoring(OSError):
         note.with_suffix(_FOR_THE_END).write_bytes(os.fsencode(message))
-    except OSError:
-        warn(message, key=key)
+        return
+    warn(message, key=key)
 
 
 def rule_out(key: str) -> None:
@@ -113,11 +114,12 @@ def _say_what_is_kept() -> None:
 
 def _claim(note: Path) -> bool:
     """Whether this process is the first. Where that cannot be known, a warning twice is better than none."""
-    try:
+    with ignoring(OSError):
         note.parent.mkdir(parents=True, exist_ok=True)
-        note.touch(exist_ok=False)
-    except OSError as error:
-        return error.filename != str(note) or not isinstance(error, FileExistsError)
+        try:
+            note.touch(exist_ok=False)
+        except FileExistsError:
+            return False
     return True
 
 
@@ -144,8 +146,7 @@ def _this_process() -> str:
 
 
 def _stderr() -> str:
-    try:
+    with ignoring(OSError):
         status = os.fstat(2)
-    except OSError:
-        return "closed"
-    return f"{status.st_dev}:{status.st_ino}"
+        return f"{status.st_dev}:{status.st_ino}"
+    return "closed"

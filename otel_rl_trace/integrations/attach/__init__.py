@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from otel_rl_exporters.guard import Guard
+from otel_rl_exporters.interruptions import raise_interruption
 from otel_rl_exporters.values import describe_error
 from otel_rl_trace.integrations.attach import names, places, workers
 from otel_rl_trace.integrations.attach.hook import Hook, detached
@@ -106,6 +107,7 @@ def _named(config: TraceConfig) -> list[Hook]:
         try:
             hooks += names.from_file(config.functions_file)
         except ValueError as error:
+            raise_interruption(error)
             notices.warn(f"{environment.PREFIX}FUNCTIONS_FILE is ignored: {error}.")
     return hooks
 
@@ -130,6 +132,7 @@ def _attach_module(name: str, module: ModuleType, patches: Patches | None) -> No
             place.plan.follow(hook)
             place.install()
         except Exception as error:
+            raise_interruption(error)
             _states[hook.name] = NOT_FOUND, _reason(error)
             notices.warn(_not_traced(hook, _reason(error)), key=f"attach:{hook.name}")
         else:
@@ -168,7 +171,12 @@ def _state(hook: Hook, import_module: bool) -> tuple[str, str]:
             return NOT_FOUND, "tracing started while its module was being imported; start it before or after"
         _place(hook, sys.modules[hook.module])
         return ATTACHED, "once tracing is on"
-    except (Exception, SystemExit) as error:
+    except SystemExit as error:
+        if not import_module:  # then no module can have asked to exit
+            raise
+        return NOT_FOUND, _reason(error)
+    except Exception as error:
+        raise_interruption(error)
         return NOT_FOUND, _reason(error)
 
 

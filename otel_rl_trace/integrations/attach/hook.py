@@ -6,7 +6,8 @@ from typing import Any
 
 from otel_rl_exporters.guard import Guard
 from otel_rl_trace.tracing.arguments import Parameters, Plan
-from otel_rl_trace.tracing.handle import SpanHandle
+from otel_rl_trace.tracing.block import Block
+from otel_rl_trace.tracing.handle import NO_SPAN, SpanHandle
 from otel_rl_trace.tracing.spans import SpanBlock
 
 Arguments = dict[str, Any]
@@ -17,32 +18,25 @@ detached: set[str] = set()
 _finishing = Guard("reading the result of an attached function")
 
 
-class Block:
-    """What surrounds one call. This one records nothing."""
-
-    result: Any = None
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        pass
-
-
-class Spanned(Block):
+class Spanned(Block[None]):
     """A span, and `finish(span, result)` just before it ends, unless the call raised."""
 
-    def __init__(self, block: SpanBlock, finish: Callable[[SpanHandle, Any], None] | None = None) -> None:
-        self._block, self._finish = block, finish
+    _span = NO_SPAN
 
-    def __enter__(self) -> None:
+    def __init__(self, block: SpanBlock, finish: Callable[[SpanHandle, Any], None] | None = None) -> None:
+        self._block = block
+        self._finish = finish
+
+    def open(self) -> None:
         self._span = self._block.__enter__()
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        if error is None and self._finish is not None:
+    def close(self, error: BaseException | None) -> None:
+        finish = self._finish
+        self._finish = None
+        if error is None and finish is not None:
             with _finishing:
-                self._finish(self._span, self.result)
-        self._block.__exit__(kind, error, traceback)
+                finish(self._span, self.result)
+        self._block.leave(None, error, None)
 
 
 @dataclass(frozen=True)
@@ -50,7 +44,7 @@ class Hook:
     name: str
     stage: str
     # Given the stage and the call's arguments by name. Without it, `trace_function`'s rules apply.
-    around: Callable[[str, Arguments], Block] | None = None
+    around: Callable[[str, Arguments], Block[Any]] | None = None
     needs: tuple[str, ...] = ()  # the parameters that `around` reads
 
     @property
@@ -74,7 +68,7 @@ class HookPlan:
         self._hook, self._usual = hook, Plan(self._function, hook.stage, None, None, {})
         self._guard = Guard(f"reading the arguments of {hook.name}")
 
-    def block(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Block | SpanBlock:
+    def block(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Block[Any]:
         hook = self._hook
         if hook.name not in detached:
             with self._guard:

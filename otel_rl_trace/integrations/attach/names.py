@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from otel_rl_exporters.interruptions import raise_interruption
 from otel_rl_trace.integrations.attach import paths
 from otel_rl_trace.integrations.attach.hook import Hook
 from otel_rl_trace.integrations.attach.places import suggest
@@ -33,10 +34,12 @@ def from_file(file: str | Path) -> list[Hook]:
             raise ValueError("it is over 1 MiB, so it cannot be a list of functions")
         return _hooks(tomllib.loads(data.decode("utf-8-sig")))
     except OSError as error:
+        raise_interruption(error)
         raise ValueError(f"cannot read {file}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ValueError(f"{file}: it is not UTF-8 text, as TOML must be") from None
     except (ValueError, RecursionError) as error:
+        raise_interruption(error)
         raise ValueError(f"{file}: {error}") from None
 
 
@@ -53,6 +56,7 @@ def _hooks(document: dict[str, Any]) -> list[Hook]:
             if hooks.setdefault(hook.name, hook) != hook:
                 raise ValueError(f"{hook.name} is named twice")
         except ValueError as error:
+            raise_interruption(error)
             raise ValueError(f"function {number}: {error}") from None
     return list(hooks.values())
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from otel_rl_exporters.guard import warn_once
 from otel_rl_trace import samples
-from otel_rl_trace.integrations.attach.hook import Arguments, Block, Spanned
+from otel_rl_trace.integrations.attach.hook import Arguments, Spanned
 from otel_rl_trace.samples.fields import CLEANERS
+from otel_rl_trace.tracing.block import Block
 from otel_rl_trace.tracing.handle import SpanHandle
 from otel_rl_trace.tracing.spans import trace_span, trace_step
 
@@ -29,7 +30,7 @@ class Paths:
     fields: dict[str, Path]
     is_step: bool
 
-    def __call__(self, stage: str, arguments: Arguments) -> Block:
+    def __call__(self, stage: str, arguments: Arguments) -> Block[None]:
         keywords, of_each, late = {}, {}, {}
         for field, path in self.fields.items():
             if field in AT_THE_END or path[0] == RESULT:

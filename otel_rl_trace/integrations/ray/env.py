@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from otel_rl_exporters.interruptions import ignoring
 from otel_rl_trace.integrations.ray.nsight import checked
 from otel_rl_trace.tracing import environment, notices, runtime
 
@@ -60,7 +61,6 @@ def _escaped(name: str, value: str) -> str:
 
 
 def _variables_of_the_job() -> set[str]:
-    try:
+    with ignoring(KeyError, TypeError, ValueError):
         return set(json.loads(os.environ["RAY_JOB_CONFIG_JSON_ENV_VAR"])["runtime_env"]["env_vars"])
-    except (KeyError, TypeError, ValueError):
-        return set()
+    return set()

@@ -35,8 +35,9 @@ class _Marker:
                 try:
                     if __import__(receiver_module, fromlist=["receive"]).receive():
                         setattr(signature, key, "receiving")
-                except Exception:
-                    pass
+                except Exception as error:
+                    if interruptions := sys.modules.get("otel_rl_exporters.interruptions"):
+                        interruptions.raise_interruption(error)
             if key not in vars(signature):
                 recover = signature.recover_args
 

@@ -38,16 +38,20 @@ def attach_to(module: ModuleType, patches: Patches) -> None:
 
 def _train(original: Callable[..., Any], trainable: Any, /, *args: Any, **kwargs: Any) -> Any:
     outside = get_current()
-    with _guard:
-        if (pipeline := runtime.active()) is not None:
-            trial_id = clean_text(trainable.trial_id)
-            if _contexts.get(trainable, ("",))[0] != trial_id:  # an actor may be reused
-                _contexts[trainable] = trial_id, _context_of(trial_id, pipeline)
-            attach(_contexts[trainable][1])
     try:
+        with _guard:
+            _enter_trial(trainable)
         return original(trainable, *args, **kwargs)
     finally:
         attach(outside)
+
+
+def _enter_trial(trainable: Any) -> None:
+    if (pipeline := runtime.active()) is not None:
+        trial_id = clean_text(trainable.trial_id)
+        if _contexts.get(trainable, ("",))[0] != trial_id:  # an actor may be reused
+            _contexts[trainable] = trial_id, _context_of(trial_id, pipeline)
+        attach(_contexts[trainable][1])
 
 
 def _context_of(trial_id: str, pipeline: Pipeline) -> Context:

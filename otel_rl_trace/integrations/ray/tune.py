@@ -1,13 +1,13 @@
 """A Ray Tune callback that gives the experiment and each trial a span."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from opentelemetry.context import Context, get_current
 
 from otel_rl_exporters.guard import Guard
+from otel_rl_exporters.interruptions import ignoring
 from otel_rl_trace.integrations import signatures
 from otel_rl_trace.integrations.ray import trials as trial_scopes
 from otel_rl_trace.integrations.ray.settings import last_lines, public
@@ -149,6 +149,6 @@ signatures.check_overrides(TraceCallback, "Ray Tune", "its experiments and trial
 
 def _failure(trial: Any) -> str:
     # The local copy, since `get_error` reads one that has not been uploaded yet.
-    with suppress(OSError, TypeError):
+    with ignoring(OSError, TypeError):
         return last_lines(Path(trial.error_file).read_text(errors="replace"))
     return "the trial failed"

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from otel_rl_trace.integrations.attach.hook import Arguments, Block, Spanned
+from otel_rl_trace.integrations.attach.hook import Arguments, Spanned
+from otel_rl_trace.tracing.block import Block
 from otel_rl_trace.tracing.handle import SpanHandle, current_span
 from otel_rl_trace.tracing.span import RlSpan
 from otel_rl_trace.tracing.spans import trace_span
@@ -18,7 +19,7 @@ _TOOL_FAILURES = {
 _NAMING = ("uid", "data_source", "priority")
 
 
-def group(stage: str, arguments: Arguments) -> Block:
+def group(stage: str, arguments: Arguments) -> Block[None]:
     prompt, trajectory = arguments["prompt"], arguments["trajectory"]
     config = arguments["self"].config.actor_rollout_ref.rollout
     count = prompt.get("__rollout_n__", config.val_kwargs.n if trajectory["validate"] else config.n)
@@ -27,7 +28,7 @@ def group(stage: str, arguments: Arguments) -> Block:
     return Spanned(trace_span(samples, stage))
 
 
-def batch(stage: str, arguments: Arguments) -> Block:
+def batch(stage: str, arguments: Arguments) -> Block[None]:
     """The classic worker has no call for one group: it takes a share of the batch."""
     data = arguments["batch"]
     columns, meta = data.non_tensor_batch, data.meta_info
@@ -41,24 +42,24 @@ def batch(stage: str, arguments: Arguments) -> Block:
     return Spanned(trace_span(samples, stage))
 
 
-def rollout(stage: str, arguments: Arguments) -> Block:
+def rollout(stage: str, arguments: Arguments) -> Block[None]:
     trajectory = arguments["trajectory"]
     attributes = {"verl.agent": arguments.get("agent_name"), "verl.validate": bool(trajectory["validate"])}
     return Spanned(trace_span(_sample(arguments, trajectory), stage, **attributes))
 
 
-def generate(stage: str, arguments: Arguments) -> Block:
+def generate(stage: str, arguments: Arguments) -> Block[None]:
     return Spanned(trace_span(None, stage, input_tokens=len(arguments["prompt_ids"])), _generated)
 
 
-def tool(stage: str, arguments: Arguments) -> Block:
+def tool(stage: str, arguments: Arguments) -> Block[None]:
     name = arguments["tool_call"].name
     # The model wrote the name, so one that is no tool's is neither recorded nor made a stage.
     known = name in arguments["self"].tools
     return Spanned(trace_span(None, f"{stage}.{name if known else 'unknown'}"), _tool_returned)
 
 
-def reward(stage: str, arguments: Arguments) -> Block:
+def reward(stage: str, arguments: Arguments) -> Block[None]:
     return Spanned(trace_span(None, stage), partial(_scored, current_span(), arguments["outputs"]))
 
 

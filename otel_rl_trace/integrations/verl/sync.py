@@ -6,8 +6,9 @@ from itertools import count
 from typing import Any
 
 from otel_rl_exporters.guard import Guard
-from otel_rl_trace.integrations.attach.hook import Arguments, Block, Spanned
+from otel_rl_trace.integrations.attach.hook import Arguments, Spanned
 from otel_rl_trace.refit import RefitTimingRecorder, refit_phase
+from otel_rl_trace.tracing.block import Block
 from otel_rl_trace.tracing.spans import trace_span
 
 _current: ContextVar["Sync | None"] = ContextVar("otel_rl_trace_verl_sync", default=None)
@@ -15,7 +16,7 @@ _unnumbered = count(1)
 _guard = Guard("recording verl's weight sync")
 
 
-class Sync(Block):
+class Sync(Block[None]):
     """One `update_weights`."""
 
     def __init__(self, stage: str, arguments: Arguments) -> None:
@@ -23,22 +24,22 @@ class Sync(Block):
         self._version = f"unnumbered-{next(_unnumbered)}" if step is None else step
         self._backend = arguments["self"].backend
         self._whole = refit_phase(_short(stage), self._version, train_step=step)
+        self._before = _current.get()
         self._recorder: RefitTimingRecorder | None = None
         self._open: AbstractContextManager[Any] | None = None
 
-    def __enter__(self) -> None:
+    def open(self) -> None:
         self._whole.__enter__()
-        self._before = _current.get()
         _current.set(self)
         if self._backend == "naive":  # colocated engines: one call does it all
             self.begin("wire_transfer")
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+    def close(self, error: BaseException | None) -> None:
         self.end(error)
         if self._recorder is not None:
             self._recorder.finish()
         _current.set(self._before)
-        self._whole.__exit__(kind, error, traceback)
+        self._whole.leave(None, error, None)
 
     def begin(self, stage: str) -> None:
         self.end(None)
@@ -56,17 +57,17 @@ class Sync(Block):
                 timed.__exit__(error and type(error), error, error and error.__traceback__)  # type: ignore[arg-type]
 
 
-class Stage(Block):
+class Stage(Block[None]):
     """A call that is a stage of the cycle. Outside a sync it records nothing."""
 
     def __init__(self, stage: str, arguments: Arguments) -> None:
         self._stage, self._sync = _short(stage), _current.get()
 
-    def __enter__(self) -> None:
+    def open(self) -> None:
         if self._sync is not None:
             self._sync.begin(self._stage)
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+    def close(self, error: BaseException | None) -> None:
         if self._sync is not None:
             self._sync.end(error)
             # The transfer has no function of its own: it is what happens until the next stage.
@@ -74,7 +75,7 @@ class Stage(Block):
                 self._sync.begin("wire_transfer")
 
 
-def phase(stage: str, arguments: Arguments) -> Block:
+def phase(stage: str, arguments: Arguments) -> Block[None]:
     if _current.get() is None:  # the colocated async trainer drains in its step, long before the sync
         return Spanned(trace_span(None, f"train.{_short(stage)}"))
     return Spanned(refit_phase(_short(stage)))
