@@ -17,7 +17,7 @@ DEMO_PARTS = {
     "now": ["completed"],
     "steps": ["Time in each step", "Exposed time", "engine.generate", "rollouts in the order"],
     "hotspots": ["Stages", "Slowest rollouts", "engine.generate", "judger.judge"],
-    "rollout": ["Find a rollout", "engine.generate"],
+    "rollout": ["Find a rollout", "next-token:"],
     "refit": ["Versions", "rank by stage", "wire_transfer"],
 }
 expect.set_options(timeout=60_000)
