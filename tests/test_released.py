@@ -1,0 +1,145 @@
+"""What release 0.1.0 answered, and how it was reached, stays. Keys may be added, and nothing else."""
+
+import importlib.util
+import os
+import pkgutil
+import time
+from importlib.metadata import entry_points
+
+import pytest
+
+import otel_rl_trace as rl
+from support import released
+from support.common import XTUNER_FILES, free_port
+
+IMPORT_PATHS = [
+    "otel_rl_exporters:JsonlSpanExporter",
+    "otel_rl_exporters:JsonlSpanProcessor",
+    "otel_rl_trace.analysis:Run",
+    "otel_rl_trace.cli:main",
+    "otel_rl_trace.cluster",
+    "otel_rl_trace.demo",
+    "otel_rl_trace.integrations.attach.instrumentor:RlInstrumentor",
+    "otel_rl_trace.integrations.ray.train:TraceCallback",
+    "otel_rl_trace.integrations.ray.tune:TraceCallback",
+    "otel_rl_trace.refit",
+    "otel_rl_trace.testing:capture",
+    "otel_rl_trace.tracing",
+    "otel_rl_trace.viewer:start_trace_viewer",
+    "otel_rl_trace_startup",
+]
+ENTRY_POINTS = [
+    ("console_scripts", "otel-rl-trace"),
+    ("opentelemetry_traces_exporter", "rl_jsonl"),
+    ("opentelemetry_instrumentor", "otel_rl_trace"),
+    ("verl.plugins", "otel_rl_trace"),
+]
+# Each variable, its setting, and a value that is not the default.
+VARIABLES = {
+    "OTEL_RL_TRACE_ENABLED": ("enabled", "1"),
+    "OTEL_RL_TRACE_OUTPUT_DIR": ("output_dir", "{folder}"),
+    "OTEL_RL_TRACE_MAX_EVENTS": ("max_events", "7"),
+    "OTEL_RL_TRACE_MAX_EVENTS_PER_TRACE": ("max_events_per_trace", "7"),
+    "OTEL_RL_TRACE_VIEWER_ENABLED": ("viewer_enabled", "0"),
+    "OTEL_RL_TRACE_VIEWER_HOST": ("viewer_host", "localhost"),
+    "OTEL_RL_TRACE_VIEWER_PORT": ("viewer_port", "7"),
+    "OTEL_RL_TRACE_VIEWER_REFRESH_INTERVAL_S": ("viewer_refresh_interval_s", "7"),
+    "OTEL_RL_TRACE_VIEWER_SCOPE": ("viewer_scope", "all"),
+    "OTEL_RL_TRACE_VIEWER_TRACE_URL": ("viewer_trace_url", "http://127.0.0.1:1"),
+    "OTEL_RL_TRACE_RUN_ID": ("run_id", "r"),
+    "OTEL_RL_TRACE_LAUNCH_ID": ("launch_id", "l"),
+    "OTEL_RL_TRACE_SERVICE_NAME": ("service_name", "s"),
+    "OTEL_RL_TRACE_WRITE_MODE": ("write_mode", "direct"),
+    "OTEL_RL_TRACE_HEARTBEAT_INTERVAL_S": ("heartbeat_interval_s", "7"),
+    "OTEL_RL_TRACE_MIN_FREE_MB": ("min_free_mb", "7"),
+    "OTEL_RL_TRACE_MAX_DISK_MB": ("max_disk_mb", "700"),
+    "OTEL_RL_TRACE_OTLP_ENABLED": ("otlp_enabled", "0"),
+    "OTEL_RL_TRACE_OTLP_ENDPOINT": ("otlp_endpoint", "{endpoint}"),
+    "OTEL_RL_TRACE_OTLP_PROTOCOL": ("otlp_protocol", "grpc"),
+    "OTEL_RL_TRACE_OTLP_HEADERS": ("otlp_headers", "a=b"),
+    "OTEL_RL_TRACE_OTLP_SAMPLE_RATIO": ("otlp_sample_ratio", "0.5"),
+    "OTEL_RL_TRACE_FORWARD_OTLP_HEADERS": ("forward_otlp_headers", "1"),
+    "OTEL_RL_TRACE_FORWARD_TO_GLOBAL_PROVIDER": ("forward_to_global_provider", "1"),
+    "OTEL_RL_TRACE_NVTX": ("nvtx", "1"),
+    "OTEL_RL_TRACE_PROPAGATE_RAY": ("propagate_ray", "0"),
+    "OTEL_RL_TRACE_PROPAGATE_THREADS": ("propagate_threads", "0"),
+    "OTEL_RL_TRACE_FUNCTIONS": ("functions", "colorsys:rgb_to_hls=a"),
+    "OTEL_RL_TRACE_FUNCTIONS_FILE": ("functions_file", "{folder}/functions.toml"),
+    "OTEL_RL_TRACE_CONFIGURE_WORKERS": ("configure_workers", "1"),
+    "XTUNER_TRACE_ENABLED": ("enabled", "1"),
+    "XTUNER_TRACE_OUTPUT_DIR": ("output_dir", "{folder}"),
+    "XTUNER_TRACE_MAX_EVENTS": ("max_events", "7"),
+    "XTUNER_TRACE_MAX_EVENTS_PER_TRACE": ("max_events_per_trace", "7"),
+}
+
+
+def only_released(now, before):
+    """`now` without the keys that `before` lacks, ready to be compared with it."""
+    if isinstance(now, dict) and isinstance(before, dict):
+        return {key: only_released(now[key], before[key]) for key in before if key in now}
+    if isinstance(now, list) and isinstance(before, list) and len(now) == len(before):
+        return list(map(only_released, now, before))
+    if isinstance(now, float) and now == pytest.approx(before, abs=1e-6, rel=0):
+        return before  # sums are made in parallel, so their last digits vary
+    return now
+
+
+@pytest.fixture(scope="module")
+def asked(tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("released")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TZ", "UTC")  # a note gives the time of a pause
+        time.tzset()
+        answers = released.command_answers(scratch)
+    time.tzset()
+    return scratch, answers
+
+
+@pytest.mark.parametrize("question", released.QUESTIONS)
+def test_the_releases_traces_get_the_releases_answers_and_exit_codes(asked, question):
+    before = released.pinned("answers.json")[question]
+    assert only_released(asked[1][question], before) == before
+
+
+def test_every_route_and_doctor_keep_their_keys(asked):
+    before = released.pinned("keys.json")
+    for name, keys in released.other_keys(asked[0]).items():
+        assert set(before[name]) - set(keys) == set(), name
+
+
+@pytest.mark.parametrize("path", IMPORT_PATHS)
+def test_documented_paths_can_be_imported(path):
+    found = pkgutil.resolve_name(path)
+    assert path.endswith(found.__name__)
+
+
+@pytest.mark.parametrize(("group", "name"), ENTRY_POINTS)
+def test_entry_points_load(group, name):
+    (entry,) = entry_points(group=group, name=name)
+    if entry.attr is None:  # importing verl's plug-in would patch this process
+        assert importlib.util.find_spec(entry.module) is not None
+    else:
+        assert entry.load().__name__ == entry.attr
+
+
+@pytest.mark.parametrize("variable", VARIABLES)
+def test_each_variable_still_gives_its_setting(variable, tmp_path):
+    setting, value = VARIABLES[variable]
+    (tmp_path / "functions.toml").touch()
+    os.environ[variable] = value.format(folder=tmp_path, endpoint=f"http://127.0.0.1:{free_port()}")
+    enabled = {} if setting == "enabled" else {"enabled": True}
+    config = rl.configure_trace(rl.TraceConfig(**enabled)).store.config
+    given = {"otlp_headers": {"a": "b"}, "output_dir": tmp_path}.get(setting, os.environ[variable])
+    assert getattr(config, setting) == getattr(rl.TraceConfig(**{setting: given}), setting)
+    assert getattr(config, setting) != getattr(rl.TraceConfig(), setting)
+
+
+def test_exit_codes_are_0_for_an_answer_1_for_a_failure_and_2_for_bad_input(cli, tmp_path, monkeypatch):
+    for command in ("report", "stuck", "steps", "refit"):
+        cli(command, XTUNER_FILES, code=0)
+        cli(command, tmp_path / "missing", code=2)
+        cli(command, "--no-such-flag", code=2)
+    cli("doctor", "--local", code=1)  # tracing is off
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "0.2")
+    nobody = f"http://127.0.0.1:{free_port()}"
+    cli("ship", XTUNER_FILES, "--endpoint", nobody, "--state", tmp_path / "sent", code=1)
