@@ -94,6 +94,14 @@ def receiver():
         yield running
 
 
+@pytest.fixture
+def sending(configure, receiver):
+    def sending(protocol="http/protobuf", **settings):
+        return configure(otlp_endpoint=receiver.endpoints[protocol], otlp_protocol=protocol, **settings)
+
+    return sending
+
+
 @pytest.fixture(scope="session")
 def faulty(tmp_path_factory):
     """The folder of a demo run with the given fault."""

@@ -40,6 +40,7 @@ def test_every_setting_reaches_another_process_by_variable(folder):
         "otlp_protocol": "grpc",
         "otlp_headers": {"a": "b=c, d$"},
         "otlp_sample_ratio": 0.25,
+        "otlp_exit_wait_s": 0.5,
         "forward_otlp_headers": True,
         "forward_to_global_provider": True,
         "nvtx": False,

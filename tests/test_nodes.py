@@ -116,7 +116,7 @@ def test_doctor_gives_each_settings_source_and_how_to_mend_what_is_wrong(cli, tm
     folder, collector = result["problems"]
     assert (
         "cannot write" in folder["finding"]
-        and "no answer" in collector["finding"]
+        and "Connection refused" in collector["finding"]
         and "hunter2" not in str(result)
     )
     os.environ.update(OTEL_RL_TRACE_OUTPUT_DIR=str(tmp_path), OTEL_RL_TRACE_OTLP_ENABLED="0")

@@ -9,17 +9,8 @@ import otel_rl_trace as rl
 from otel_rl_exporters.otlp import Destination, find_destination
 from otel_rl_exporters.sender import OtlpSender
 from support.common import BIG_UID, State, ends, eventually, free_port, lines, records, script, tracing_on
+from support.otlp import both_protocols
 from support.programs import otel_tui
-
-both_protocols = pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
-
-
-@pytest.fixture
-def sending(configure, receiver):
-    def sending(protocol="http/protobuf", **settings):
-        return configure(otlp_endpoint=receiver.endpoints[protocol], otlp_protocol=protocol, **settings)
-
-    return sending
 
 
 @both_protocols
@@ -117,7 +108,8 @@ def test_a_dead_collector_lets_the_process_end_and_leaves_the_files_complete(fol
         done = script(code, env=tracing_on(folder, **settings) | {"OTEL_EXPORTER_OTLP_TIMEOUT": "3600"})
     assert len(lines(folder)) == 4000 and records(folder, "close")[0]["dropped"] == {"otlp": 2000}
     (warning,) = done.stderr.splitlines()
-    assert f"not reaching http://127.0.0.1:{port}" in warning
+    assert f"2,000 of 2,000 spans did not reach http://127.0.0.1:{port}" in warning
+    assert f"`otel-rl-trace ship {folder}` can send them" in warning
 
 
 def test_sending_resumes_after_the_collector_has_refused(sending, receiver, warnings_given):

@@ -10,7 +10,7 @@ from typing import Literal
 import duckdb
 import msgspec
 
-from otel_rl_exporters.otlp_json import otlp_json_line
+from otel_rl_exporters.otlp.json_lines import otlp_json_line
 from otel_rl_exporters.perfetto import Slice, write_chrome_trace
 from otel_rl_trace.analysis.database import script
 from otel_rl_trace.analysis.errors import InputError
@@ -39,8 +39,10 @@ def replacing(output: Path, inputs: list[Path]) -> Iterator[Path]:
         raise InputError(f"{output} is one of the trace files")
     partial = output.parent / f".{output.name}.{os.getpid()}.part"
     try:
-        partial.touch()
-        yield partial
+        # DuckDB ignores an error at close. A descriptor that was open all along is told of it at `fsync`.
+        with partial.open("wb") as witness:
+            yield partial
+            os.fsync(witness.fileno())
         partial.replace(output)
     except (OSError, duckdb.IOException) as error:
         raise InputError(f"cannot write {output}: {getattr(error, 'strerror', error)}") from None

@@ -1,16 +1,15 @@
 """Sends the files' spans over OTLP, each once."""
 
-import fcntl
-import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
-from hashlib import blake2b
 from pathlib import Path
 
-from otel_rl_exporters.otlp import Destination, OtlpClient
+from otel_rl_exporters.otlp import Answer, Destination, OtlpClient
+from otel_rl_exporters.otlp.client import LONGEST_PAUSE_S
 from otel_rl_trace.analysis.database import script
-from otel_rl_trace.analysis.errors import InputError
 from otel_rl_trace.analysis.frame import Frame
+from otel_rl_trace.analysis.ledger import Ledger, find_ledger
 from otel_rl_trace.analysis.outgoing import batches
 
 
@@ -33,44 +32,41 @@ class Shipment:
     still_open: int = 0
     undelivered: int = 0
     reason: str | None = None
+    rejected: int = 0  # by a collector that took the request; these are not among `undelivered`
+    rejection: str | None = None
+    rejected_before: int = 0  # among `already_sent`
+    headers_changed: bool = False  # since `already_sent` were sent
 
 
 def ledger_path(trace_path: Path, destination: Destination, policy: Policy) -> Path:
-    """Beside the files if we may write there, so that it moves with them."""
-    folder = trace_path if trace_path.is_dir() else trace_path.parent
-    key = f"{destination} {policy.shift_to_now}"
-    if not os.access(folder, os.W_OK):
-        state = Path(os.getenv("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))
-        folder, key = state / "otel-rl-trace", f"{key} {os.path.realpath(folder)}"
-    return folder / f".shipped-{blake2b(os.fsencode(key), digest_size=6).hexdigest()}"
+    return find_ledger(trace_path, destination, policy.shift_to_now)
 
 
 class Shipper:
-    """The ledger is a line with the time shift, then the id of each span that was delivered."""
+    """Sends to one destination what its ledger does not have. `on_retry` hears of each wait for it."""
 
-    def __init__(self, destination: Destination, ledger: Path, policy: Policy) -> None:
-        self._client, self._policy, self._ledger_path = OtlpClient(destination), policy, ledger
-        try:
-            ledger.parent.mkdir(parents=True, exist_ok=True)
-            self._ledger = ledger.open("a+", encoding="ascii", errors="replace")
-            fcntl.flock(self._ledger, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another `ship` is sending these files (it holds {ledger})") from None
-        except OSError as error:
-            raise InputError(
-                f"cannot keep what was sent in {ledger}: {error.strerror}; use --state"
-            ) from None
+    def __init__(
+        self,
+        destination: Destination,
+        ledger: Path,
+        policy: Policy,
+        on_retry: Callable[[Answer, float], None] = lambda answer, wait_s: None,
+    ) -> None:
+        self._client = OtlpClient(destination, longest_pause_s=LONGEST_PAUSE_S, on_retry=on_retry)
+        self._policy = policy
+        self._ledger = Ledger(ledger, destination)
 
     def ship(self, frame: Frame) -> Shipment:
         """Send what is ready and was not sent before. It stops at the first batch that fails."""
-        db, shift_s = frame.need("stuck", "rollouts"), self._shift_s(frame)
+        db = frame.need("stuck", "rollouts")
+        shift_s = self._ledger.begin(self._wanted_shift_s(frame))
         db.execute(script("outgoing"))
         if not db.value("SELECT 1 FROM duckdb_tables() WHERE table_name = 'sent'"):
             db.execute(
                 """CREATE TABLE sent AS SELECT try_cast('0x' || id AS UBIGINT) AS span
                 FROM read_csv($file, skip = 1, header = false, columns = {id: 'VARCHAR'},
                     auto_detect = false, ignore_errors = true)""",
-                file=str(self._ledger_path),
+                file=str(self._ledger.path),
             )
         policy = self._policy
         db.execute(
@@ -89,33 +85,39 @@ class Shipper:
                 count(*) FILTER (fate = 'due' AND outcome = 'unfinished') AS unfinished,
                 count(*) FILTER (fate = 'due' AND outcome = 'stuck') AS markers FROM shipment"""
         )
-        shipment, delivered = Shipment(**counts), []
-        for batch in batches(frame, "due", shift_s):
-            if (failure := self._client.send(batch)) is not None:
-                shipment.reason = failure
-                break
-            ids = [f"{span.context.span_id:016x}" for span in batch]
-            # The line break comes first, in case a kill cut the last id short.
-            print("", *ids, sep="\n", end="", file=self._ledger, flush=True)
-            delivered.append(" ".join(ids))
-            shipment.sent += len(batch)
-            shipment.undelivered -= len(batch)
-        for text in delivered:
-            db.execute("INSERT INTO sent SELECT ('0x' || unnest(string_split($ids, ' ')))::UBIGINT", ids=text)
+        shipment = Shipment(**counts, rejected_before=self._ledger.rejected)
+        shipment.headers_changed = shipment.already_sent > 0 and self._ledger.had_other_headers
+        for ids in self._send_due(frame, shift_s, shipment):
+            db.execute("INSERT INTO sent SELECT ('0x' || unnest(string_split($ids, ' ')))::UBIGINT", ids=ids)
         return shipment
 
     def close(self) -> None:
-        self._ledger.close()
         self._client.close()
+        self._ledger.close()
 
-    def _shift_s(self, frame: Frame) -> float:
-        """Fixed at the first shipment, or a resumed one would tear traces apart."""
-        self._ledger.seek(0)
-        if first := self._ledger.readline():
-            try:
-                return float(first.removeprefix("shift_s="))
-            except ValueError:
-                raise InputError(f"{self._ledger_path} is not a record of what `ship` sent") from None
-        shift_s = max(round(time.time() - frame.liveness.now_s), 0) if self._policy.shift_to_now else 0
-        print(f"shift_s={shift_s}", end="", file=self._ledger, flush=True)
-        return shift_s
+    def _send_due(self, frame: Frame, shift_s: float, shipment: Shipment) -> list[str]:
+        """Counts into `shipment`, and returns the ids of each batch that the collector answered for."""
+        answered = []
+        for batch in batches(frame, "due", shift_s):
+            answer = self._client.deliver(self._client.encode(batch))
+            if not answer.accepted:
+                shipment.reason = answer.reason
+                break
+            ids = [f"{span.context.span_id:016x}" for span in batch]
+            taken = answer.taken_of(len(batch))
+            rejected = len(batch) - taken
+            # OTLP does not say which spans were rejected, so only a batch rejected whole can go again.
+            if taken:
+                self._ledger.record(ids, rejected)
+            if rejected:
+                shipment.rejection = answer.message or "no reason given"
+            shipment.sent += taken
+            shipment.rejected += rejected
+            shipment.undelivered -= len(batch)
+            answered.append(" ".join(ids))
+        return answered
+
+    def _wanted_shift_s(self, frame: Frame) -> float:
+        if not self._policy.shift_to_now:
+            return 0
+        return max(round(time.time() - frame.liveness.now_s), 0)

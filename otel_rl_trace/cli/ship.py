@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from otel_rl_exporters.otlp import Destination, Protocol, find_destination
+from otel_rl_exporters.otlp import Answer, Destination, Protocol, find_destination
 from otel_rl_trace.analysis import InputError, Run
 from otel_rl_trace.analysis.ship import Policy, Shipment, Shipper, ledger_path
 from otel_rl_trace.analysis.words import counted
@@ -61,9 +61,11 @@ def ship(
         _wait_for_data(path)
     with (
         opened(path, run, steps, task) as found,
-        closing(Shipper(destination, state or ledger_path(path, destination, policy), policy)) as shipper,
+        closing(_shipper(path, destination, policy, state)) as shipper,
     ):
         total = shipper.ship(found.frame)
+        if total.headers_changed:
+            _tell_of_other_headers(total)
         try:
             while follow and not found.frame.liveness.over:
                 total = _ship_more(shipper, found, total)
@@ -73,7 +75,7 @@ def ship(
         print_json(asdict(total))
     else:
         _print_shipment(total, destination)
-    if total.undelivered:
+    if total.undelivered or total.rejected:
         raise typer.Exit(FINDING)
 
 
@@ -93,6 +95,25 @@ def _destination(endpoint: str | None, protocol: str | None) -> Destination:
     return destination
 
 
+def _shipper(path: Path, destination: Destination, policy: Policy, state: Path | None) -> Shipper:
+    ledger = state or ledger_path(path, destination, policy)
+    return Shipper(destination, ledger, policy, on_retry=_tell_of_pause)
+
+
+def _tell_of_pause(answer: Answer, wait_s: float) -> None:
+    if answer.pause_s > 0:
+        say(f"Waiting, as the collector asks ({answer.reason}).", stderr=True)
+
+
+def _tell_of_other_headers(total: Shipment) -> None:
+    say(
+        f"Left out {counted(total.already_sent, 'span')} that may have gone out with other headers or "
+        "credentials. After a new token, that is right. For another tenant, give --state a new file.",
+        "yellow",
+        stderr=True,
+    )
+
+
 def _wait_for_data(path: Path) -> None:
     said = False
     while path.is_dir() and not any(file.stat().st_size for file in path.rglob("*_trace_*.jsonl*")):
@@ -108,9 +129,15 @@ def _ship_more(shipper: Shipper, found: Run, before: Shipment) -> Shipment:
     now = shipper.ship(found.frame)
     if now.reason and not before.reason:
         say(f"The collector is not taking spans ({now.reason}); trying again.", stderr=True)
+    if now.rejected and not before.rejected:
+        say(f"The collector is rejecting spans: {now.rejection}", stderr=True)
     if not before.undelivered:
         now.unfinished, now.markers = now.unfinished + before.unfinished, now.markers + before.markers
-    now.sent, now.already_sent = now.sent + before.sent, before.already_sent
+    now.sent += before.sent
+    now.rejected += before.rejected
+    now.rejection = now.rejection or before.rejection
+    now.already_sent = before.already_sent
+    now.headers_changed = before.headers_changed
     return now
 
 
@@ -118,6 +145,7 @@ def _print_shipment(total: Shipment, destination: Destination) -> None:
     say(f"Sent {counted(total.sent, 'span')} to {destination}.")
     remarks = {
         "had been sent before": total.already_sent,
+        "of those were rejected then; --state with a new file sends all again": total.rejected_before,
         "were left out by --keep-share": total.sampled_out,
         "never ended, and are marked unfinished": 0 if total.undelivered else total.unfinished,
         "are markers for stuck rollouts": 0 if total.undelivered else total.markers,
@@ -126,5 +154,8 @@ def _print_shipment(total: Shipment, destination: Destination) -> None:
     for remark, count in remarks.items():
         if count:
             say(f"{count:,} {remark}.")
+    if total.rejected:
+        rejected = counted(total.rejected, "span")
+        say(f"{rejected} rejected by the collector: {total.rejection}", "bold red", stderr=True)
     if total.undelivered:
         say(f"{counted(total.undelivered, 'span')} not delivered: {total.reason}", "bold red", stderr=True)

@@ -1,11 +1,10 @@
 """Brings every node's shards to one folder, and measures each node's clock."""
 
-import fcntl
 import os
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from threading import Lock
 
@@ -13,6 +12,7 @@ from otel_rl_exporters.schema import FORMAT_VERSION, OTHER_PREFIX, Otel, OtherLi
 from otel_rl_trace.analysis.database import Row
 from otel_rl_trace.analysis.errors import InputError
 from otel_rl_trace.analysis.files import is_shard
+from otel_rl_trace.analysis.locks import locked
 from otel_rl_trace.cluster import probes
 from otel_rl_trace.cluster.nodes import Node, Unreachable, nodes
 
@@ -49,7 +49,7 @@ class Collector:
         except Unreachable as error:
             result["problem"] = str(error)
         except OSError as error:
-            raise InputError(f"cannot write to {self._output}: {error.strerror}") from None
+            raise _cannot_write(self._output, error) from None
         return result
 
     def _claim(self, name: str) -> bool:
@@ -60,16 +60,13 @@ class Collector:
         return new
 
     def _fetch(self, node: Node, name: str, size: int) -> int:
-        with (self._output / name).open("ab") as file:
-            had = file.tell()
-            while file.tell() < size and (
-                data := node.call(probes.chunk, self._source, name, file.tell(), CHUNK_BYTES)
-            ):
-                # Whole lines only: a writer takes back a line that it could not finish.
-                if not file.write(data[: data.rfind(b"\n") + 1]):
-                    break
-                file.flush()
-            return file.tell() - had
+        path = self._output / name
+        had = path.stat().st_size if path.exists() else 0
+        offset = had
+        while offset < size and (data := node.call(probes.chunk, self._source, name, offset, CHUNK_BYTES)):
+            _write_at(path, offset, data)
+            offset += len(data)
+        return offset - had
 
     def _clock_offset_s(self, node: Node) -> float:
         """How far the node is ahead of this host, from the quickest of a few round trips."""
@@ -95,13 +92,28 @@ class Collector:
 @contextmanager
 def collector(source: str, output: Path) -> Iterator[Collector]:
     marker = output / f".collecting-{os.urandom(6).hex()}"
-    with (output / ".collect.lock").open("w") as lock:
+    with ExitStack() as stack:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another `collect` is writing to {output}") from None
-        marker.touch()
-        try:
-            yield Collector(source, output, marker.name)
-        finally:
-            marker.unlink(missing_ok=True)
+            stack.enter_context(locked(output / ".collect.lock", "collect"))
+            marker.touch()
+        except OSError as error:
+            raise _cannot_write(output, error) from None
+        stack.callback(marker.unlink, missing_ok=True)
+        yield Collector(source, output, marker.name)
+
+
+def _write_at(path: Path, offset: int, data: bytes) -> None:
+    """Not an append, so that two collectors with no lock between them write the same bytes twice."""
+    path.touch()
+    try:
+        with path.open("r+b") as file:
+            file.seek(offset)
+            file.write(data)
+    except OSError:
+        # After an error at close the size may count bytes that were not kept, and the next run trusts it.
+        os.truncate(path, offset)
+        raise
+
+
+def _cannot_write(output: Path, error: OSError) -> InputError:
+    return InputError(f"cannot write to {output}: {error.strerror}")

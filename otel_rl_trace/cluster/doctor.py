@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
-from otel_rl_exporters.otlp import Destination, find_destination
+from otel_rl_exporters.otlp import Destination, find_destination, variables
 from otel_rl_exporters.shards import default_floor_bytes
 from otel_rl_trace.analysis.database import Row
 from otel_rl_trace.cluster import probes
@@ -28,17 +28,12 @@ def settings(config: TraceConfig) -> list[Row]:
         if field == "otlp_headers" and value:
             value = ", ".join(f"{name}=***" for name in value)
         elif field == "otlp_endpoint" and value:
-            value = str(Destination(value, "grpc")).removesuffix(" (grpc)")
+            value = Destination(value, "grpc").address
         rows.append({"setting": field, "value": value, "source": environment.source_of(field)})
     if (destination := _destination(config)) is not None:
-        standard = [
-            name for name in os.environ if name.startswith("OTEL_EXPORTER_OTLP") and "ENDPOINT" in name
-        ]
-        source = (
-            environment.source_of("otlp_endpoint")
-            if config.otlp_endpoint
-            else max(standard, default="default")
-        )
+        source = next((name for name, _ in variables.given("ENDPOINT")), "default")
+        if config.otlp_endpoint:
+            source = environment.source_of("otlp_endpoint")
         rows.append({"setting": "(OTLP goes to)", "value": str(destination), "source": source})
     return rows
 
@@ -131,7 +126,7 @@ def _node_problems(row: Row, config: TraceConfig, destination: Destination | Non
             "Mount that folder there, or choose another.",
         ),
         "collector_error": (
-            f"gets no answer from {destination}",
+            f"cannot send spans to {destination}",
             "Start the collector, or check its port, protocol and headers.",
         ),
     }

@@ -3,7 +3,10 @@
 import os
 import shutil
 import time
+from contextlib import closing, suppress
 from typing import Any
+
+_SETTLED_S = 60.0  # long enough for a stalled write, and for clocks that differ
 
 
 def clock() -> float:
@@ -13,13 +16,29 @@ def clock() -> float:
 def sizes(folder: str) -> dict[str, int]:
     if not os.path.isdir(folder):
         return {}
-    return {entry.name: entry.stat().st_size for entry in os.scandir(folder) if entry.is_file()}
+    found = {}
+    for entry in os.scandir(folder):
+        with suppress(FileNotFoundError):  # removed since it was listed
+            if entry.is_file():
+                found[entry.name] = entry.stat().st_size
+    return found
 
 
 def chunk(folder: str, name: str, offset: int, size: int) -> bytes:
-    with open(os.path.join(folder, name), "rb") as file:
-        file.seek(offset)
-        return file.read(size)
+    """Part of a shard, less a line that is still being written, which its writer may yet take back."""
+    try:
+        with open(os.path.join(folder, name), "rb") as file:
+            is_gzip = file.read(2) == b"\x1f\x8b"
+            file.seek(offset)
+            data = file.read(size)
+            is_settled = time.time() - os.fstat(file.fileno()).st_mtime > _SETTLED_S
+    except FileNotFoundError:  # removed since it was listed
+        return b""
+    whole = data.rfind(b"\n") + 1
+    is_within_long_line = not whole and len(data) == size
+    if is_gzip or is_settled or is_within_long_line:
+        return data
+    return data[:whole]
 
 
 def inspect(
@@ -42,7 +61,8 @@ def inspect(
         return found | {"import_error": repr(error)}
     if destination is not None:
         otlp = __import__("otel_rl_exporters.otlp", fromlist=["OtlpClient"])
-        found["collector_error"] = otlp.OtlpClient(otlp.Destination(*destination), timeout_s=3).send([])
+        with closing(otlp.OtlpClient(otlp.Destination(*destination), timeout_s=3)) as client:
+            found["collector_error"] = client.send([])
     return found
 
 

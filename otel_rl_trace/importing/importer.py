@@ -88,6 +88,8 @@ def _writing(folder: Path, run_id: str) -> Iterator[Pipeline]:
     try:
         yield pipeline
     finally:
-        pipeline.close()
+        complete = pipeline.close()
     if pipeline.writer is not None and (dropped := sum(pipeline.writer.dropped.values())):
         raise InputError(f"{dropped} events could not be written to {folder}; mend that and import again")
+    if not complete:
+        raise InputError(f"not all could be written to {folder}; mend that and import again")

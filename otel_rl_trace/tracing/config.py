@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator
 
 from otel_rl_exporters.modes import WriteMode
 from otel_rl_exporters.otlp import Protocol
+from otel_rl_exporters.otlp.outlook import EXIT_WAIT_S
 from otel_rl_exporters.writer import HEARTBEAT_INTERVAL_S
 
 TraceViewerScope = Literal["latest-produce-batch", "all"]
@@ -66,6 +67,7 @@ class TraceConfig(BaseModel):
     otlp_protocol: Protocol | None = None
     otlp_headers: dict[str, SecretStr] | None = None
     otlp_sample_ratio: float | None = Field(default=None, ge=0, le=1)
+    otlp_exit_wait_s: float = Field(default=EXIT_WAIT_S, ge=0, le=86400)
     forward_otlp_headers: bool = False
     forward_to_global_provider: bool = False
 

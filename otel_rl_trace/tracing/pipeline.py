@@ -18,8 +18,8 @@ from otel_rl_exporters.guard import Guard, warn_once
 from otel_rl_exporters.jsonl import LineProcessor, process_attributes
 from otel_rl_exporters.lines import Details
 from otel_rl_exporters.otlp import find_destination
+from otel_rl_exporters.otlp.sender import OtlpSender
 from otel_rl_exporters.schema import Rollout
-from otel_rl_exporters.sender import OtlpSender
 from otel_rl_exporters.values import Attributes, clean_attributes
 from otel_rl_exporters.writer import JsonlWriter
 from otel_rl_trace.tracing import hooks, ids
@@ -139,7 +139,10 @@ class Pipeline:
         with Guard("setting up OTLP"):
             destination = find_destination(config.otlp_endpoint, config.otlp_protocol, config.plain_headers())
             if destination is not None:
-                return OtlpSender(destination, self.resource)
+                folder = self.writer.folder if self.writer else None
+                return OtlpSender(
+                    destination, self.resource, exit_wait_s=config.otlp_exit_wait_s, folder=folder
+                )
         return None
 
 

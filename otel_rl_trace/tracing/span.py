@@ -15,7 +15,7 @@ from opentelemetry.trace import INVALID_SPAN_CONTEXT, Link, NonRecordingSpan, Sp
 
 from otel_rl_exporters.guard import Guard
 from otel_rl_exporters.lines import Details, line_link
-from otel_rl_exporters.rebuild import instrumentation_scope, span_attributes
+from otel_rl_exporters.otlp.rebuild import instrumentation_scope, span_attributes
 from otel_rl_exporters.schema import LIBRARY
 from otel_rl_exporters.values import (
     MAX_ITEMS,

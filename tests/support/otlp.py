@@ -1,13 +1,63 @@
 """An OTLP receiver on real loopback sockets, for gRPC and HTTP."""
 
+import gzip
+import ssl
 import threading
 import time
+import zlib
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import grpc
+import pytest
+from google.rpc import error_details_pb2, status_pb2
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
+
+both_protocols = pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
+
+_GRPC_CODES = {
+    400: grpc.StatusCode.INVALID_ARGUMENT,
+    401: grpc.StatusCode.UNAUTHENTICATED,
+    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    500: grpc.StatusCode.INTERNAL,
+    503: grpc.StatusCode.UNAVAILABLE,
+}
+_DECOMPRESSORS = {None: bytes, "gzip": gzip.decompress, "deflate": zlib.decompress}
+
+
+@dataclass
+class Reply:
+    """An answer in HTTP's terms, which the gRPC server puts in its own."""
+
+    status: int = 200
+    message: str = ""
+    rejected: int = 0
+    retry_after: object = None
+    headers: dict = field(default_factory=dict)  # HTTP only
+    body: bytes | None = None  # HTTP only: this is sent instead of OTLP's, and the spans are not kept
+
+    def response(self):
+        response = trace_service_pb2.ExportTraceServiceResponse()
+        if self.rejected or self.message:
+            response.partial_success.rejected_spans = self.rejected
+            response.partial_success.error_message = self.message
+        return response
+
+    def error(self):
+        error = status_pb2.Status(message=self.message)
+        if isinstance(self.retry_after, int):
+            error.details.add().Pack(error_details_pb2.RetryInfo(retry_delay={"seconds": self.retry_after}))
+        return error
+
+    def for_http(self):
+        headers = dict(self.headers)
+        if self.retry_after is not None:
+            headers["Retry-After"] = str(self.retry_after)
+        if self.body is not None:
+            return headers, self.body
+        content = self.response() if self.status == 200 else self.error()
+        return headers | {"Content-Type": "application/x-protobuf"}, content.SerializeToString()
 
 
 @dataclass
@@ -35,21 +85,35 @@ def plain(attributes):
 
 
 class Receiver(trace_service_pb2_grpc.TraceServiceServicer):
-    def __init__(self, http_port=0):
+    """It gives `replies` in turn, and then `status`. With a trustme `authority`, it wants mutual TLS."""
+
+    def __init__(self, http_port=0, authority=None):
         self.requests, self.headers = [], []
         self.status, self.delay_s = 200, 0
+        self.replies = []
+        self.tries = []  # the time of every request, taken or not
+        self.paths = []
         receiver = self
 
         class Handler(BaseHTTPRequestHandler):
+            protocol_version = "HTTP/1.1"
+
             def do_POST(self):
                 body = self.rfile.read(int(self.headers["Content-Length"]))
-                status = receiver.status if self.path == "/v1/traces" else 404
-                if status == 200:
+                receiver.paths.append(self.path)
+                reply = receiver.next_reply()
+                if self.path.partition("?")[0] != "/v1/traces" and reply == Reply():
+                    reply = Reply(404)
+                if reply.status == 200 and reply.body is None:
+                    body = _DECOMPRESSORS[self.headers["Content-Encoding"]](body)
                     request = trace_service_pb2.ExportTraceServiceRequest.FromString(body)
                     receiver.take(request, self.headers.items())
-                self.send_response(status)
-                self.send_header("Content-Length", "0")
+                headers, body = reply.for_http()
+                self.send_response(reply.status)
+                for name, value in (headers | {"Content-Length": len(body)}).items():
+                    self.send_header(name, value)
                 self.end_headers()
+                self.wfile.write(body)
 
             def log_message(self, *_):
                 pass
@@ -57,11 +121,28 @@ class Receiver(trace_service_pb2_grpc.TraceServiceServicer):
         self._http = ThreadingHTTPServer(("127.0.0.1", http_port), Handler)
         self._grpc = grpc.server(ThreadPoolExecutor(4))  # with gRPC's own limit of 4 MiB
         trace_service_pb2_grpc.add_TraceServiceServicer_to_server(self, self._grpc)
+        if authority is None:
+            scheme = "http"
+            grpc_port = self._grpc.add_insecure_port("127.0.0.1:0")
+        else:
+            scheme = "https"
+            grpc_port = self._secure(authority)
         self.endpoints = {
-            "http/protobuf": f"http://127.0.0.1:{self._http.server_port}",
-            "grpc": f"http://127.0.0.1:{self._grpc.add_insecure_port('127.0.0.1:0')}",
+            "http/protobuf": f"{scheme}://127.0.0.1:{self._http.server_port}",
+            "grpc": f"{scheme}://127.0.0.1:{grpc_port}",
         }
         self.url = self.endpoints["http/protobuf"]
+
+    def _secure(self, authority):
+        certificate = authority.issue_cert("127.0.0.1")
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.verify_mode = ssl.CERT_REQUIRED
+        certificate.configure_cert(context)
+        authority.configure_trust(context)
+        self._http.socket = context.wrap_socket(self._http.socket, server_side=True)
+        pair = (certificate.private_key_pem.bytes(), certificate.cert_chain_pems[0].bytes())
+        credentials = grpc.ssl_server_credentials([pair], authority.cert_pem.bytes(), True)
+        return self._grpc.add_secure_port("127.0.0.1:0", credentials)
 
     def __enter__(self):
         self._grpc.start()
@@ -73,9 +154,17 @@ class Receiver(trace_service_pb2_grpc.TraceServiceServicer):
         self._http.shutdown()
         self._http.server_close()
 
+    def next_reply(self):
+        self.tries.append(time.monotonic())
+        return self.replies.pop(0) if self.replies else Reply(self.status)
+
     def Export(self, request, context):
+        reply = self.next_reply()
+        if reply.status != 200:
+            context.set_trailing_metadata([("grpc-status-details-bin", reply.error().SerializeToString())])
+            context.abort(_GRPC_CODES[reply.status], reply.message)
         self.take(request, context.invocation_metadata())
-        return trace_service_pb2.ExportTraceServiceResponse()
+        return reply.response()
 
     def take(self, request, headers):
         time.sleep(self.delay_s)

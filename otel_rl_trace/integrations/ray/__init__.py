@@ -17,7 +17,7 @@ def start(pipeline: Pipeline) -> None:
     global _pipeline
     _pipeline = pipeline
     if pipeline.sender is not None:
-        pipeline.sender.backlog = drain.Lease()
+        pipeline.sender.backlog = drain.Lease(pipeline.sender)
     nsight.add_ranges(pipeline, job.connected_worker())
 
 

@@ -9,7 +9,7 @@ from opentelemetry.sdk.trace import ReadableSpan
 
 
 def otlp_json_line(spans: Sequence[ReadableSpan]) -> bytes:
-    from google.protobuf.json_format import MessageToDict  # type: ignore[import-untyped]
+    from google.protobuf.json_format import MessageToDict
     from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
     request = MessageToDict(encode_spans(spans), use_integers_for_enums=True)

@@ -1,0 +1,104 @@
+"""HTTP connections that stay clear of the job's own descriptors.
+
+A job may close every descriptor and open files, which then get the lowest numbers. So a connection lasts
+for one request, and its socket has a high number: closed under us, it fails and the request is retried.
+"""
+
+import fcntl
+import resource
+import socket
+import ssl
+from contextlib import suppress
+from typing import Any
+
+from requests.adapters import HTTPAdapter
+from urllib3.connection import HTTPConnection, HTTPSConnection
+from urllib3.connectionpool import HTTPConnectionPool, HTTPSConnectionPool
+
+_HIGHEST = 4096  # the kernel's table for a process grows to its highest number
+_ROOM = 64
+
+
+def _high_socket(family: int, kind: int, protocol: int) -> socket.socket:
+    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if not 0 < allowed < _HIGHEST:
+        allowed = _HIGHEST
+    low = socket.socket(family, kind, protocol)
+    try:
+        number = fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, max(allowed - _ROOM, allowed // 2))
+    except OSError:  # the high numbers are all taken
+        return low
+    low.close()
+    return socket.socket(family, kind, protocol, number)
+
+
+class _Connection(HTTPConnection):
+    def _new_conn(self) -> socket.socket:
+        failure = OSError(f"{self.host} has no address")
+        addresses = socket.getaddrinfo(self._dns_host.strip("[]"), self.port, type=socket.SOCK_STREAM)
+        for family, kind, protocol, _, address in addresses:
+            try:
+                return self._connect(_high_socket(family, kind, protocol), address)
+            except OSError as error:
+                failure = error
+        raise failure
+
+    def _connect(self, opened: socket.socket, address: Any) -> socket.socket:
+        try:
+            opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            opened.settimeout(self.timeout)
+            opened.connect(address)
+        except OSError:
+            opened.close()
+            raise
+        return opened
+
+
+class _SecureConnection(_Connection, HTTPSConnection):
+    pass
+
+
+class _Pool(HTTPConnectionPool):
+    ConnectionCls: Any = _Connection
+
+    def _put_conn(self, conn: Any) -> None:
+        if conn is not None:
+            with suppress(OSError):
+                conn.close()
+        super()._put_conn(conn)
+
+
+class _SecurePool(_Pool, HTTPSConnectionPool):
+    ConnectionCls = _SecureConnection
+
+
+_POOLS = {"http": _Pool, "https": _SecurePool}
+
+
+class OneRequestAdapter(HTTPAdapter):
+    """Makes `requests` use these connections, and trust what `context` trusts and nothing else."""
+
+    def __init__(self, context: ssl.SSLContext | None) -> None:
+        self._context = context
+        super().__init__()
+
+    def init_poolmanager(self, *args: Any, **options: Any) -> None:
+        super().init_poolmanager(*args, **options, ssl_context=self._context)
+        self.poolmanager.pool_classes_by_scheme = _POOLS
+
+    def proxy_manager_for(self, proxy: str, **options: Any) -> Any:
+        if proxy.lower().startswith("socks"):  # these have connections of their own
+            return super().proxy_manager_for(proxy, **options, ssl_context=self._context)
+        manager = super().proxy_manager_for(
+            proxy, **options, ssl_context=self._context, proxy_ssl_context=self._context
+        )
+        manager.pool_classes_by_scheme = _POOLS
+        return manager
+
+    def cert_verify(self, *args: Any, **options: Any) -> None:
+        """The base class names a CA bundle here, which would be loaded again for each connection."""
+
+    def send(self, request: Any, *args: Any, **options: Any) -> Any:
+        # By now `verify` may be REQUESTS_CA_BUNDLE, which would be added to the context.
+        options.update(verify=True, cert=None)
+        return super().send(request, *args, **options)

@@ -1,0 +1,265 @@
+"""Sends ended spans over OTLP from a bounded queue, and never makes the caller wait for the network."""
+
+import shlex
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from opentelemetry import context
+from opentelemetry.sdk.resources import Resource
+
+from otel_rl_exporters import process
+from otel_rl_exporters.guard import Guard, warn_once
+from otel_rl_exporters.otlp import Answer, Destination, OtlpClient
+from otel_rl_exporters.otlp.client import LONGEST_PAUSE_S
+from otel_rl_exporters.otlp.outlook import EXIT_WAIT_S, Outlook
+from otel_rl_exporters.otlp.rebuild import rebuild_span
+from otel_rl_exporters.schema import decode_line
+
+QUEUE_BYTES = 64 * 2**20
+# Protobuf takes up to 4.4 times the bytes of our JSON, and gRPC receivers refuse more than 4 MiB.
+BATCH_BYTES = 768 * 2**10
+BATCH_SPANS = 512
+SEND_DELAY_S = 0.25
+_LAST_CHANCE_S = 0.25
+_LINGER_S = 0.5  # so that a steady trickle of spans is one backlog, not four a second
+_SLOW_S = 1.0
+_FULL = "the queue is full"
+
+_guard = Guard("sending OTLP")
+
+
+class Backlog:
+    """Hears from the sending thread whether spans are waiting. Ray's driver uses it to wait for workers."""
+
+    def waiting(self) -> None:
+        """Spans are waiting after an idle time, or there is news of them in the sender's `outlook`."""
+
+    def cleared(self) -> None:
+        """Nothing is waiting."""
+
+
+def how_to_resend(folder: str | Path | None) -> str:
+    """The sentence that ends a warning about spans that OTLP did not get."""
+    if folder is None:
+        return "No trace files are kept, so they are lost."
+    return f"`otel-rl-trace ship {shlex.quote(str(folder))}` can send them from the files."
+
+
+class OtlpSender:
+    """Each span that it is given is counted as one of `sent`, `dropped` and `pending`.
+
+    `folder` is where the trace files are, if there are any.
+    """
+
+    def __init__(
+        self,
+        destination: Destination,
+        resource: Callable[[], Mapping[str, Any]],
+        *,
+        queue_bytes: int = QUEUE_BYTES,
+        exit_wait_s: float = EXIT_WAIT_S,
+        folder: str | Path | None = None,
+    ) -> None:
+        self.destination = destination
+        self.backlog = Backlog()
+        self.closed = False
+        self._resource = resource
+        self._queue_bytes = queue_bytes
+        self._exit_wait_s = exit_wait_s
+        self._folder = folder
+        # Built here: importing gRPC in a background thread could race with the job's own imports.
+        self._client = OtlpClient(destination, longest_pause_s=LONGEST_PAUSE_S, on_retry=self._on_retry)
+        self._reset()
+        process.adopt(self)
+
+    def _reset(self) -> None:
+        self.spans = 0
+        self.sent = 0
+        self.gave_up = False
+        self.outlook = Outlook(self._exit_wait_s)
+        self._failed = 0
+        self._overflowed = 0
+        self._why_dropped = _FULL
+        self._queue: deque[bytes] = deque()
+        self._queued_bytes = 0
+        self._arrived = threading.Event()
+        self._hurry = threading.Event()
+        self._starting = threading.Lock()
+        self._counting = threading.Lock()
+
+    @property
+    def dropped(self) -> int:
+        if self.closed:
+            return self.spans - self.sent
+        return self._failed + self._overflowed
+
+    @property
+    def pending(self) -> int:
+        return self.spans - self.sent - self.dropped
+
+    def add(self, line: bytes) -> None:
+        """Queue the end line of a span. This runs in the job's threads, so all else is left to ours."""
+        size = len(line)  # not inside the `+=`, where a call would let another thread in
+        self.spans += 1
+        if self.closed or self._queued_bytes > self._queue_bytes:
+            self._overflowed += 1
+            return
+        self._queued_bytes += size
+        self._queue.append(line)
+        if not self._arrived.is_set():
+            self._arrived.set()
+            self._start_once()
+
+    def flush(self, timeout_s: float) -> bool:
+        """Wait for the spans queued so far, unless the collector will not take them in time."""
+        dropped = self.dropped
+        return self._wait_for(self.spans, time.monotonic() + timeout_s) and self.dropped == dropped
+
+    def close(self) -> bool:
+        """Wait while that is of use, count what is left as dropped, and say how many that makes."""
+        if self.closed:
+            return True
+        dropped = self.dropped
+        try:
+            self._wait_at_exit()
+        finally:  # also after Ctrl-C
+            self._stop()
+        return self.dropped == dropped
+
+    def after_fork(self) -> None:
+        self.backlog = Backlog()
+        self._client.after_fork()
+        self._reset()
+
+    def _start_once(self) -> None:
+        if not self._starting.acquire(blocking=False):
+            return
+        if process.start_thread("otel-rl-trace-otlp", self._run) is None:
+            self.outlook.give_up("no thread could be started")
+
+    def _wait_for(self, spans: int, deadline: float) -> bool:
+        while self.sent + self.dropped < spans:
+            self._hurry.set()
+            if not self.outlook.may_deliver_by(deadline):
+                return False
+            time.sleep(0.002)
+        return True
+
+    def _wait_at_exit(self) -> None:
+        deadline = time.monotonic() + self._exit_wait_s
+        spans = self.spans
+        while not self._wait_for(spans, deadline):
+            # The collector may be back, or the job may only have kept our thread from reading the answer.
+            self._client.hurry()
+            time.sleep(max(min(_LAST_CHANCE_S, deadline - time.monotonic()), 0))
+            if not self.outlook.may_deliver_by(deadline):
+                return
+
+    def _stop(self) -> None:
+        with self._counting:
+            self.gave_up = self.pending > 0
+            self.closed = True
+        self._arrived.set()
+        self._client.close()
+        if self.gave_up:
+            self._why_dropped = f"{self.outlook.trouble} (otlp_exit_wait_s={self._exit_wait_s:g})"
+        if self.dropped:
+            warn_once(
+                f"{self.dropped:,} of {self.spans:,} spans did not reach {self.destination}: "
+                f"{self._why_dropped}. {how_to_resend(self._folder)}"
+            )
+
+    def _warn_of_drops(self, reason: str) -> None:
+        if not self.closed:
+            self._why_dropped = reason
+            warn_once(
+                f"spans are not reaching {self.destination}: {reason}. "
+                f"They are counted as dropped from OTLP. {how_to_resend(self._folder)}",
+                key=f"otlp:{self.destination}",
+            )
+
+    def _run(self) -> None:
+        # Or an instrumented HTTP or gRPC client would trace our own requests.
+        context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True))
+        while not self.closed:
+            self._arrived.wait()
+            self._arrived.clear()
+            if not self._queue:
+                continue
+            self._tell_backlog()
+            self._send_until_idle()
+            while not self.closed and self._arrived.wait(_LINGER_S):
+                self._arrived.clear()
+                self._send_until_idle()
+            with _guard:
+                self.backlog.cleared()
+
+    def _send_until_idle(self) -> None:
+        full = False
+        while self._queue and not self.closed:
+            # The last of a backlog goes at once, like the rest of it.
+            was_full = full
+            full = self._has_full_batch()
+            if not (full or was_full):
+                self._hurry.wait(SEND_DELAY_S)
+                self._hurry.clear()
+                full = self._has_full_batch()
+            began = time.monotonic()
+            answer = self._send_batch()
+            # A trickle that is delivered promptly is no news, or it would hold up the job's end.
+            if not answer.retryable and (full or time.monotonic() - began > _SLOW_S):
+                self._tell_backlog()
+        self.outlook.all_is_well()
+
+    def _has_full_batch(self) -> bool:
+        return len(self._queue) >= BATCH_SPANS or self._queued_bytes >= BATCH_BYTES
+
+    def _take_batch(self) -> list[bytes]:
+        lines = [self._queue.popleft()]
+        size = len(lines[0])
+        while self._queue and len(lines) < BATCH_SPANS and size + len(self._queue[0]) <= BATCH_BYTES:
+            lines.append(self._queue.popleft())
+            size += len(lines[-1])
+        self._queued_bytes -= size
+        return lines
+
+    def _send_batch(self) -> Answer:
+        lines = self._take_batch()
+        answer = Answer(False, "they could not be encoded")
+        with _guard:
+            resource = Resource(self._resource())
+            body = self._client.encode([rebuild_span(decode_line(line), resource) for line in lines])
+            self.outlook.sending()
+            answer = self._client.deliver(body)
+        self._count(len(lines), answer)
+        return answer
+
+    def _count(self, spans: int, answer: Answer) -> None:
+        taken = answer.taken_of(spans)
+        if taken < spans:
+            self._warn_of_drops(answer.reason)
+        elif self._overflowed:
+            self._warn_of_drops(_FULL)
+        with self._counting:
+            if self.closed:
+                return  # `close` has counted these
+            self._failed += spans - taken
+            self.sent += taken
+        if answer.retryable:
+            self.outlook.retrying(answer, 0.0)
+        else:
+            self.outlook.all_is_well()
+
+    def _on_retry(self, answer: Answer, wait_s: float) -> None:
+        self.outlook.retrying(answer, wait_s)
+        if self._overflowed:
+            self._warn_of_drops(f"{_FULL} ({answer.reason})")
+        self._tell_backlog()
+
+    def _tell_backlog(self) -> None:
+        with _guard:
+            self.backlog.waiting()
