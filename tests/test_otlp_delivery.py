@@ -19,7 +19,7 @@ LOGIN_PAGE = b"<!doctype html><html><head><title>Sign in</title></head></html>"
 
 @pytest.fixture(params=["live", "ship", "doctor"])
 def failure(request, configure, capsys, tmp_path, warnings_given):
-    """Sends to an endpoint in one of the three ways. Gives what the user is told if that failed, else None."""
+    """Sends to an endpoint in one of three ways. Gives what the user is told if that failed, else None."""
 
     def live():
         configure()
@@ -228,8 +228,8 @@ def test_empty_or_bad_variables_are_as_if_unset(sending, receiver, protocol, val
 
 
 @pytest.fixture
-def secure(tmp_path):
-    """A receiver that wants mutual TLS, the variables for a client, and the files of two authorities."""
+def authority(tmp_path):
+    """It is in right.pem, and has signed the client that the variables name. Another is in wrong.pem."""
     authority = trustme.CA()
     client = authority.issue_cert("client.test")
     authority.cert_pem.write_to_path(tmp_path / "right.pem")
@@ -238,6 +238,11 @@ def secure(tmp_path):
     client.private_key_pem.write_to_path(tmp_path / "client.key")
     os.environ["OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE"] = str(tmp_path / "client.pem")
     os.environ["OTEL_EXPORTER_OTLP_CLIENT_KEY"] = str(tmp_path / "client.key")
+    return authority
+
+
+@pytest.fixture
+def secure(authority):
     with Receiver(authority=authority) as receiver:
         yield receiver
 
@@ -258,11 +263,11 @@ def test_the_bundle_of_requests_is_trusted_only_when_ours_is_unset(secure, tmp_p
     assert "CERTIFICATE_VERIFY_FAILED" in client_for(secure).send([])
 
 
-def test_a_certificate_for_another_host_is_refused(secure, tmp_path, monkeypatch):
-    monkeypatch.setenv("no_proxy", "localhost")
+@both_protocols
+def test_a_certificate_for_another_host_is_refused(authority, tmp_path, protocol):
     os.environ["OTEL_EXPORTER_OTLP_CERTIFICATE"] = str(tmp_path / "right.pem")
-    client = OtlpClient(find_destination(secure.url.replace("127.0.0.1", "localhost")), timeout_s=1)
-    assert "localhost" in client.send([]) and not secure.requests
+    with Receiver(authority=authority, name="other.test") as receiver:
+        assert client_for(receiver, protocol, timeout_s=1).send([]) and not receiver.tries
 
 
 @both_protocols

@@ -87,7 +87,7 @@ def plain(attributes):
 class Receiver(trace_service_pb2_grpc.TraceServiceServicer):
     """It gives `replies` in turn, and then `status`. With a trustme `authority`, it wants mutual TLS."""
 
-    def __init__(self, http_port=0, authority=None):
+    def __init__(self, http_port=0, authority=None, name="127.0.0.1"):
         self.requests, self.headers = [], []
         self.status, self.delay_s = 200, 0
         self.replies = []
@@ -126,15 +126,15 @@ class Receiver(trace_service_pb2_grpc.TraceServiceServicer):
             grpc_port = self._grpc.add_insecure_port("127.0.0.1:0")
         else:
             scheme = "https"
-            grpc_port = self._secure(authority)
+            grpc_port = self._secure(authority, name)
         self.endpoints = {
             "http/protobuf": f"{scheme}://127.0.0.1:{self._http.server_port}",
             "grpc": f"{scheme}://127.0.0.1:{grpc_port}",
         }
         self.url = self.endpoints["http/protobuf"]
 
-    def _secure(self, authority):
-        certificate = authority.issue_cert("127.0.0.1")
+    def _secure(self, authority, name):
+        certificate = authority.issue_cert(name)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.verify_mode = ssl.CERT_REQUIRED
         certificate.configure_cert(context)
