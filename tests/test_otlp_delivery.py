@@ -352,10 +352,65 @@ def test_descriptors_that_the_job_closes_and_reuses_are_left_alone(tmp_path, rec
         "OTEL_EXPORTER_OTLP_ENDPOINT": receiver.endpoints[protocol],
         "OTEL_EXPORTER_OTLP_PROTOCOL": protocol,
     }
-    done = script(code, who, env=env | {"OTEL_RL_TRACE_ENABLED": 1}, cwd=tmp_path)
+    script(code, who, env=env | {"OTEL_RL_TRACE_ENABLED": 1}, cwd=tmp_path)
     assert [file.read_text() for file in tmp_path.glob("own*")] == ["mine"] * 32
     expected = {"child at once": "023", "child after a span": "0123", "the process itself": "02"}[who]
-    if protocol == "grpc" and who.startswith("child"):
-        expected = "03"
-        assert "gRPC is not safe after fork" in done.stderr
     assert "".join(span.attributes["rl.rollout.uid"] for span in receiver.spans) == expected
+
+
+@both_protocols
+def test_forks_in_the_middle_of_requests_harm_neither_side(tmp_path, receiver, protocol):
+    code = """
+        import os, sys, time
+        import otel_rl_trace as rl
+
+        for uid in range(100):
+            rl.trace_event({"uid": uid}, "x")
+            rl.flush_trace(0.001 * (uid % 8))
+            if not (child := os.fork()):
+                os.closerange(3, 2**16)
+                files = [open(f"own{n}", "w") for n in range(16)]
+                time.sleep(0.01)
+                for file in files:
+                    file.write("mine")
+                    file.close()
+                os._exit(any(open(file.name).read() != "mine" for file in files))
+            assert os.waitpid(child, 0)[1] == 0
+        assert "grpc" not in sys.modules
+    """
+    env = {
+        "OTEL_RL_TRACE_OTLP_ENDPOINT": receiver.endpoints[protocol],
+        "OTEL_RL_TRACE_OTLP_PROTOCOL": protocol,
+    }
+    env |= {"OTEL_RL_TRACE_ENABLED": 1, "PYTHONWARNINGS": "ignore::DeprecationWarning"}
+    assert script(code, env=env, cwd=tmp_path).stderr == "" and len(receiver.spans) == 100
+
+
+@both_protocols
+def test_debug_logs_have_no_header_or_query(receiver, caplog, protocol):
+    caplog.set_level("DEBUG")
+    destination = find_destination(receiver.endpoints[protocol] + "?k=hunter2", protocol, {"key": "hunter2"})
+    assert OtlpClient(destination).send([]) is None and "hunter2" not in caplog.text
+
+
+def test_grpc_on_an_http_port_is_named(receiver):
+    assert "does not speak gRPC" in OtlpClient(Destination(receiver.url, "grpc"), timeout_s=1).send([])
+
+
+def test_a_binary_header_arrives_as_bytes(receiver):
+    assert OtlpClient(Destination(receiver.endpoints["grpc"], "grpc", {"key-bin": "a"})).send([]) is None
+    assert receiver.headers[0]["key-bin"] == b"a"
+
+
+def test_a_target_in_grpcs_own_form_goes_through_grpcio(secure, tmp_path):
+    os.environ["OTEL_EXPORTER_OTLP_CERTIFICATE"] = str(tmp_path / "right.pem")
+    target = secure.endpoints["grpc"].replace("https://", "ipv4:")
+    client = OtlpClient(Destination(target, "grpc", {"key": "hunter2"}), longest_pause_s=5)
+    secure.replies = [Reply(429, retry_after=1), Reply(rejected=1, message="old"), Reply(401, "who?")]
+    assert [client.send([]), client.send([])] == [
+        "rejected by the collector: old",
+        "gRPC UNAUTHENTICATED: who?",
+    ]
+    assert secure.headers[0]["key"] == "hunter2"
+    client.after_fork()
+    assert "not safe after fork" in client.send([]) and len(secure.tries) == 3

@@ -27,8 +27,6 @@ class Answer:
 
 
 class Transport(Protocol):
-    """Holds no connection between requests, since the job may close its descriptor and reuse the number."""
-
     def post(self, body: bytes, timeout_s: float) -> Answer:
         """Make one request."""
 

@@ -1,15 +1,18 @@
-"""HTTP connections that stay clear of the job's own descriptors.
+"""Connections that stay clear of the job's own descriptors.
 
 A job may close every descriptor and open files, which then get the lowest numbers. So a connection lasts
 for one request, and its socket has a high number: closed under us, it fails and the request is retried.
 """
 
 import fcntl
+import logging
 import resource
 import socket
 import ssl
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from typing import Any, cast
 
 from requests.adapters import HTTPAdapter
 from urllib3.connection import HTTPConnection, HTTPSConnection
@@ -17,6 +20,37 @@ from urllib3.connectionpool import HTTPConnectionPool, HTTPSConnectionPool
 
 _HIGHEST = 4096  # the kernel's table for a process grows to its highest number
 _ROOM = 64
+
+_in_our_request = ContextVar("otel_rl_trace_in_otlp_request", default=False)
+for _name in ("urllib3.connection", "urllib3.connectionpool", "hpack.hpack", "hpack.table"):
+    logging.getLogger(_name).addFilter(lambda record: not _in_our_request.get())
+
+
+@contextmanager
+def unlogged() -> Iterator[None]:
+    """Keeps our requests out of the libraries' debug logs, which have the query and the headers."""
+    token = _in_our_request.set(True)
+    try:
+        yield
+    finally:
+        _in_our_request.reset(token)
+
+
+def connect(host: str, port: int, timeout_s: float) -> socket.socket:
+    """Like `socket.create_connection`, but with a high number from before it connects."""
+    failure = OSError(f"{host} has no address")
+    for family, kind, protocol, _, address in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM):
+        try:
+            with ExitStack() as unless_connected:
+                opened = unless_connected.enter_context(_high_socket(family, kind, protocol))
+                opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                opened.settimeout(timeout_s)
+                opened.connect(address)
+                unless_connected.pop_all()
+                return opened
+        except OSError as error:
+            failure = error
+    raise failure
 
 
 def _high_socket(family: int, kind: int, protocol: int) -> socket.socket:
@@ -34,24 +68,7 @@ def _high_socket(family: int, kind: int, protocol: int) -> socket.socket:
 
 class _Connection(HTTPConnection):
     def _new_conn(self) -> socket.socket:
-        failure = OSError(f"{self.host} has no address")
-        addresses = socket.getaddrinfo(self._dns_host.strip("[]"), self.port, type=socket.SOCK_STREAM)
-        for family, kind, protocol, _, address in addresses:
-            try:
-                return self._connect(_high_socket(family, kind, protocol), address)
-            except OSError as error:
-                failure = error
-        raise failure
-
-    def _connect(self, opened: socket.socket, address: Any) -> socket.socket:
-        try:
-            opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            opened.settimeout(self.timeout)
-            opened.connect(address)
-        except OSError:
-            opened.close()
-            raise
-        return opened
+        return connect(self._dns_host.strip("[]"), self.port, cast(float, self.timeout))
 
 
 class _SecureConnection(_Connection, HTTPSConnection):

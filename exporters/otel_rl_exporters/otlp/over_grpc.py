@@ -3,74 +3,72 @@
 import os
 import re
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from typing import Protocol
 from urllib.parse import urlsplit
 
-import grpc
 from google.protobuf.message import DecodeError
 from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
+from requests.utils import should_bypass_proxies
 
 from otel_rl_exporters.guard import warn_once
 from otel_rl_exporters.otlp import variables
-from otel_rl_exporters.otlp.answer import USER_AGENT, Answer, acceptance
+from otel_rl_exporters.otlp.answer import Answer, acceptance
 from otel_rl_exporters.otlp.destination import Destination
+from otel_rl_exporters.otlp.grpc_call import CODES, Http2Caller, Result
 
-_METHOD = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
 _RETRYABLE = {"ABORTED", "CANCELLED", "DATA_LOSS", "DEADLINE_EXCEEDED", "OUT_OF_RANGE", "UNAVAILABLE"}
 _RETRYABLE_VARIABLE = "OTEL_PYTHON_EXPORTER_OTLP_GRPC_RETRYABLE_ERROR_CODES"
-_COMPRESSIONS = {
-    "none": grpc.Compression.NoCompression,
-    "gzip": grpc.Compression.Gzip,
-    "deflate": grpc.Compression.Deflate,
-}
-# With a pool of its own, a new channel does not inherit the last one's wait before reconnecting.
-_OPTIONS = [("grpc.primary_user_agent", USER_AGENT), ("grpc.use_local_subchannel_pool", 1)]
+_HOST_AND_PORT = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:[0-9]+)?")
+_PROXY_VARIABLES = ("grpc_proxy", "https_proxy", "http_proxy")
+_TLS_VARIABLES = ("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", "GRPC_SSL_CIPHER_SUITES")
+
+
+class _Caller(Protocol):
+    def call(self, body: bytes, timeout_s: float) -> Result: ...
+
+    def after_fork(self) -> None: ...
 
 
 class GrpcTransport:
     def __init__(self, destination: Destination) -> None:
-        self._target = _target(destination.address)
-        self._metadata = _metadata(destination.all_headers())
-        self._compression = _COMPRESSIONS[variables.compression()]
+        self._caller = _caller(destination)
         self._retryable = _retryable_codes()
-        self._credentials = _credentials() if _is_secure(destination.address) else None
-        self._forked = False
 
     def post(self, body: bytes, timeout_s: float) -> Answer:
-        if self._forked:
-            advice = "use http/protobuf, or start children with spawn"
-            return Answer(False, "gRPC is not safe after fork", advice)
-        # A lasting channel would also put gRPC's own backoff, of up to two minutes, on top of ours.
-        with self._open() as channel:
-            try:
-                reply = channel.unary_unary(_METHOD)(body, timeout=timeout_s, metadata=self._metadata)
-            except grpc.RpcError as error:
-                return self._refusal(error)
-        partial = ExportTraceServiceResponse.FromString(reply).partial_success
-        return acceptance(partial.rejected_spans, partial.error_message)
+        result = self._caller.call(body, timeout_s)
+        if result.code == "OK":
+            partial = ExportTraceServiceResponse.FromString(result.reply).partial_success
+            return acceptance(partial.rejected_spans, partial.error_message)
+        pause_s = _retry_delay_s(result.trailers)
+        can_recover = result.code == "RESOURCE_EXHAUSTED" and pause_s is not None
+        retryable = result.code in self._retryable or can_recover
+        return Answer(
+            False, f"gRPC {result.code}", result.details, retryable=retryable, pause_s=pause_s or 0.0
+        )
 
     def after_fork(self) -> None:
-        self._forked = True
+        self._caller.after_fork()
 
-    def _open(self) -> Any:
-        if self._credentials is None:
-            return grpc.insecure_channel(self._target, _OPTIONS, self._compression)
-        return grpc.secure_channel(self._target, self._credentials, _OPTIONS, self._compression)
 
-    def _refusal(self, error: Any) -> Answer:
-        code = error.code().name
-        pause_s = _retry_delay_s(dict(error.trailing_metadata() or ()))
-        can_recover = code == "RESOURCE_EXHAUSTED" and pause_s is not None
-        return Answer(
-            False,
-            f"gRPC {code}",
-            error.details() or "",
-            retryable=code in self._retryable or can_recover,
-            pause_s=pause_s or 0.0,
-        )
+def _caller(destination: Destination) -> _Caller:
+    target = _target(destination.address)
+    is_secure = _is_secure(destination.address)
+    headers = _checked(destination.all_headers())
+    provided = variables.provided_credentials("GRPC") if is_secure else None
+    has_own_tls = provided is not None or (is_secure and any(map(os.getenv, _TLS_VARIABLES)))
+    if _HOST_AND_PORT.fullmatch(target) and not has_own_tls and not _is_behind_proxy(target):
+        return Http2Caller(target, is_secure, headers)
+    from otel_rl_exporters.otlp.grpc_library import LibraryCaller
+
+    return LibraryCaller(target, is_secure, headers, provided)
+
+
+def _is_behind_proxy(target: str) -> bool:
+    if not any(map(os.getenv, _PROXY_VARIABLES)):
+        return False
+    return not should_bypass_proxies(f"http://{target}", os.getenv("no_grpc_proxy"))  # noqa: SIM112
 
 
 def _retry_delay_s(trailers: dict[str, bytes]) -> float | None:
@@ -100,39 +98,17 @@ def _is_secure(address: str) -> bool:
     return variables.choice("INSECURE", ("true", "false")) != "true"
 
 
-def _credentials() -> Any:
-    provided = variables.provided_credentials("GRPC")
-    if provided is None:
-        authority = _file("CERTIFICATE")
-        client = _file("CLIENT_CERTIFICATE")
-        # Always a whole pair or none: some versions of gRPC abort the process over half of one.
-        key = client and (_file("CLIENT_KEY") or client)
-        return grpc.ssl_channel_credentials(authority, key or None, client or None)
-    if not isinstance(provided, grpc.ChannelCredentials):
-        raise TypeError(f"the credential provider gave {type(provided).__name__}, not ChannelCredentials")
-    return provided
-
-
-def _file(option: str) -> bytes | None:
-    path = variables.text(option)
-    if path is None:
-        return None
-    return Path(path).read_bytes()
-
-
-def _metadata(headers: dict[str, str]) -> list[tuple[str, str | bytes]]:
-    found: list[tuple[str, str | bytes]] = []
+def _checked(headers: dict[str, str]) -> dict[str, str]:
+    """Checked here, since the libraries would print the value."""
     for name, value in headers.items():
-        # Checked here, since gRPC would print the value.
         if not (re.fullmatch(r"[0-9a-z_.-]+", name) and re.fullmatch(r"[ -~]*", value)):
             raise ValueError(f"the header {name} has a character that gRPC does not allow")
-        found.append((name, value.encode() if name.endswith("-bin") else value))
-    return found
+    return headers
 
 
 def _retryable_codes() -> set[str]:
     codes = {code.strip().upper() for code in os.getenv(_RETRYABLE_VARIABLE, "").split(",")} - {""}
-    if not codes <= grpc.StatusCode.__members__.keys():
+    if not codes <= set(CODES):
         warn_once(f"{_RETRYABLE_VARIABLE} is ignored: it must be names of gRPC status codes.")
         return _RETRYABLE
     return codes or _RETRYABLE

@@ -1,35 +1,19 @@
 """One OTLP request over HTTP."""
 
-import gzip
-import logging
 import ssl
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from contextvars import ContextVar
 from urllib.parse import urljoin, urlsplit
 
 import requests
 
 from otel_rl_exporters.otlp import variables
 from otel_rl_exporters.otlp.answer import USER_AGENT, Answer
-from otel_rl_exporters.otlp.connections import OneRequestAdapter
+from otel_rl_exporters.otlp.connections import OneRequestAdapter, unlogged
 from otel_rl_exporters.otlp.destination import Destination
 from otel_rl_exporters.otlp.responses import PROTOBUF, read_response
 from otel_rl_exporters.otlp.tls import Certificates
 
 _MOST_REDIRECTS = 3
-_COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
-    "none": bytes,
-    "gzip": lambda body: gzip.compress(body, compresslevel=6),
-    "deflate": zlib.compress,
-}
 _NETWORK_ERRORS = (requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError)
-
-# urllib3 logs each URL with its query, which can hold a token.
-_in_our_request = ContextVar("otel_rl_trace_in_otlp_request", default=False)
-for _name in ("urllib3.connection", "urllib3.connectionpool"):
-    logging.getLogger(_name).addFilter(lambda record: not _in_our_request.get())
 
 
 class HttpTransport:
@@ -40,7 +24,7 @@ class HttpTransport:
         self._headers = {"user-agent": USER_AGENT} | destination.all_headers()
         self._headers |= {"content-type": PROTOBUF, "connection": "close"}
         compression = variables.compression()
-        self._compress = _COMPRESSORS[compression]
+        self._compress = variables.COMPRESSORS[compression]
         if compression != "none":
             self._headers["content-encoding"] = compression
         self._provided = self._provided_session()
@@ -49,7 +33,7 @@ class HttpTransport:
 
     def post(self, body: bytes, timeout_s: float) -> Answer:
         try:
-            with self._session() as session:
+            with unlogged(), self._provided or self._new_session() as session:
                 return self._follow(session, self._compress(body), timeout_s)
         except _NETWORK_ERRORS as error:
             cause = _root_cause(error)
@@ -57,7 +41,7 @@ class HttpTransport:
             return Answer(False, "the request failed", str(cause), retryable=not will_last)
 
     def after_fork(self) -> None:
-        self._certificates.forget()  # a thread of the parent's may have held OpenSSL's locks
+        self._certificates.forget()
 
     def _follow(self, session: requests.Session, body: bytes, timeout_s: float) -> Answer:
         url = self._url
@@ -77,15 +61,6 @@ class HttpTransport:
                     return read_response(response)
             url = moved
         return Answer(False, "too many redirects")
-
-    @contextmanager
-    def _session(self) -> Iterator[requests.Session]:
-        token = _in_our_request.set(True)
-        try:
-            with closing(self._provided or self._new_session()) as session:
-                yield session
-        finally:
-            _in_our_request.reset(token)
 
     def _new_session(self) -> requests.Session:
         session = requests.Session()

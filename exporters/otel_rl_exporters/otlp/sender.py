@@ -71,7 +71,7 @@ class OtlpSender:
         self._queue_bytes = queue_bytes
         self._exit_wait_s = exit_wait_s
         self._folder = folder
-        # Built here: importing gRPC in a background thread could race with the job's own imports.
+        # Built here: importing its libraries in a background thread could race with the job's own imports.
         self._client = OtlpClient(destination, longest_pause_s=LONGEST_PAUSE_S, on_retry=self._on_retry)
         self._reset()
         process.adopt(self)

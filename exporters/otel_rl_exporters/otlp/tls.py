@@ -1,4 +1,4 @@
-"""The certificates for OTLP over HTTPS."""
+"""The certificates for OTLP over TLS."""
 
 import os
 import ssl
@@ -12,7 +12,8 @@ from otel_rl_exporters.otlp import variables
 class Certificates:
     """The files that the environment names. They are loaded once, and again when one is renewed."""
 
-    def __init__(self) -> None:
+    def __init__(self, protocol: str = "http/1.1") -> None:
+        self._protocol = protocol
         self.authority = (
             variables.text("CERTIFICATE")
             or os.getenv("REQUESTS_CA_BUNDLE")
@@ -36,10 +37,15 @@ class Certificates:
         return self._context
 
     def forget(self) -> None:
-        self._context = None
+        self._context = None  # a thread of the parent's may have held OpenSSL's locks at a fork
 
     def _load(self) -> ssl.SSLContext:
         context = create_urllib3_context()
+        context.set_alpn_protocols([self._protocol])
+        if self._protocol == "h2":
+            context.check_hostname = True  # for HTTP, urllib3 sees to it
+            if not variables.text("CERTIFICATE"):
+                context.load_default_certs()  # gRPC trusts the system's authorities too
         if os.path.isdir(self.authority):
             context.load_verify_locations(capath=self.authority)
         else:

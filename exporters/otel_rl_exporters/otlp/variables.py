@@ -1,7 +1,9 @@
 """Reads the standard exporter variables. An empty one is unset, and a bad one is a warning."""
 
+import gzip
 import os
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 from urllib.parse import unquote
 
@@ -10,6 +12,11 @@ from otel_rl_exporters.guard import warn_once
 HEADER_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_HEADERS", "OTEL_EXPORTER_OTLP_HEADERS")
 DEFAULT_TIMEOUT_S = 10.0
 _NO_TIMEOUT_S = 1e6  # sockets and gRPC both refuse infinity
+COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
+    "gzip": lambda body: gzip.compress(body, compresslevel=6),
+    "deflate": zlib.compress,
+    "none": bytes,
+}
 
 _Choice = TypeVar("_Choice", bound=str)
 
@@ -35,7 +42,7 @@ def choice(option: str, allowed: Sequence[_Choice]) -> _Choice | None:
 
 
 def compression() -> str:
-    return choice("COMPRESSION", ("gzip", "deflate", "none")) or "none"
+    return choice("COMPRESSION", list(COMPRESSORS)) or "none"
 
 
 def timeout_s() -> float:
