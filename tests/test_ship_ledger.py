@@ -97,3 +97,12 @@ def test_a_file_that_is_no_ledger_is_refused_and_left_alone(ship, tmp_path):
     (tmp_path / "notes").write_text("12\n")
     assert "is not a record" in ship("", "--state", tmp_path / "notes", code=2)
     assert (tmp_path / "notes").read_text() == "12\n"
+
+
+@pytest.mark.parametrize("line_end", [b"\r\n", b" \n"])
+def test_a_ledger_that_was_saved_again_with_other_line_ends_still_counts(ship, receiver, folder, line_end):
+    receiver.replies = [Reply(), Reply(400)]
+    ship(code=1)
+    (ledger,) = folder.glob(".shipped*")
+    ledger.write_bytes(ledger.read_bytes().replace(b"\n", line_end))
+    assert [ship()["sent"], ship()["sent"]] == [SPANS - 512, 0]

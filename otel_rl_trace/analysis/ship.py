@@ -63,9 +63,9 @@ class Shipper:
         db.execute(script("outgoing"))
         if not db.value("SELECT 1 FROM duckdb_tables() WHERE table_name = 'sent'"):
             db.execute(
-                """CREATE TABLE sent AS SELECT try_cast('0x' || id AS UBIGINT) AS span
+                """CREATE TABLE sent AS SELECT try_cast('0x' || trim(id) AS UBIGINT) AS span
                 FROM read_csv($file, skip = 1, header = false, columns = {id: 'VARCHAR'},
-                    auto_detect = false, ignore_errors = true)""",
+                    auto_detect = false, ignore_errors = true, strict_mode = false)""",
                 file=str(self._ledger.path),
             )
         policy = self._policy
