@@ -16,9 +16,9 @@ from otel_rl_exporters.guard import Guard
 from otel_rl_exporters.lines import Details, details_of, end_line, start_line
 from otel_rl_exporters.loops import watch_running_loop
 from otel_rl_exporters.otlp import find_destination
+from otel_rl_exporters.otlp.sender import OtlpSender
 from otel_rl_exporters.parcel import Parcel, Sink, deliver
 from otel_rl_exporters.schema import Line, encode_line
-from otel_rl_exporters.sender import OtlpSender
 from otel_rl_exporters.writer import JsonlWriter
 from otel_rl_trace.tracing import ids, sampling, sdk
 from otel_rl_trace.tracing.config import TraceConfig
@@ -183,7 +183,10 @@ class Pipeline:
         with Guard("setting up OTLP"):
             destination = find_destination(config.otlp_endpoint, config.otlp_protocol, config.plain_headers())
             if destination is not None:
-                return OtlpSender(destination, self.resource)
+                folder = self.writer.folder if self.writer else None
+                return OtlpSender(
+                    destination, self.resource, exit_wait_s=config.otlp_exit_wait_s, folder=folder
+                )
         return None
 
 
