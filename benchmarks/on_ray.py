@@ -13,8 +13,8 @@ from opentelemetry.sdk.trace import TracerProvider
 
 import otel_rl_trace as rl
 from measure import compare, configure, show
+from otel_rl_trace.config.environment import OFF
 from otel_rl_trace.demo.cluster import private_ray
-from otel_rl_trace.tracing.environment import OFF
 
 ROLLOUTS, GROUP_SIZE, WORKERS = 4096, 8, 2
 

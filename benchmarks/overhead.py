@@ -23,7 +23,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, Spa
 import on_ray
 import otel_rl_trace as rl
 from measure import FOLDER, SCRATCH, compare, configure
-from otel_rl_exporters import shards
+from otel_rl_exporters.jsonl import shards
 
 SINK = """
 from http.server import *

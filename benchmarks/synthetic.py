@@ -3,7 +3,7 @@
 import random
 from pathlib import Path
 
-from otel_rl_exporters.schema import Link, Otel, OtherLine, RolloutLine, encode_line
+from otel_rl_exporters.format.schema import Link, Otel, OtherLine, RolloutLine, encode_line
 
 EVENTS_A_ROLLOUT = 10
 STEP_S = 60.0

@@ -3,8 +3,22 @@
 import importlib as _importlib
 import typing as _typing
 
-from otel_rl_exporters.schema import build_produce_batch_id, build_trace_id
+from otel_rl_exporters.format.schema import build_produce_batch_id, build_trace_id
+from otel_rl_exporters.moved import redirect as _redirect
 from otel_rl_trace import integrations as _integrations
+from otel_rl_trace import moved as _moved
+from otel_rl_trace.config.environment import (
+    TRACE_ENV_ENABLED,
+    TRACE_ENV_MAX_EVENTS,
+    TRACE_ENV_MAX_EVENTS_PER_TRACE,
+    TRACE_ENV_OUTPUT_DIR,
+)
+from otel_rl_trace.config.settings import (
+    TRACE_VIEWER_SCOPE_ALL,
+    TRACE_VIEWER_SCOPE_LATEST_PRODUCE_BATCH,
+    TraceConfig,
+    TraceViewerScope,
+)
 from otel_rl_trace.integrations.ray.env import merge_trace_runtime_env, trace_runtime_env
 from otel_rl_trace.samples.shapes import (
     TRACE_EXTRA_MODEL_STEP,
@@ -13,36 +27,22 @@ from otel_rl_trace.samples.shapes import (
     TRACE_EXTRA_TRAIN_STEP,
     register_sample_type,
 )
-from otel_rl_trace.tracing.config import (
-    TRACE_VIEWER_SCOPE_ALL,
-    TRACE_VIEWER_SCOPE_LATEST_PRODUCE_BATCH,
-    TraceConfig,
-    TraceViewerScope,
-)
 from otel_rl_trace.tracing.decorator import trace_function
-from otel_rl_trace.tracing.environment import (
-    TRACE_ENV_ENABLED,
-    TRACE_ENV_MAX_EVENTS,
-    TRACE_ENV_MAX_EVENTS_PER_TRACE,
-    TRACE_ENV_OUTPUT_DIR,
-)
 from otel_rl_trace.tracing.event import TraceEvent
 from otel_rl_trace.tracing.handle import SpanHandle, current_span
+from otel_rl_trace.tracing.points import trace_event
 from otel_rl_trace.tracing.propagation import inject_context, use_context
-from otel_rl_trace.tracing.recorder import NoopTraceRecorder, TraceRecorder, build_trace_event
-from otel_rl_trace.tracing.runtime import (
-    close_trace,
+from otel_rl_trace.tracing.runtime import close_trace, flush_trace, get_trace_env_vars, reset_trace_for_test
+from otel_rl_trace.tracing.spans import trace_span, trace_step
+from otel_rl_trace.tracing.stats import trace_stats
+from otel_rl_trace.xtuner.current import (
     configure_trace,
     current_trace_recorder,
-    flush_trace,
-    get_trace_env_vars,
     get_tracer,
-    reset_trace_for_test,
     use_trace_recorder,
 )
-from otel_rl_trace.tracing.spans import trace_event, trace_span, trace_step
-from otel_rl_trace.tracing.stats import trace_stats
-from otel_rl_trace.tracing.store import InMemoryTraceStore
+from otel_rl_trace.xtuner.recorder import NoopTraceRecorder, TraceRecorder, build_trace_event
+from otel_rl_trace.xtuner.store import InMemoryTraceStore
 
 if _typing.TYPE_CHECKING:
     from otel_rl_trace.viewer import tracing_session
@@ -101,4 +101,5 @@ if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
+_redirect(_moved.HOMES)
 _integrations.register()

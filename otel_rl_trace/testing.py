@@ -6,11 +6,12 @@ from typing import Any
 
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
 
+from otel_rl_trace.config.settings import TraceConfig
 from otel_rl_trace.tracing import runtime
-from otel_rl_trace.tracing.config import TraceConfig
 from otel_rl_trace.tracing.event import TraceEvent
-from otel_rl_trace.tracing.recorder import TraceRecorder
-from otel_rl_trace.tracing.store import InMemoryTraceStore
+from otel_rl_trace.xtuner.current import use_trace_recorder
+from otel_rl_trace.xtuner.recorder import TraceRecorder
+from otel_rl_trace.xtuner.store import InMemoryTraceStore
 
 __all__ = ["Capture", "capture"]
 
@@ -64,9 +65,10 @@ def capture(**settings: Any) -> Iterator[Capture]:
     recorder = TraceRecorder(InMemoryTraceStore(TraceConfig.model_validate(defaults | settings)))
     captured = Capture(recorder)
     recorder.tracer_provider.add_span_processor(captured)
-    previous = runtime.swap(recorder)
+    recorder.store.pipeline.facade = recorder
+    previous = runtime.swap(recorder.pipeline)
     try:
-        with runtime.use_trace_recorder(recorder):
+        with use_trace_recorder(recorder):
             yield captured
     finally:
         runtime.swap(previous)

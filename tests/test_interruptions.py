@@ -222,7 +222,7 @@ def test_otlp_gets_each_span_once_wherever_a_signal_comes(raising, configure, fo
             break
         assert raised is TimeoutError, sent
     assert_consistent(folder)
-    received = sorted(span.span_id.hex() for span in receiver.spans)
+    received = sorted(span.span for span in receiver.spans)
     assert received == sorted(line["otel"]["span"] for line in ends(folder))
 
 

@@ -16,9 +16,10 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
 import otel_rl_trace as rl
-from otel_rl_exporters import JsonlSpanExporter, JsonlSpanProcessor, modes, shards
-from otel_rl_exporters.schema import Otel, RolloutLine
-from otel_rl_exporters.writer import JsonlWriter
+from otel_rl_exporters import JsonlSpanExporter, JsonlSpanProcessor
+from otel_rl_exporters.format.schema import Otel, RolloutLine
+from otel_rl_exporters.jsonl import modes, shards
+from otel_rl_exporters.jsonl.writer import JsonlWriter
 from otel_rl_trace.analysis import Run, load_trace_jsonl
 from support.common import BIG_UID, XTUNER_FILES, State, eventually, lines, records, script, tracing_on
 

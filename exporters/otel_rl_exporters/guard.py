@@ -4,8 +4,8 @@ import logging
 from collections.abc import Callable
 from types import TracebackType
 
+from otel_rl_exporters.format.values import describe_error
 from otel_rl_exporters.interruptions import ignoring, is_interruption, raise_interruption
-from otel_rl_exporters.values import describe_error
 
 # Not `warnings`: under `-W error` that would raise into the training code.
 logger = logging.getLogger("otel_rl_trace")

@@ -5,8 +5,8 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from otel_rl_exporters.format.schema import Line
 from otel_rl_exporters.guard import Guard
-from otel_rl_exporters.schema import Line
 
 _guard = Guard("keeping an event")
 

@@ -10,8 +10,8 @@ from typing import Literal
 import duckdb
 import msgspec
 
+from otel_rl_exporters.format.perfetto import Slice, write_chrome_trace
 from otel_rl_exporters.otlp.json_lines import otlp_json_line
-from otel_rl_exporters.perfetto import Slice, write_chrome_trace
 from otel_rl_trace.analysis.database import script
 from otel_rl_trace.analysis.errors import InputError
 from otel_rl_trace.analysis.frame import Frame

@@ -14,8 +14,9 @@ from typing import IO, cast
 
 import msgspec
 
-from otel_rl_exporters.schema import BAD_JSON, OTHER_PREFIX, ROLLOUT_PREFIX
-from otel_rl_exporters.shards import SHARD_BYTES
+from otel_rl_exporters.format.schema import BAD_JSON
+from otel_rl_exporters.format.shard_names import OTHER_PREFIX, ROLLOUT_PREFIX
+from otel_rl_exporters.jsonl.shards import SHARD_BYTES
 from otel_rl_trace.analysis.errors import InputError
 
 MAX_LINE_BYTES = 8 * 2**20

@@ -11,7 +11,7 @@ from pathlib import Path
 import duckdb
 import msgspec
 
-from otel_rl_exporters.schema import BAD_JSON, FORMAT_VERSION
+from otel_rl_exporters.format.schema import BAD_JSON, FORMAT_VERSION
 from otel_rl_trace.analysis.database import Database, script
 from otel_rl_trace.analysis.errors import InputError
 from otel_rl_trace.analysis.files import Piece, Shard

@@ -7,13 +7,13 @@ import msgspec
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan
 
-from otel_rl_exporters import attributes as names
+from otel_rl_exporters.format import attributes as names
+from otel_rl_exporters.format.schema import BAD_JSON, FORMAT_VERSION, Line, OtherLine, RolloutLine
+from otel_rl_exporters.format.values import clean_attributes, clean_error
 from otel_rl_exporters.otlp.rebuild import rebuild_span
 from otel_rl_exporters.otlp.sender import BATCH_BYTES, BATCH_SPANS
-from otel_rl_exporters.schema import BAD_JSON, FORMAT_VERSION, Line, OtherLine, RolloutLine
-from otel_rl_exporters.values import clean_attributes, clean_error
 from otel_rl_trace.analysis.frame import Frame
-from otel_rl_trace.tracing.pipeline import DEFAULT_SERVICE_NAME
+from otel_rl_trace.tracing.resource import DEFAULT_SERVICE_NAME
 
 _ENDINGS = {"ok": ".end", "closed": ".end"}
 

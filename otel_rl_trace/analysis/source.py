@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from otel_rl_exporters.schema import FORMAT_VERSION, OTHER_PREFIX, ROLLOUT_PREFIX
+from otel_rl_exporters.format.schema import FORMAT_VERSION
+from otel_rl_exporters.format.shard_names import OTHER_PREFIX, ROLLOUT_PREFIX
 from otel_rl_trace.analysis.database import Database, script
 from otel_rl_trace.analysis.errors import InputError
 from otel_rl_trace.analysis.files import MOST_LOCATED, STILL_WRITING_S, Piece, Problem, Shard, find_shards

@@ -11,13 +11,13 @@ from typing import Any, get_args
 
 import msgspec
 
+from otel_rl_exporters.format.schema import encode_line
 from otel_rl_exporters.guard import logger
-from otel_rl_exporters.schema import encode_line
 from otel_rl_trace.analysis.database import Database, Row, script
 from otel_rl_trace.analysis.errors import InputError
 from otel_rl_trace.analysis.files import Piece, Shard
 from otel_rl_trace.analysis.source import Source
-from otel_rl_trace.tracing.config import TRACE_VIEWER_SCOPE_LATEST_PRODUCE_BATCH, TraceViewerScope
+from otel_rl_trace.config.settings import TRACE_VIEWER_SCOPE_LATEST_PRODUCE_BATCH, TraceViewerScope
 from otel_rl_trace.tracing.event import KEYS, TraceEvent, line_of
 
 # The payload's colours and sizes are part of its format.

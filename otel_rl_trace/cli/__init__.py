@@ -10,7 +10,7 @@ import typer
 from otel_rl_trace.analysis import InputError
 from otel_rl_trace.cli import cluster, demo, report, run, ship, steps, stuck, transfer, view
 from otel_rl_trace.cli.output import printable
-from otel_rl_trace.tracing.pipeline import version
+from otel_rl_trace.tracing.resource import version
 
 BAD_INPUT = 2
 _INTERRUPTED = 130

@@ -14,8 +14,8 @@ from otel_rl_trace.cli.output import Column, print_json, print_notes, print_tabl
 from otel_rl_trace.cluster import doctor as checks
 from otel_rl_trace.cluster.collect import collector
 from otel_rl_trace.cluster.nodes import connected, nodes
+from otel_rl_trace.config import environment
 from otel_rl_trace.integrations import attach
-from otel_rl_trace.tracing import environment
 
 Address = Annotated[
     str | None, typer.Option(help="The Ray cluster. By default RAY_ADDRESS, else the one on this host.")

@@ -17,12 +17,13 @@ from otel_rl_trace.analysis.words import seconds
 from otel_rl_trace.cli.options import DEFAULT_FOLDER, AsJson, writable_folder
 from otel_rl_trace.cli.output import print_json, print_table, say
 from otel_rl_trace.cli.report import STAGE_COLUMNS
+from otel_rl_trace.config.settings import TraceConfig
 from otel_rl_trace.demo.cluster import private_ray
 from otel_rl_trace.demo.faults import COMMANDS, Fault
 from otel_rl_trace.integrations.ray.env import trace_runtime_env
-from otel_rl_trace.tracing.config import TraceConfig
-from otel_rl_trace.tracing.runtime import close_trace, configure_trace
+from otel_rl_trace.tracing.runtime import close_trace
 from otel_rl_trace.viewer import start_trace_viewer
+from otel_rl_trace.xtuner.current import configure_trace
 
 if TYPE_CHECKING:
     from otel_rl_trace.demo.job import StepResult

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 from rich.progress import DownloadColumn, Progress
 
-from otel_rl_exporters.folders import require_local
+from otel_rl_exporters.jsonl.folders import require_local
 from otel_rl_trace.analysis import InputError, Run
 from otel_rl_trace.cli.output import console
 

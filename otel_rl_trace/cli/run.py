@@ -15,9 +15,10 @@ from pydantic import ValidationError
 from otel_rl_trace.analysis import InputError
 from otel_rl_trace.cli.options import DEFAULT_FOLDER, writable_folder
 from otel_rl_trace.cli.output import say
+from otel_rl_trace.config import environment
+from otel_rl_trace.config.settings import TraceConfig
 from otel_rl_trace.integrations.attach import names
-from otel_rl_trace.tracing import environment, ids
-from otel_rl_trace.tracing.config import TraceConfig
+from otel_rl_trace.tracing import ids
 
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 _PASSED_ON = (*_FROM_THE_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)

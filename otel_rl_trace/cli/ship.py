@@ -25,7 +25,7 @@ from otel_rl_trace.cli.options import (
     opened,
 )
 from otel_rl_trace.cli.output import print_json, say
-from otel_rl_trace.tracing import environment
+from otel_rl_trace.config import environment
 
 
 def ship(

@@ -14,8 +14,8 @@ from otel_rl_trace.analysis.files import find_shards
 from otel_rl_trace.analysis.words import size
 from otel_rl_trace.cli.options import DEFAULT_FOLDER, RunId, TracePath
 from otel_rl_trace.cli.output import say
-from otel_rl_trace.tracing import environment
-from otel_rl_trace.tracing.config import TraceConfig
+from otel_rl_trace.config import environment
+from otel_rl_trace.config.settings import TraceConfig
 from otel_rl_trace.viewer.settings import Settings, listen
 
 

@@ -8,7 +8,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from threading import Lock
 
-from otel_rl_exporters.schema import FORMAT_VERSION, OTHER_PREFIX, Otel, OtherLine, encode_line
+from otel_rl_exporters.format.schema import FORMAT_VERSION, Otel, OtherLine, encode_line
+from otel_rl_exporters.format.shard_names import OTHER_PREFIX
 from otel_rl_trace.analysis.database import Row
 from otel_rl_trace.analysis.errors import InputError
 from otel_rl_trace.analysis.files import is_shard

@@ -9,14 +9,14 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
+from otel_rl_exporters.jsonl.shards import default_floor_bytes
 from otel_rl_exporters.otlp import Destination, find_destination, variables
-from otel_rl_exporters.shards import default_floor_bytes
 from otel_rl_trace.analysis.database import Row
 from otel_rl_trace.cluster import probes
 from otel_rl_trace.cluster.nodes import Node, Unreachable
-from otel_rl_trace.tracing import environment
-from otel_rl_trace.tracing.config import TraceConfig
-from otel_rl_trace.tracing.pipeline import version
+from otel_rl_trace.config import environment
+from otel_rl_trace.config.settings import TraceConfig
+from otel_rl_trace.tracing.resource import version
 
 _Call = Callable[..., Any]
 

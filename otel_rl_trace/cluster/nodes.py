@@ -11,7 +11,7 @@ from typing import Any
 from otel_rl_trace.analysis.errors import InputError
 from otel_rl_trace.analysis.words import brief
 from otel_rl_trace.cluster import probes
-from otel_rl_trace.tracing import environment
+from otel_rl_trace.config import environment
 
 _PATIENCE_S = 30.0
 

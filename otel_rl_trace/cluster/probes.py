@@ -56,7 +56,7 @@ def inspect(
         except OSError as error:
             found["folder_error"] = error.strerror
     try:
-        found["version"] = __import__("otel_rl_trace.tracing.pipeline", fromlist=["version"]).version()
+        found["version"] = __import__("otel_rl_trace.tracing.resource", fromlist=["version"]).version()
     except Exception as error:
         return found | {"import_error": repr(error)}
     if destination is not None:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from otel_rl_trace.tracing.environment import Exported
+from otel_rl_trace.config.environment import Exported
 
 _LONGEST_TEMP_PATH = 24  # Ray's socket paths must fit 107 bytes
 

@@ -11,10 +11,10 @@ from otel_rl_trace.analysis.files import MOST_LOCATED
 from otel_rl_trace.analysis.frame import Frame
 from otel_rl_trace.analysis.selection import Selection
 from otel_rl_trace.analysis.source import Source
+from otel_rl_trace.config.settings import TraceConfig
 from otel_rl_trace.importing.refit_logs import new_cycles, read_refit_log, write_cycle
 from otel_rl_trace.importing.train_events import read_train_events, write_train_spans
 from otel_rl_trace.refit.stages import MX_REFIT_TIMING_PREFIX
-from otel_rl_trace.tracing.config import TraceConfig
 from otel_rl_trace.tracing.pipeline import Pipeline
 
 DEFAULT_RUN_ID = "imported"

@@ -11,8 +11,8 @@ from typing import Annotated, Any
 import msgspec
 from opentelemetry.context import Context
 
-from otel_rl_exporters import attributes as names
-from otel_rl_exporters.schema import BAD_JSON
+from otel_rl_exporters.format import attributes as names
+from otel_rl_exporters.format.schema import BAD_JSON
 from otel_rl_trace.analysis.files import Problem
 from otel_rl_trace.importing.logs import lines_of, process_in, time_in
 from otel_rl_trace.refit.cycle import Cycle, digest

@@ -11,10 +11,10 @@ from typing import Annotated, Any
 
 import msgspec
 
-from otel_rl_exporters import attributes as names
-from otel_rl_exporters.lines import Details
-from otel_rl_exporters.schema import BAD_JSON
-from otel_rl_exporters.values import clean_attributes, clean_error
+from otel_rl_exporters.format import attributes as names
+from otel_rl_exporters.format.lines import Details
+from otel_rl_exporters.format.schema import BAD_JSON
+from otel_rl_exporters.format.values import clean_attributes, clean_error
 from otel_rl_trace.analysis.files import Problem
 from otel_rl_trace.importing.logs import lines_of
 from otel_rl_trace.integrations.ray import train_shape as shape

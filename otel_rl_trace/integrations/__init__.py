@@ -3,9 +3,10 @@
 import os
 
 from otel_rl_exporters.guard import Guard
+from otel_rl_trace.config import environment
+from otel_rl_trace.config.settings import TraceConfig
 from otel_rl_trace.integrations import ray
-from otel_rl_trace.tracing import environment, hooks
-from otel_rl_trace.tracing.config import TraceConfig
+from otel_rl_trace.tracing import hooks
 from otel_rl_trace.tracing.pipeline import Pipeline
 
 

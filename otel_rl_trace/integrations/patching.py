@@ -7,10 +7,10 @@ from types import ModuleType
 import wrapt
 
 from otel_rl_exporters.guard import Guard
+from otel_rl_trace.config.settings import TraceConfig
 from otel_rl_trace.integrations import attach, modelexpress, ray, threads, verl
 from otel_rl_trace.integrations.patches import Patches
 from otel_rl_trace.integrations.ray import parent, trials
-from otel_rl_trace.tracing.config import TraceConfig
 
 Attach = Callable[[ModuleType, Patches], None]
 

@@ -16,6 +16,7 @@ _active: ContextVar[RefitTimingRecorder | None] = ContextVar("otel_rl_trace_refi
 
 
 def current_refit_timing() -> RefitTimingRecorder | None:
+    """The active cycle, if there is one."""
     return _active.get()
 
 
@@ -45,11 +46,13 @@ def start_cycle(
 
 @contextmanager
 def active(recorder: RefitTimingRecorder | None) -> Iterator[None]:
+    """`use_refit_timing` for what `start_cycle` returned, which may be None."""
     with nullcontext() if recorder is None else use_refit_timing(recorder):
         yield
 
 
 def emit(recorder: RefitTimingRecorder | None, logger: logging.Logger) -> dict[str, Any] | None:
+    """`RefitTimingRecorder.emit` for what `start_cycle` returned, which may be None."""
     return None if recorder is None else recorder.emit(logger)
 
 
@@ -94,16 +97,19 @@ def add_refit_duration(
 
 
 def add_refit_metadata(stage: str, metadata: Mapping[str, Any], *, accumulate: bool = False) -> None:
+    """`RefitTimingRecorder.add_metadata` on the active cycle."""
     if (recorder := _active.get()) is not None:
         recorder.add_metadata(stage, metadata, accumulate=accumulate)
 
 
 def add_refit_bytes(count: int) -> None:
+    """`RefitTimingRecorder.add_bytes` on the active cycle."""
     if (recorder := _active.get()) is not None:
         recorder.add_bytes(count)
 
 
 def set_refit_cold(cold: bool) -> None:
+    """`RefitTimingRecorder.set_cold` on the active cycle."""
     if (recorder := _active.get()) is not None:
         recorder.set_cold(cold)
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from opentelemetry.context import Context
 
-from otel_rl_exporters import attributes as names
+from otel_rl_exporters.format import attributes as names
+from otel_rl_exporters.format.values import clean_seconds, clean_text
 from otel_rl_exporters.guard import warn_once
-from otel_rl_exporters.values import clean_seconds, clean_text
 from otel_rl_trace.tracing import clock
 from otel_rl_trace.tracing.call import Call
 from otel_rl_trace.tracing.keywords import ABSENT, by_keyword, shown_as_ordinary

@@ -31,11 +31,18 @@ class RefitTimingRecorder:
         cold: bool | None = None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self.backend, self.version, self.rank = backend, version, rank
-        self.tp_rank, self.tp_size, self.ep_rank, self.ep_size = tp_rank, tp_size, ep_rank, ep_size
-        self.cold, self.bytes = cold, 0
+        self.backend = backend
+        self.version = version
+        self.rank = rank
+        self.tp_rank = tp_rank
+        self.tp_size = tp_size
+        self.ep_rank = ep_rank
+        self.ep_size = ep_size
+        self.cold = cold
+        self.bytes = 0
         self._totals = {stage: StageTotal() for stage in REFIT_TIMING_STAGES}
-        self._clock, self._began = clock, clock()
+        self._clock = clock
+        self._began = clock()
         self._ended: float | None = None
         self._logged: dict[str, Any] | None = None
         observer.begun(self)
@@ -53,18 +60,17 @@ class RefitTimingRecorder:
         """Time a block as `stage`. What the block puts in the dict that it is given joins the metadata."""
         self._total(stage)
         more: dict[str, Any] = {}
-        outcome, began = "error", self._clock()
+        outcome = "error"
+        began = self._clock()
         with observer.timing(self, stage) as timing:
             try:
                 yield more
                 outcome = status
             finally:
                 seconds = self._clock() - began
-                found = {
-                    **(metadata or {}),
-                    **more,
-                    **({} if duration_key is None else {duration_key: seconds}),
-                }
+                found = {**(metadata or {}), **more}
+                if duration_key is not None:
+                    found[duration_key] = seconds
                 timing.claim_next_duration()
                 self.add_duration(
                     stage, seconds, status=outcome, metadata=found, accumulate_metadata=accumulate_metadata
@@ -88,6 +94,7 @@ class RefitTimingRecorder:
         observer.measured(self, stage, duration_s, status, metadata)
 
     def add_metadata(self, stage: str, metadata: Mapping[str, Any], *, accumulate: bool = False) -> None:
+        """Add facts to a stage. With `accumulate`, numbers are added to those already there."""
         self._total(stage).note(metadata, accumulate)
 
     def mark_not_applicable(
@@ -104,12 +111,15 @@ class RefitTimingRecorder:
         total.note({key: value for key, value in why.items() if value is not None}, accumulate=False)
 
     def add_bytes(self, count: int) -> None:
+        """Count bytes that were transferred in this cycle."""
         self.bytes += int(_amount("a byte count", count))
 
     def set_cold(self, cold: bool) -> None:
+        """Say whether this cycle had to set up its connections and buffers."""
         self.cold = bool(cold)
 
     def has_measurements(self, stage: str) -> bool:
+        """Whether any time was added to `stage`."""
         return bool(self._total(stage).count)
 
     def finish(self) -> None:
@@ -119,6 +129,7 @@ class RefitTimingRecorder:
             observer.finished(self)
 
     def as_dict(self) -> dict[str, Any]:
+        """The record so far, as in the log line."""
         whole = max((self._clock() if self._ended is None else self._ended) - self._began, 0.0)
         attributed = sum(total.seconds for total in self._totals.values())
         return {

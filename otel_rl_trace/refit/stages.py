@@ -20,7 +20,8 @@ REFIT_TIMING_STAGES = (
 
 class StageTotal:
     def __init__(self) -> None:
-        self.seconds, self.count = 0.0, 0
+        self.seconds = 0.0
+        self.count = 0
         self.statuses: dict[str, None] = {}  # a set that keeps its order
         self.metadata: dict[str, Any] = {}
 

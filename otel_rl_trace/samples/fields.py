@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from otel_rl_exporters import attributes as names
-from otel_rl_exporters.values import (
+from otel_rl_exporters.format import attributes as names
+from otel_rl_exporters.format.values import (
     MAX_ITEMS,
     MAX_NAME_BYTES,
     Attributes,

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
+from otel_rl_exporters.format.schema import Rollout
 from otel_rl_exporters.guard import warn_once
 from otel_rl_exporters.interruptions import raise_interruption
-from otel_rl_exporters.schema import Rollout
 from otel_rl_trace.samples.fields import Fields
 from otel_rl_trace.samples.reading import read, uid_of
 from otel_rl_trace.samples.shapes import UID_NAMES, by_type, get_nothing, getter_of, sources_of

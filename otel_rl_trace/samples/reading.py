@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from otel_rl_exporters.schema import Rollout, build_produce_batch_id
-from otel_rl_exporters.values import clean_id
+from otel_rl_exporters.format.schema import Rollout, build_produce_batch_id
+from otel_rl_exporters.format.values import clean_id
 from otel_rl_trace.samples import shapes
 from otel_rl_trace.samples.fields import CLEANERS, Fields
 from otel_rl_trace.samples.shapes import Getter, Source, follow, getter_of, sources_of

@@ -5,11 +5,11 @@ from typing import Any
 
 from opentelemetry.context import Context
 
-from otel_rl_exporters import attributes as names
+from otel_rl_exporters.format import attributes as names
+from otel_rl_exporters.format.lines import Details
+from otel_rl_exporters.format.schema import Rollout
+from otel_rl_exporters.format.values import MAX_NAME_BYTES, clean_error, clean_text, describe_error
 from otel_rl_exporters.guard import Guard
-from otel_rl_exporters.lines import Details
-from otel_rl_exporters.schema import Rollout
-from otel_rl_exporters.values import MAX_NAME_BYTES, clean_error, clean_text, describe_error
 from otel_rl_trace import samples
 from otel_rl_trace.samples.fields import Fields, as_attributes, split
 from otel_rl_trace.tracing import clock, guesses, ids, lineage

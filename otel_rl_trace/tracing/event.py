@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
-from otel_rl_exporters import values
-from otel_rl_exporters.schema import FORMAT_VERSION, Otel, RolloutLine
+from otel_rl_exporters.format import values
+from otel_rl_exporters.format.schema import FORMAT_VERSION, Otel, RolloutLine
 
 
 @dataclass(frozen=True)

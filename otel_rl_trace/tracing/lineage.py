@@ -3,7 +3,7 @@
 from opentelemetry.context import Context
 from opentelemetry.trace import Span, SpanContext
 
-from otel_rl_exporters.lines import Details, Trial
+from otel_rl_exporters.format.lines import Details, Trial
 from otel_rl_trace.tracing.pipeline import Pipeline
 from otel_rl_trace.tracing.sampling import is_sampled
 from otel_rl_trace.tracing.scope import SPAN_KEY
@@ -66,7 +66,8 @@ def _within_trial(frame: AnySpan | None, key: object) -> object:
 
 def _link(root: RlSpan, frame: AnySpan) -> None:
     """A root links to the step, refit or attempt that it began in, and to its trial."""
-    anchor, trial = frame.anchor, frame.details.trial
+    anchor = frame.anchor
+    trial = frame.details.trial
     if anchor is not None:
         root.link_to(anchor)
     if trial is not None and trial.span_id and not (anchor and anchor.span_id == trial.span_id):

@@ -11,22 +11,20 @@ from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 from opentelemetry.trace import SpanContext, TraceFlags
 
-from otel_rl_exporters.budget import Budget
+from otel_rl_exporters.format.lines import Details, details_of, end_line, start_line
+from otel_rl_exporters.format.schema import Line, encode_line
 from otel_rl_exporters.guard import Guard
-from otel_rl_exporters.lines import Details, details_of, end_line, start_line
-from otel_rl_exporters.loops import watch_running_loop
+from otel_rl_exporters.jsonl.budget import Budget
+from otel_rl_exporters.jsonl.loops import watch_running_loop
+from otel_rl_exporters.jsonl.writer import JsonlWriter
 from otel_rl_exporters.otlp import find_destination
 from otel_rl_exporters.otlp.sender import OtlpSender
 from otel_rl_exporters.parcel import Parcel, Sink, deliver
-from otel_rl_exporters.schema import Line, encode_line
-from otel_rl_exporters.writer import JsonlWriter
-from otel_rl_trace.tracing import ids, sampling, sdk
-from otel_rl_trace.tracing.config import TraceConfig
+from otel_rl_trace.config.settings import TraceConfig
+from otel_rl_trace.tracing import hooks, ids, sampling, sdk
 from otel_rl_trace.tracing.listeners import Listeners
-from otel_rl_trace.tracing.resource import DEFAULT_SERVICE_NAME, ProcessDescription, version
+from otel_rl_trace.tracing.resource import ProcessDescription
 from otel_rl_trace.tracing.span import ENDED, ENDING, OPEN, RlSpan
-
-__all__ = ["DEFAULT_SERVICE_NAME", "FLAGS", "Pipeline", "version"]
 
 FLAGS = {True: TraceFlags(TraceFlags.SAMPLED), False: TraceFlags(TraceFlags.DEFAULT)}
 
@@ -40,6 +38,7 @@ class Pipeline:
     def __init__(self, config: TraceConfig) -> None:
         self.config = config
         self.paused = False
+        self.facade: object = None  # what users are given in its place: a recorder
         self.run_id = config.run_id or ids.new_run_id()
         self.launch_id = config.launch_id or ids.new_launch_id()
         self.trace_ids = ids.TraceIds(self.run_id, self.launch_id)
@@ -172,6 +171,7 @@ class Pipeline:
             min_free_bytes=None if config.min_free_mb is None else config.min_free_mb << 20,
         )
         writer.resource = self.resource
+        writer.heartbeat_entries = hooks.heartbeat_entries
         writer.on_pause = lambda paused: setattr(self, "paused", paused)
         writer.other_drops = lambda: {"otlp": self.sender.dropped} if self.sender else {}
         return writer

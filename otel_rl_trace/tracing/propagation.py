@@ -11,11 +11,11 @@ from opentelemetry.context import Context, get_current
 from opentelemetry.trace import SpanContext
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from otel_rl_exporters.format.lines import Details, Trial
+from otel_rl_exporters.format.schema import BAD_JSON, Rollout
+from otel_rl_exporters.format.values import clean_integer, clean_text
 from otel_rl_exporters.guard import Guard, warn_once
 from otel_rl_exporters.interruptions import raise_interruption
-from otel_rl_exporters.lines import Details, Trial
-from otel_rl_exporters.schema import BAD_JSON, Rollout
-from otel_rl_exporters.values import clean_integer, clean_text
 from otel_rl_trace import samples
 from otel_rl_trace.tracing.block import Block
 from otel_rl_trace.tracing.handle import current_span
@@ -30,7 +30,8 @@ _HEADERS = ("traceparent", "tracestate", "baggage")
 _MOST_UNNAMED = 64  # rollouts carried by a call whose arguments name none of them
 
 _EMPTY = Context()
-_traceparent, _baggage = TraceContextTextMapPropagator(), W3CBaggagePropagator()
+_traceparent = TraceContextTextMapPropagator()
+_baggage = W3CBaggagePropagator()
 _guard = Guard("carrying the trace context")
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from opentelemetry.sdk.resources import OTELResourceDetector
 
-from otel_rl_exporters import attributes as names
+from otel_rl_exporters.format import attributes as names
+from otel_rl_exporters.format.values import Attributes, clean_attributes
 from otel_rl_exporters.guard import Guard
-from otel_rl_exporters.jsonl import process_attributes
-from otel_rl_exporters.values import Attributes, clean_attributes
+from otel_rl_exporters.jsonl.processor import process_attributes
 from otel_rl_trace.tracing import hooks
 
 DEFAULT_SERVICE_NAME = "otel-rl-trace"

@@ -1,31 +1,35 @@
-"""This process's recorder: configured in code, or started from the environment on first use."""
+"""This process's pipeline: configured in code, or started from the environment on first use."""
 
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from opentelemetry.trace import TracerProvider
 
 from otel_rl_exporters import guard
 from otel_rl_exporters.guard import Guard
-from otel_rl_trace.tracing import environment, hooks, ids
-from otel_rl_trace.tracing.config import TraceConfig
+from otel_rl_trace.config import environment
+from otel_rl_trace.config.settings import TraceConfig
+from otel_rl_trace.tracing import hooks, ids
 from otel_rl_trace.tracing.listeners import Forwarder
 from otel_rl_trace.tracing.pipeline import Pipeline
-from otel_rl_trace.tracing.recorder import NoopTraceRecorder, Recorder, TraceRecorder
 from otel_rl_trace.tracing.sdk import processors_of
-from otel_rl_trace.tracing.store import FLUSH_TIMEOUT_S, InMemoryTraceStore
 
-override: ContextVar[Recorder | None] = ContextVar("otel_rl_trace_recorder", default=None)
+FLUSH_TIMEOUT_S = 0.2
 
-_NOOP = NoopTraceRecorder()
+
+class HasPipeline(Protocol):
+    pipeline: Pipeline | None
+
+
+# Where it is set, spans go to its pipeline, or nowhere, in place of this process's.
+override: ContextVar[HasPipeline | None] = ContextVar("otel_rl_trace_recorder", default=None)
+
 _guard = Guard("starting or stopping tracing")
 _lock = threading.RLock()
-_recorder: TraceRecorder | None = None
+_pipeline: Pipeline | None = None
 _asked_for: tuple[TraceConfig, TracerProvider | None] | None = None
 _exported = environment.Exported({})
 _starting = False
@@ -39,61 +43,47 @@ _switches_seen: tuple[Any, Any] = (None, None)
 
 def active() -> Pipeline | None:
     """Where a span made here and now goes, or None when tracing is off or paused."""
-    recorder = override.get() or _recorder
-    if recorder is not None:
-        pipeline = recorder.pipeline
-        return None if pipeline is None or pipeline.paused else pipeline
-    if (_raw_get(_OURS), _raw_get(_XTUNERS)) == _switches_seen:
+    chosen = override.get()
+    if chosen is not None:
+        pipeline = chosen.pipeline
+    elif _pipeline is not None:
+        pipeline = _pipeline
+    elif (_raw_get(_OURS), _raw_get(_XTUNERS)) == _switches_seen:
         return None
-    return get_tracer().pipeline
+    else:
+        return current()
+    if pipeline is None or pipeline.paused:
+        return None
+    return pipeline
 
 
-def get_tracer() -> Recorder:
-    """This process's recorder, whatever `use_trace_recorder` says."""
-    if _recorder is None and _switches() != _switches_seen:
+def in_this_context() -> Pipeline | None:
+    """Like `active`, but also while it is paused."""
+    chosen = override.get()
+    return current() if chosen is None else chosen.pipeline
+
+
+def current() -> Pipeline | None:
+    """This process's pipeline, whatever `override` says. It is started now if the environment asks."""
+    if _pipeline is None and _switches() != _switches_seen:
         with _lock:
-            if _recorder is None and not _starting and _switches() != _switches_seen:
+            if _pipeline is None and not _starting and _switches() != _switches_seen:
                 with _guard:
                     _exported.undo()
                     config = environment.resolve(None)
                     if config.enabled:
                         _start(config, None, overrule=False)
                 _note_switches()
-    return _recorder or _NOOP
+    return _pipeline
 
 
-def current_trace_recorder() -> Recorder:
-    """The recorder of this context."""
-    return override.get() or get_tracer()
-
-
-@contextmanager
-def use_trace_recorder(recorder: Recorder) -> Iterator[None]:
-    """Record into `recorder` in this context, and in tasks started from it."""
-    previous = override.get()
-    try:
-        override.set(recorder)
-        yield
-    finally:
-        override.set(previous)
-
-
-def configure_trace(
-    config: TraceConfig | None = None,
-    *,
-    output_dir: str | Path | None = None,
-    tracer_provider: TracerProvider | None = None,
-) -> Recorder:
-    """Start tracing in this process, and put the config in its environment for its children.
-
-    Settings that `config` leaves unset come from the environment. With `tracer_provider`, an SDK provider
-    of yours, our spans reach its processors too. The same arguments again change nothing.
-    """
+def configure(
+    config: TraceConfig | None, output_dir: str | Path | None = None, provider: TracerProvider | None = None
+) -> Pipeline | None:
+    """What `configure_trace` does. None if that leaves tracing off."""
     global _exported
-    if tracer_provider is not None and processors_of(tracer_provider) is None:
-        raise TypeError(
-            f"tracer_provider must be an SDK TracerProvider, not {type(tracer_provider).__name__}"
-        )
+    if provider is not None and processors_of(provider) is None:
+        raise TypeError(f"tracer_provider must be an SDK TracerProvider, not {type(provider).__name__}")
     with _lock:
         # What we exported for the last config must not be read as the user's wish for this one.
         _exported.undo()
@@ -102,22 +92,26 @@ def configure_trace(
             on_by_variable = bool(environment.read("enabled"))
         finally:
             _exported.redo()
-        if _recorder is not None and _asked_for == (resolved, tracer_provider):
-            return _recorder
+        if _pipeline is not None and _asked_for == (resolved, provider):
+            return _pipeline
         if resolved.enabled:
             _exported.undo()
             # Before the old one closes, which can take seconds, in which other threads go on making spans.
-            _close(_start(resolved, tracer_provider, overrule=not on_by_variable))
+            previous = _start(resolved, provider, overrule=not on_by_variable)
+            _close(previous)
         else:
             close_trace()
             _exported = environment.Exported(environment.OFF)
         _note_switches()
-        return _recorder or _NOOP
+        return _pipeline
 
 
 def flush_trace(timeout_s: float = FLUSH_TIMEOUT_S) -> bool:
-    """Wait until the files and OTLP have all that was recorded. False if they do not after `timeout_s`."""
-    pipeline = current_trace_recorder().pipeline
+    """Wait until the files, OTLP and your processors have all that was recorded.
+
+    False if they do not after `timeout_s`, or have refused some of it.
+    """
+    pipeline = in_this_context()
     return pipeline is None or pipeline.flush(timeout_s)
 
 
@@ -126,7 +120,8 @@ def close_trace() -> None:
     global _asked_for, _exported
     with _lock:
         _exported.undo()
-        _exported, _asked_for = environment.Exported({}), None
+        _exported = environment.Exported({})
+        _asked_for = None
         _note_switches()
         _close(swap(None))
 
@@ -142,46 +137,65 @@ def reset_trace_for_test() -> None:
 
 def get_trace_env_vars() -> dict[str, str]:
     """The variables that make another process trace as this one does; none when tracing is off."""
-    pipeline = get_tracer().pipeline
+    pipeline = current()
     return {} if pipeline is None else environment.variables(pipeline.config)
 
 
-def swap(recorder: TraceRecorder | None) -> TraceRecorder | None:
-    """Make `recorder` this process's, move the integrations over to it, and return the one before."""
-    global _recorder
+def swap(pipeline: Pipeline | None) -> Pipeline | None:
+    """Make `pipeline` this process's, move the integrations over to it, and return the one before."""
+    global _pipeline
     with _lock:
-        previous, _recorder = _recorder, recorder
-        for owner, callbacks in ((previous, hooks.on_stop), (recorder, hooks.on_start)):
-            for callback in callbacks if owner is not None else ():
-                _guard.insist(callback, owner.store.pipeline)  # type: ignore[union-attr]
+        previous = _pipeline
+        _pipeline = pipeline
+        _guard.insist(_move_integrations, previous, pipeline)
         return previous
 
 
-def _start(config: TraceConfig, provider: TracerProvider | None, *, overrule: bool) -> TraceRecorder | None:
-    """Returns the recorder that the new one replaces."""
-    global _asked_for, _exported, _starting
-    _starting = True
-    try:
-        run_id, launch_id = config.run_id or ids.new_run_id(), config.launch_id or ids.new_launch_id()
-        for agree in hooks.agree_on_ids if config.launch_id is None or config.run_id is None else ():
+def _move_integrations(previous: Pipeline | None, pipeline: Pipeline | None) -> None:
+    if previous is not None:
+        for stop in hooks.on_stop:
             with _guard:
-                run_id, launch_id = agree(run_id, launch_id, overrule)
-        named = config.model_copy(
-            update={"run_id": config.run_id or run_id, "launch_id": config.launch_id or launch_id}
-        )
-        recorder = TraceRecorder(InMemoryTraceStore(named))
+                stop(previous)
+    if pipeline is not None:
+        for start in hooks.on_start:
+            with _guard:
+                start(pipeline)
+
+
+def _start(config: TraceConfig, provider: TracerProvider | None, *, overrule: bool) -> Pipeline | None:
+    """Returns the pipeline that the new one replaces."""
+    global _asked_for, _exported, _starting
+    try:
+        _starting = True
+        pipeline = Pipeline(_with_ids(config, overrule))
+        for make_sink in hooks.sinks:
+            with _guard:
+                pipeline.sinks.append(make_sink(pipeline))
         if provider is not None or config.forward_to_global_provider:
-            recorder.tracer_provider.add_span_processor(Forwarder(provider))
-        _asked_for, _exported = (config, provider), environment.Exported(environment.variables(named))
-        return swap(recorder)
+            pipeline.listeners.add(Forwarder(provider))
+        _asked_for = (config, provider)
+        _exported = environment.Exported(environment.variables(pipeline.config))
+        return swap(pipeline)
     finally:
         _starting = False
 
 
-def _close(recorder: TraceRecorder | None) -> None:
-    if recorder is not None:
-        with _guard:
-            recorder.store.close()
+def _with_ids(config: TraceConfig, overrule: bool) -> TraceConfig:
+    """Give the run and the launch the ids that the rest of the job has, where the config has none."""
+    run_id = config.run_id or ids.new_run_id()
+    launch_id = config.launch_id or ids.new_launch_id()
+    if config.run_id is None or config.launch_id is None:
+        for agree in hooks.agree_on_ids:
+            with _guard:
+                run_id, launch_id = agree(run_id, launch_id, overrule)
+    return config.model_copy(
+        update={"run_id": config.run_id or run_id, "launch_id": config.launch_id or launch_id}
+    )
+
+
+def _close(pipeline: Pipeline | None) -> None:
+    if pipeline is not None:
+        pipeline.close()
 
 
 def _switches() -> tuple[Any, Any]:
@@ -195,7 +209,8 @@ def _note_switches() -> None:
 
 def _after_fork() -> None:
     global _lock, _starting
-    _lock, _starting = threading.RLock(), False
+    _lock = threading.RLock()
+    _starting = False
 
 
 if hasattr(os, "register_at_fork"):

@@ -2,8 +2,8 @@
 
 import os
 
+from otel_rl_exporters.format.schema import Rollout
 from otel_rl_exporters.guard import warn_once
-from otel_rl_exporters.schema import Rollout
 from otel_rl_trace.tracing.ids import TraceIds
 
 

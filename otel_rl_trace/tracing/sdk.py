@@ -11,9 +11,9 @@ from opentelemetry.sdk.trace import Span, SpanLimits, SpanProcessor, TracerProvi
 from opentelemetry.sdk.util import BoundedList
 from opentelemetry.trace import INVALID_SPAN_CONTEXT, Link, SpanContext, Status
 
+from otel_rl_exporters.format.schema import LIBRARY
+from otel_rl_exporters.format.values import MAX_ITEMS, MAX_TEXT_BYTES
 from otel_rl_exporters.otlp.rebuild import instrumentation_scope
-from otel_rl_exporters.schema import LIBRARY
-from otel_rl_exporters.values import MAX_ITEMS, MAX_TEXT_BYTES
 
 S = TypeVar("S", bound="BareSpan")
 

@@ -7,11 +7,17 @@ from typing import TYPE_CHECKING, Any
 from opentelemetry.context import Context
 from opentelemetry.trace import Link, NonRecordingSpan, SpanContext, Status, StatusCode
 
+from otel_rl_exporters.format.lines import Details, line_link
+from otel_rl_exporters.format.values import (
+    MAX_ITEMS,
+    MAX_NAME_BYTES,
+    Attributes,
+    clean_attributes,
+    clean_text,
+)
 from otel_rl_exporters.guard import Guard
-from otel_rl_exporters.lines import Details, line_link
 from otel_rl_exporters.otlp.rebuild import span_attributes
 from otel_rl_exporters.parcel import Parcel
-from otel_rl_exporters.values import MAX_ITEMS, MAX_NAME_BYTES, Attributes, clean_attributes, clean_text
 from otel_rl_trace.samples.fields import Fields
 from otel_rl_trace.tracing.sdk import BareSpan
 

@@ -1,24 +1,19 @@
-"""`trace_span`, `trace_step` and `trace_event`."""
+"""`trace_span` and `trace_step`."""
 
-from collections.abc import Generator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
 from opentelemetry.context import get_current
 
-from otel_rl_exporters.values import clean_text
-from otel_rl_trace.tracing.block import Block, Finished
+from otel_rl_exporters.format.values import clean_text
+from otel_rl_trace.tracing.block import Block
 from otel_rl_trace.tracing.call import Call
-from otel_rl_trace.tracing.event import TraceEvent
 from otel_rl_trace.tracing.handle import NO_SPAN, SpanHandle
 from otel_rl_trace.tracing.keywords import ABSENT, by_keyword, shown_as_ordinary
-from otel_rl_trace.tracing.recorder import events_of, record_points
 from otel_rl_trace.tracing.runtime import active
 from otel_rl_trace.tracing.scope import Activation
-from otel_rl_trace.tracing.span import RlSpan
 
 STEP_SPAN = "train.step"
-
-Recorded = TraceEvent | list[TraceEvent] | None
 
 
 class SpanBlock(Block[SpanHandle]):
@@ -97,33 +92,3 @@ def trace_step(step: int = ABSENT, name: str = ABSENT, /, **fields: Any) -> Span
     if name is ABSENT:
         name = fields.pop("name", STEP_SPAN)
     return _StepBlock(step, name, fields | {"train_step": step})
-
-
-class AlreadyRecorded(Finished):
-    """Awaiting it gives the events that `trace_event` recorded."""
-
-    __slots__ = ("_points",)
-
-    def __init__(self, points: list[RlSpan]) -> None:
-        self._points = points
-
-    def result(self) -> Recorded:
-        events = events_of(self._points)
-        if len(events) == 1:
-            return events[0]
-        return events or None
-
-    if TYPE_CHECKING:
-
-        def __await__(self) -> Generator[Any, Any, Recorded]: ...
-
-
-@shown_as_ordinary()
-def trace_event(target: Any = ABSENT, name: str = ABSENT, /, **fields: Any) -> AlreadyRecorded:
-    """Record a point event, at once. Awaiting the result is optional, and gives the event or events.
-
-    trace_event(sample, "queued", depth=queue.qsize())
-    """
-    if name is ABSENT:
-        target, name = by_keyword(fields, target=target, name=name)
-    return AlreadyRecorded(record_points(active(), target, name, fields))

@@ -3,13 +3,14 @@
 from typing import Any
 
 from otel_rl_exporters.guard import fault_count
-from otel_rl_trace.tracing.runtime import current_trace_recorder
+from otel_rl_trace.tracing.runtime import in_this_context
 
 
 def trace_stats() -> dict[str, Any]:
     """Counters since tracing started in this process. docs/api.md lists the keys."""
-    pipeline = current_trace_recorder().pipeline
-    writer, sender = (None, None) if pipeline is None else (pipeline.writer, pipeline.sender)
+    pipeline = in_this_context()
+    writer = pipeline.writer if pipeline else None
+    sender = pipeline.sender if pipeline else None
     return {
         "enabled": pipeline is not None,
         "paused": pipeline is not None and pipeline.paused,

@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 
 from otel_rl_exporters.guard import warn_once
-from otel_rl_trace.tracing import environment
-from otel_rl_trace.tracing.config import (
+from otel_rl_trace.config import environment
+from otel_rl_trace.config.settings import (
     TRACE_VIEWER_SCOPE_LATEST_PRODUCE_BATCH,
     TraceConfig,
     TraceViewerScope,

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from otel_rl_exporters import guard
-from otel_rl_trace.tracing import environment
-from otel_rl_trace.tracing.config import TraceConfig
-from otel_rl_trace.tracing.recorder import Recorder
-from otel_rl_trace.tracing.runtime import close_trace, configure_trace
+from otel_rl_trace.config import environment
+from otel_rl_trace.config.settings import TraceConfig
+from otel_rl_trace.tracing.runtime import close_trace
 from otel_rl_trace.viewer.launch import ViewerHandle, start_trace_viewer
+from otel_rl_trace.xtuner.current import configure_trace
+from otel_rl_trace.xtuner.recorder import Recorder
 
 
 @dataclass

@@ -6,7 +6,7 @@ import socket
 
 from msgspec import Struct
 
-from otel_rl_trace.tracing.config import TRACE_VIEWER_SCOPE_LATEST_PRODUCE_BATCH, TraceViewerScope
+from otel_rl_trace.config.settings import TRACE_VIEWER_SCOPE_LATEST_PRODUCE_BATCH, TraceViewerScope
 
 
 class Settings(Struct):

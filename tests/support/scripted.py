@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 from hashlib import md5
 
-from otel_rl_exporters.schema import Otel, OtherLine, RolloutLine, build_produce_batch_id, encode_line
+from otel_rl_exporters.format.schema import Otel, OtherLine, RolloutLine, build_produce_batch_id, encode_line
 from otel_rl_trace.analysis import Run
 
 _ids = itertools.count(1)

@@ -7,9 +7,9 @@ from opentelemetry.sdk.trace import Event, ReadableSpan
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Link, SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
-from otel_rl_exporters import attributes as names
-from otel_rl_exporters.schema import FAILED_OUTCOMES, LIBRARY, Line, Rollout, RolloutLine
-from otel_rl_exporters.values import Attributes
+from otel_rl_exporters.format import attributes as names
+from otel_rl_exporters.format.schema import FAILED_OUTCOMES, LIBRARY, Line, Rollout, RolloutLine
+from otel_rl_exporters.format.values import Attributes
 
 _SAMPLED = TraceFlags(TraceFlags.SAMPLED)
 _UNSET = Status(StatusCode.UNSET)

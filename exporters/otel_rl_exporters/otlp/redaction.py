@@ -3,8 +3,8 @@
 import re
 from urllib.parse import quote, unquote
 
+from otel_rl_exporters.format.values import clean_error
 from otel_rl_exporters.otlp.destination import Destination
-from otel_rl_exporters.values import clean_error
 
 _SHORT = 6  # a value under this length turns up inside other words by chance
 

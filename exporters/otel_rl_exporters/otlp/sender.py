@@ -12,13 +12,13 @@ from opentelemetry import context
 from opentelemetry.sdk.resources import Resource
 
 from otel_rl_exporters import process
+from otel_rl_exporters.format.schema import decode_line
 from otel_rl_exporters.guard import Guard, warn_once
 from otel_rl_exporters.otlp import Answer, Destination, OtlpClient
 from otel_rl_exporters.otlp.client import LONGEST_PAUSE_S
 from otel_rl_exporters.otlp.outlook import EXIT_WAIT_S, Outlook
 from otel_rl_exporters.otlp.rebuild import rebuild_span
 from otel_rl_exporters.parcel import Parcel
-from otel_rl_exporters.schema import decode_line
 
 QUEUE_BYTES = 64 * 2**20
 # Protobuf takes up to 4.4 times the bytes of our JSON, and gRPC receivers refuse more than 4 MiB.

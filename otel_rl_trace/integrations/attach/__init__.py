@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from types import ModuleType
 
+from otel_rl_exporters.format.values import describe_error
 from otel_rl_exporters.guard import Guard, warn_once
-from otel_rl_exporters.values import describe_error
+from otel_rl_trace.config import environment
+from otel_rl_trace.config.settings import TraceConfig
 from otel_rl_trace.integrations.attach import names, places, workers
 from otel_rl_trace.integrations.attach.hook import Hook, detached
 from otel_rl_trace.integrations.patches import Patches
-from otel_rl_trace.tracing import environment
-from otel_rl_trace.tracing.config import TraceConfig
 
 ATTACHED, WAITING, NOT_FOUND = "attached", "waiting for import", "not found"
 _IN_THE_SCRIPT = "it is in the script being run, which is never imported; move it to a module"

@@ -5,10 +5,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from otel_rl_trace.config.settings import FUNCTION_NAME, split_functions
 from otel_rl_trace.integrations.attach import paths
 from otel_rl_trace.integrations.attach.hook import Hook
 from otel_rl_trace.integrations.attach.places import suggest
-from otel_rl_trace.tracing.config import FUNCTION_NAME, split_functions
 
 _KEYS = ("name", "stage", "kind", paths.SAMPLE, *paths.FIELDS)
 _PATH = re.compile(r"[^\W\d]\w*(\.[\w-]+)*")

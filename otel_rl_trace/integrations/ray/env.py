@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from otel_rl_exporters.guard import warn_once
+from otel_rl_trace.config import environment
 from otel_rl_trace.integrations.ray.nsight import checked
-from otel_rl_trace.tracing import environment, runtime
+from otel_rl_trace.tracing import runtime
 
 
 def trace_runtime_env(
@@ -42,7 +43,7 @@ def _merged(base: Mapping[str, Any] | None, variables: dict[str, str]) -> dict[s
 
 
 def _variables() -> dict[str, str]:
-    pipeline = runtime.get_tracer().pipeline
+    pipeline = runtime.current()
     if pipeline is None:
         return {}
     if pipeline.sender is not None and (secrets := environment.withheld(pipeline.config)):

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from otel_rl_exporters import attributes as names
+from otel_rl_exporters.format import attributes as names
 from otel_rl_exporters.guard import Guard
 from otel_rl_trace.integrations.ray import nsight
 from otel_rl_trace.tracing import ids

@@ -9,8 +9,8 @@ from typing import Any
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
+from otel_rl_exporters.format.lines import details_of
 from otel_rl_exporters.guard import Guard, warn_once
-from otel_rl_exporters.lines import details_of
 from otel_rl_trace.tracing.pipeline import Pipeline
 
 _DOMAIN = "otel-rl-trace"

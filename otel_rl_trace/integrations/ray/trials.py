@@ -8,9 +8,9 @@ from typing import Any
 from opentelemetry.context import Context, attach, get_current
 from opentelemetry.trace import SpanContext
 
+from otel_rl_exporters.format.lines import Details, Trial
+from otel_rl_exporters.format.values import clean_text
 from otel_rl_exporters.guard import Guard
-from otel_rl_exporters.lines import Details, Trial
-from otel_rl_exporters.values import clean_text
 from otel_rl_trace.integrations.patches import Patches
 from otel_rl_trace.integrations.ray import job
 from otel_rl_trace.tracing import propagation, runtime

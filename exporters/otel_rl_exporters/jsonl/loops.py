@@ -7,7 +7,7 @@ import time
 import weakref
 from typing import Any
 
-from otel_rl_exporters.values import clean_text
+from otel_rl_exporters.format.values import clean_text
 
 BLOCKED_AFTER_S = 0.5
 _FRAMES = 3

@@ -7,11 +7,11 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator
 
-from otel_rl_exporters.folders import require_local
-from otel_rl_exporters.modes import WriteMode
+from otel_rl_exporters.jsonl.folders import require_local
+from otel_rl_exporters.jsonl.modes import WriteMode
+from otel_rl_exporters.jsonl.monitor import HEARTBEAT_INTERVAL_S
 from otel_rl_exporters.otlp import Protocol
 from otel_rl_exporters.otlp.outlook import EXIT_WAIT_S
-from otel_rl_exporters.writer import HEARTBEAT_INTERVAL_S
 
 TraceViewerScope = Literal["latest-produce-batch", "all"]
 TRACE_VIEWER_SCOPE_LATEST_PRODUCE_BATCH: TraceViewerScope = "latest-produce-batch"

@@ -1,23 +1,21 @@
 """XTuner's recorders: thin names over a store's pipeline."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
-from opentelemetry.context import get_current
 from opentelemetry.sdk.trace import TracerProvider
 
+from otel_rl_exporters.format.lines import rollout_line
+from otel_rl_exporters.format.values import MAX_NAME_BYTES, clean_text
 from otel_rl_exporters.guard import Guard
-from otel_rl_exporters.lines import end_line, rollout_line
-from otel_rl_exporters.values import MAX_NAME_BYTES, clean_text
 from otel_rl_trace import samples
 from otel_rl_trace.samples.fields import split
 from otel_rl_trace.tracing import clock
-from otel_rl_trace.tracing.call import Call
 from otel_rl_trace.tracing.event import TraceEvent
 from otel_rl_trace.tracing.pipeline import Pipeline
-from otel_rl_trace.tracing.span import RlSpan
-from otel_rl_trace.tracing.store import InMemoryTraceStore
+from otel_rl_trace.tracing.points import events_of, record_points
+from otel_rl_trace.xtuner.store import InMemoryTraceStore
 
 _guard = Guard("recording an event")
 
@@ -35,15 +33,19 @@ class TraceRecorder:
         return self.store.pipeline.provider
 
     def record(self, target: Any, stage: str, **fields: Any) -> TraceEvent | None:
+        """Record a point event for one sample. None if it has no uid."""
         return next(iter(events_of(record_points(self.pipeline, target, stage, fields))), None)
 
     def record_many(self, targets: Iterable[Any], stage: str, **fields: Any) -> list[TraceEvent]:
+        """Record a point event for each sample that has a uid."""
         return events_of(record_points(self.pipeline, list(targets), stage, fields))
 
     async def mark(self, target: Any, stage: str, **fields: Any) -> TraceEvent | None:
+        """`record`, for callers that await."""
         return self.record(target, stage, **fields)
 
     async def mark_many(self, targets: Iterable[Any], stage: str, **fields: Any) -> list[TraceEvent]:
+        """`record_many`, for callers that await."""
         return self.record_many(targets, stage, **fields)
 
 
@@ -66,22 +68,6 @@ class NoopTraceRecorder:
 
 
 Recorder = TraceRecorder | NoopTraceRecorder
-
-
-def record_points(
-    pipeline: Pipeline | None, target: Any, stage: str, fields: Mapping[str, Any]
-) -> list[RlSpan]:
-    if pipeline is not None and not pipeline.paused:
-        with _guard:
-            call = Call(pipeline, stage, fields, get_current())
-            call.point(target)
-            return call.spans
-    return []
-
-
-def events_of(points: list[RlSpan]) -> list[TraceEvent]:
-    lines = (end_line(span, span.details) for span in points if span.details.rollout is not None)
-    return [TraceEvent.from_dict(msgspec.to_builtins(line)) for line in lines]
 
 
 def build_trace_event(target: Any, stage: str, **fields: Any) -> TraceEvent | None:

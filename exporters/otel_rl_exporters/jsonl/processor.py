@@ -10,15 +10,16 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
-from otel_rl_exporters import attributes as names
-from otel_rl_exporters.folders import require_local
+from otel_rl_exporters.format import attributes as names
+from otel_rl_exporters.format.lines import details_of, end_line, start_line
+from otel_rl_exporters.format.schema import Line
+from otel_rl_exporters.format.values import clean_attributes
 from otel_rl_exporters.guard import Guard, warn_once
-from otel_rl_exporters.lines import details_of, end_line, start_line
-from otel_rl_exporters.loops import watch_running_loop
-from otel_rl_exporters.modes import WriteMode
-from otel_rl_exporters.schema import Line
-from otel_rl_exporters.values import clean_attributes
-from otel_rl_exporters.writer import HEARTBEAT_INTERVAL_S, JsonlWriter
+from otel_rl_exporters.jsonl.folders import require_local
+from otel_rl_exporters.jsonl.loops import watch_running_loop
+from otel_rl_exporters.jsonl.modes import WriteMode
+from otel_rl_exporters.jsonl.monitor import HEARTBEAT_INTERVAL_S
+from otel_rl_exporters.jsonl.writer import JsonlWriter
 
 _guard = Guard("recording a span")
 _DEFAULT_FOLDER = "traces"

@@ -7,8 +7,8 @@ from msgspec import Struct
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import SpanContext, SpanKind, StatusCode
 
-from otel_rl_exporters import attributes as names
-from otel_rl_exporters.schema import (
+from otel_rl_exporters.format import attributes as names
+from otel_rl_exporters.format.schema import (
     FAILED_OUTCOMES,
     FORMAT_VERSION,
     Line,
@@ -21,7 +21,7 @@ from otel_rl_exporters.schema import (
     build_produce_batch_id,
     build_trace_id,
 )
-from otel_rl_exporters.values import (
+from otel_rl_exporters.format.values import (
     MAX_ITEMS,
     MAX_NAME_BYTES,
     Attributes,
@@ -99,7 +99,8 @@ def end_line(span: ReadableSpan, details: Details) -> Line:
         timestamp_s = end_us / 1e6 if details.timestamp_s is None else details.timestamp_s
         return _line(span, details, otel, details.name, timestamp_s, details.elapsed_s, details.error_msg)
     otel = Otel(FORMAT_VERSION, "end")
-    outcome, error_msg = details.outcome or "ok", details.error_msg
+    outcome = details.outcome or "ok"
+    error_msg = details.error_msg
     if not details.plain and outcome not in FAILED_OUTCOMES and span.status.status_code is StatusCode.ERROR:
         outcome = "error"
         error_msg = error_msg or clean_error(span.status.description or "error")
@@ -187,7 +188,8 @@ def _hex(span_id: int) -> str:
 
 
 def _identity(span: ReadableSpan) -> tuple[str, str, str | None, bool]:
-    context, parent = span.context, span.parent
+    context = span.context
+    parent = span.parent
     return (
         context[0].to_bytes(16, "big").hex(),
         _hex(context[1]),

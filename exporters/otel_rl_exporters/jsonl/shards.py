@@ -6,8 +6,9 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from otel_rl_exporters.descriptor import Descriptor
+from otel_rl_exporters.format.shard_names import shard_name
 from otel_rl_exporters.interruptions import ignoring, is_interruption, raise_interruption
+from otel_rl_exporters.jsonl.descriptor import Descriptor
 
 SHARD_BYTES = 256 * 2**20
 _DEFAULT_FLOOR_BYTES = 2 * 2**30
@@ -50,7 +51,8 @@ class Shards:
     def __init__(
         self,
         folder: Path,
-        stem: str,
+        prefix: str,
+        writer: str,
         *,
         shard_bytes: int,
         min_free_bytes: int | None,
@@ -60,7 +62,8 @@ class Shards:
         self.shard_bytes = shard_bytes
         self.appends = 0  # tells a caller that was interrupted whether its data went in
         self._folder = folder
-        self._stem = stem
+        self._prefix = prefix
+        self._writer = writer
         self._min_free_bytes = min_free_bytes
         self._header = header
         self._on_loss = on_loss
@@ -146,7 +149,7 @@ class Shards:
         self._file = None
 
     def _path(self) -> Path:
-        return self._folder / f"{self._stem}_{self._number:06d}.jsonl"
+        return self._folder / shard_name(self._prefix, self._writer, self._number)
 
     def _open(self) -> Descriptor:
         self._file = None

@@ -5,12 +5,10 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from otel_rl_exporters import attributes as names
-from otel_rl_exporters.values import Attributes
+from otel_rl_exporters.format import attributes as names
+from otel_rl_exporters.format.values import Attributes
 
 FORMAT_VERSION = 1
-ROLLOUT_PREFIX = "producer_trace_"
-OTHER_PREFIX = "rl_trace_"
 LIBRARY = "otel_rl_trace"
 
 BAD_JSON = (ValueError, msgspec.MsgspecError)  # the second is no ValueError in older versions

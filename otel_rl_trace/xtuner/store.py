@@ -3,12 +3,11 @@
 import msgspec
 
 from otel_rl_exporters.guard import Guard
-from otel_rl_trace.tracing.config import TraceConfig
+from otel_rl_trace.config.settings import TraceConfig
 from otel_rl_trace.tracing.event import TraceEvent, line_of
 from otel_rl_trace.tracing.pipeline import Pipeline
-from otel_rl_trace.tracing.timelines import Timelines
-
-FLUSH_TIMEOUT_S = 0.2
+from otel_rl_trace.tracing.runtime import FLUSH_TIMEOUT_S
+from otel_rl_trace.xtuner.timelines import Timelines
 
 _guard = Guard("storing an event")
 
@@ -20,10 +19,8 @@ class InMemoryTraceStore:
     """
 
     def __init__(self, config: TraceConfig | None = None) -> None:
-        self.config = config or TraceConfig()
-        self.pipeline = Pipeline(self.config)
-        self._timelines = Timelines(self.config.max_events, self.config.max_events_per_trace)
-        self.pipeline.sinks.append(self._timelines)
+        self._stand_on(Pipeline(config or TraceConfig()))
+        self.pipeline.sinks.append(self.timelines)
 
     def append(self, event: TraceEvent) -> None:
         """Record an event that you built yourself."""
@@ -33,21 +30,21 @@ class InMemoryTraceStore:
 
     def get_timeline(self, trace_id: str) -> list[TraceEvent]:
         """The events of one rollout, named `task:uid`, oldest first."""
-        return [_decode(line) for line in self._timelines.lines_of(trace_id)]
+        return [_decode(line) for line in self.timelines.lines_of(trace_id)]
 
     def get_all_timelines(self) -> dict[str, list[TraceEvent]]:
         """The events of each rollout."""
-        timelines = {trace_id: self.get_timeline(trace_id) for trace_id in self._timelines.rollouts()}
+        timelines = {trace_id: self.get_timeline(trace_id) for trace_id in self.timelines.rollouts()}
         return {trace_id: events for trace_id, events in timelines.items() if events}
 
     def get_latest(self, trace_id: str) -> TraceEvent | None:
         """The last event of one rollout."""
-        lines = self._timelines.lines_of(trace_id)
+        lines = self.timelines.lines_of(trace_id)
         return _decode(lines[-1]) if lines else None
 
     def query_latest(self) -> dict[str, TraceEvent]:
         """The last event of each rollout."""
-        latest = {trace_id: self.get_latest(trace_id) for trace_id in self._timelines.rollouts()}
+        latest = {trace_id: self.get_latest(trace_id) for trace_id in self.timelines.rollouts()}
         return {trace_id: event for trace_id, event in latest.items() if event is not None}
 
     def has_stage(self, trace_id: str, stage: str) -> bool:
@@ -56,7 +53,7 @@ class InMemoryTraceStore:
 
     def events(self) -> list[TraceEvent]:
         """All that are kept, oldest first."""
-        return [_decode(line) for line in self._timelines.all_lines()]
+        return [_decode(line) for line in self.timelines.all_lines()]
 
     def flush_jsonl(self) -> bool:
         """Wait briefly for the files. False if they are late."""
@@ -69,7 +66,19 @@ class InMemoryTraceStore:
 
     def after_fork(self) -> None:
         """Forget the parent's lock. A fork does this by itself."""
-        self._timelines.after_fork()
+        self.timelines.after_fork()
+
+    def _stand_on(self, pipeline: Pipeline) -> None:
+        self.config = pipeline.config
+        self.pipeline = pipeline
+        self.timelines = Timelines(self.config.max_events, self.config.max_events_per_trace)
+
+
+def store_for(pipeline: Pipeline) -> InMemoryTraceStore:
+    """A store over a pipeline that the runtime owns. Its `timelines` are not yet among the sinks."""
+    store = object.__new__(InMemoryTraceStore)
+    store._stand_on(pipeline)
+    return store
 
 
 def _decode(line: bytes) -> TraceEvent:

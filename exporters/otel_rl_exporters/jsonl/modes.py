@@ -20,7 +20,9 @@ class ModeChooser:
     def __init__(self, mode: WriteMode, *, network_disk: bool) -> None:
         self.adaptive = mode == "auto" and not network_disk
         self.direct = mode == "direct" or self.adaptive
-        self.reason = "configured" if mode != "auto" else "network disk" if network_disk else "local disk"
+        self.reason = "configured"
+        if mode == "auto":
+            self.reason = "network disk" if network_disk else "local disk"
         self._recent = 0  # one bit a write, set for a slow one
         self._calm_needed_s = _FIRST_CALM_S / 2
         self._calm_since = 0.0
@@ -45,18 +47,25 @@ class ModeChooser:
     def go_buffered(self, reason: str) -> bool:
         if not self.direct:
             return False
-        self.direct, self.reason = False, reason
-        self._calm_since, self._calm_writes = time.monotonic(), 0
+        self.direct = False
+        self.reason = reason
+        self._begin_calm()
         # Each relapse costs the caller a few slow writes, so try less and less often.
         self._calm_needed_s = min(self._calm_needed_s * 2, _LONGEST_CALM_S)
         return True
 
     def _observe_in_background(self, slow: bool) -> bool:
         if slow:
-            self._calm_since, self._calm_writes = time.monotonic(), 0
+            self._begin_calm()
             return False
         self._calm_writes += 1
         if self._calm_writes < _CALM_WRITES or time.monotonic() - self._calm_since < self._calm_needed_s:
             return False
-        self.direct, self.reason, self._recent = True, "writes are fast again", 0
+        self.direct = True
+        self.reason = "writes are fast again"
+        self._recent = 0
         return True
+
+    def _begin_calm(self) -> None:
+        self._calm_since = time.monotonic()
+        self._calm_writes = 0

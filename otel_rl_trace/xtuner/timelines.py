@@ -6,8 +6,8 @@ from collections import OrderedDict, deque
 import msgspec
 
 from otel_rl_exporters import process
+from otel_rl_exporters.format.schema import RolloutLine
 from otel_rl_exporters.parcel import Parcel
-from otel_rl_exporters.schema import RolloutLine
 
 _LARGE = 10_000
 

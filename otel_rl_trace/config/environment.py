@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote
 from pydantic import ValidationError
 
 from otel_rl_exporters.guard import warn_once
-from otel_rl_trace.tracing.config import TraceConfig
+from otel_rl_trace.config.settings import TraceConfig
 
 PREFIX = "OTEL_RL_TRACE_"
 ENABLED = PREFIX + "ENABLED"

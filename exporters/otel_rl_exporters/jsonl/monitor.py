@@ -1,0 +1,181 @@
+"""A writer's background thread: it writes what is buffered, and keeps records of how the writer is doing."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from otel_rl_exporters import process
+from otel_rl_exporters.format.schema import FORMAT_VERSION, Otel, OtherLine, encode_line
+from otel_rl_exporters.guard import Guard
+from otel_rl_exporters.jsonl.loops import blocked_loops
+from otel_rl_exporters.jsonl.modes import ModeChooser
+from otel_rl_exporters.jsonl.shards import Shards
+
+if TYPE_CHECKING:
+    from otel_rl_exporters.jsonl.writer import JsonlWriter
+
+HEARTBEAT_INTERVAL_S = 5.0
+PAUSE_FILE = "PAUSE"
+_DRAIN_INTERVAL_S = 0.05
+_CLOSE_TIMEOUT_S = 2.0
+_MOST_LISTED = 200_000
+_OWN_KEYS = ("events", "open", "removed", "dropped", "blocked")
+
+# Gives more keys for a heartbeat, with values that JSON can hold.
+HeartbeatEntry = Callable[[], Mapping[str, Any]]
+
+_guard = Guard("writing trace files")
+_entry_guard = Guard("adding to a heartbeat")
+
+
+class Monitor:
+    """docs/file-format.md describes the records that it writes."""
+
+    def __init__(self, writer: "JsonlWriter") -> None:
+        self.started = False
+        self.paused = False
+        self.bell = process.Bell()  # wakes the thread
+        self._writer = writer
+        self._has_thread = False
+        self._thread_claim = threading.Lock()
+        self._finished = process.Bell()
+        self._drops_accounted_for = 0
+        self._last_resource: Mapping[str, Any] = {}
+        self._last_beat = 0.0
+        self._was_blocked = False
+
+    def start(self) -> None:
+        self.record_mode()
+        self._has_thread = process.start_thread("otel-rl-trace-writer", self._run) is not None
+        self.started = True
+        if not self._has_thread:
+            self._writer.mode = ModeChooser("direct", network_disk=False)
+            self.record_mode()
+
+    def stop(self) -> None:
+        """Once the writer is closed, wait a while for the closing record."""
+        if self._has_thread:
+            self.bell.ring()
+            self._finished.wait(_CLOSE_TIMEOUT_S)
+        elif self.started:
+            self.finish()
+
+    def finish(self) -> None:
+        """Write what is left and a closing record, and give the descriptors back."""
+        writer = self._writer
+        self._inspect()
+        writer.drain()
+        writer.for_each_series(Shards.inspect)  # so that the record counts what the server refuses late
+        writer.retry_now()
+        self._record("close", self._counts())
+        writer.drain()
+        self._list_open_spans_after_drops()
+        writer.for_each_series(Shards.release)
+
+    def record_mode(self) -> None:
+        mode = self._writer.mode
+        self._record("mode", {"mode": mode.name, "reason": mode.reason})
+        self.bell.ring()
+
+    def resource_line(self) -> bytes:
+        """The record that says which process this is. Each file of records begins with one."""
+        self._last_resource = self._writer.resource()
+        data = {"attrs": dict(self._last_resource), "heartbeat_interval_s": self._writer.heartbeat_interval_s}
+        return self._line("resource", data)
+
+    def _run(self) -> None:
+        if not self._thread_claim.acquire(blocking=False):
+            return  # an interrupted `start` had begun a thread after all
+        writer = self._writer
+        next_check = self._last_beat = time.monotonic()
+        while not writer.closed:
+            with _guard:
+                now = time.monotonic()
+                if now >= next_check:
+                    next_check = now + min(1.0, writer.heartbeat_interval_s)
+                    self._inspect()
+                    self._obey_control_file()
+                    self._beat_if_due(now)
+                writer.drain()
+                self._list_open_spans_after_drops()
+            if writer.mode.direct:
+                self.bell.wait(max(next_check - time.monotonic(), 0))
+            else:
+                self.bell.wait(_DRAIN_INTERVAL_S)
+        with _guard:
+            self.finish()
+        self._finished.ring()
+
+    def _beat_if_due(self, now: float) -> None:
+        blocked = blocked_loops()
+        # A loop that blocks or recovers is news, and does not wait for the next beat.
+        is_news = bool(blocked) != self._was_blocked
+        if not is_news and now - self._last_beat < self._writer.heartbeat_interval_s:
+            return
+        self._last_beat = now
+        self._was_blocked = bool(blocked)
+        data = self._counts()
+        if blocked:
+            data["blocked"] = blocked
+        for entry in self._writer.heartbeat_entries:
+            with _entry_guard:
+                # Encoded here, so that a value that JSON cannot hold costs only its own entry.
+                more = msgspec.json.decode(msgspec.json.encode(entry()))
+                data |= {key: value for key, value in more.items() if key not in _OWN_KEYS}
+        self._record("heartbeat", data)
+
+    def _inspect(self) -> None:
+        writer = self._writer
+        if writer.budget is not None:
+            writer.budget.enforce()
+            for shards in writer.series:
+                shards.shard_bytes = writer.budget.shard_bytes
+        writer.for_each_series(Shards.inspect)
+        if self._last_resource and writer.resource() != self._last_resource:
+            writer.queue_record(self.resource_line())
+
+    def _obey_control_file(self) -> None:
+        on_pause = self._writer.on_pause
+        if on_pause is None:
+            return
+        paused = os.path.exists(self._writer.folder / PAUSE_FILE)
+        if paused != self.paused:
+            self.paused = paused
+            on_pause(paused)
+            self._record("pause" if paused else "resume", {})
+
+    def _list_open_spans_after_drops(self) -> None:
+        """Or a span whose end was dropped would look stuck for ever."""
+        writer = self._writer
+        dropped = sum(writer.dropped.values())
+        if dropped == self._drops_accounted_for or writer.refused or writer.queued_bytes:
+            return
+        before = next(writer.numbers)
+        spans = list(writer.open_spans)
+        if len(spans) <= _MOST_LISTED:
+            self._record("open", {"before": before, "spans": spans})
+            writer.drain()
+        if not writer.refused:
+            self._drops_accounted_for = dropped
+
+    def _counts(self) -> dict[str, Any]:
+        writer = self._writer
+        counts: dict[str, Any] = {"events": writer.events, "open": len(writer.open_spans)}
+        if writer.budget is not None and writer.budget.removed["shards"]:
+            counts["removed"] = dict(writer.budget.removed)
+        by_cause = {**writer.dropped, **writer.other_drops()}
+        dropped = {cause: count for cause, count in by_cause.items() if count}
+        if dropped:
+            counts["dropped"] = dropped
+        return counts
+
+    def _record(self, kind: str, data: dict[str, Any]) -> None:
+        self._writer.queue_record(self._line(kind, data))
+
+    def _line(self, kind: str, data: dict[str, Any]) -> bytes:
+        otel = Otel(FORMAT_VERSION, kind, self._writer.id, next(self._writer.numbers), data=data)
+        return encode_line(OtherLine(timestamp_s=round(time.time(), 6), otel=otel))

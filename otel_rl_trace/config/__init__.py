@@ -1,0 +1,1 @@
+"""The settings, and the environment variables that carry them."""

@@ -1,0 +1,1 @@
+"""XTuner's recorder and store, as a thin layer over `tracing`."""
