@@ -1,4 +1,4 @@
-"""`collect`, `ship` and `export` with odd shards, and on disks without locks or with a full quota."""
+"""Commands that write files: with odd shards, and on disks without locks or with a full quota."""
 
 import gzip
 import os
@@ -10,7 +10,7 @@ import pytest
 
 from otel_rl_trace.analysis.locks import locked
 from otel_rl_trace.cluster.collect import CHUNK_BYTES
-from support.common import ROOT, XTUNER_FILES, python
+from support.common import DATA, ROOT, XTUNER_FILES, python
 from support.programs import program
 
 NO_LOCKS = {"ODD_DISK_NO_LOCKS": "1"}
@@ -104,3 +104,10 @@ def test_an_export_that_fails_at_close_says_so_and_keeps_the_old_file(on_odd_dis
     (tmp_path / name).write_text("old")
     assert "quota" in on_odd_disk("export", XTUNER_FILES, "-o", tmp_path / name, env=full_for(name), code=2)
     assert [file.read_text() for file in tmp_path.glob("*run*")] == ["old"]
+
+
+def test_an_import_that_fails_at_close_says_so(on_odd_disk, folder):
+    said = on_odd_disk(
+        "import", DATA / "refit.log", "--output-dir", folder, env=full_for(str(folder)), code=2
+    )
+    assert "quota" in said and "import again" in said
