@@ -124,7 +124,7 @@ def _opener(kind: type) -> Callable[[Any], Iterator[Any]] | None:
 
 
 def _open_user_list(container: Any) -> Iterator[Any]:
-    items = _stored(container).get("data")
+    items = _slot(container, "__dict__").get("data")
     return iter(items if type(items) is list else ())
 
 
@@ -142,12 +142,9 @@ def _has_place_for_uid(value: Any) -> bool:
 def _shows_uid(value: Any) -> bool:
     """Whether `value` has a uid. It is asked only if its class or its stored data has such a name."""
     kind = type(value)
-    if not _declares_uid(kind):
-        if getter_of(kind) is get_nothing:
-            return False
-        if not _stores_uid(value):
-            return False
-    return uid_of(value) is not None
+    if getter_of(kind) is get_nothing:
+        return False
+    return (_declares_uid(kind) or _stores_uid(value)) and uid_of(value) is not None
 
 
 @by_type
@@ -161,7 +158,9 @@ def _stores_uid(value: Any) -> bool:
     kind = type(value)
     if issubclass(kind, dict) and _has_uid_key(value):
         return True
-    stored = _stored(value)
+    stored = _slot(value, "__dict__")
+    if stored is None:
+        return False
     if _has_uid_key(stored):
         return True
     if issubclass(kind, UserDict):
@@ -171,12 +170,6 @@ def _stores_uid(value: Any) -> bool:
 
 def _has_uid_key(stored: Any) -> bool:
     return issubclass(type(stored), dict) and not dict.keys(stored).isdisjoint(UID_NAMES)
-
-
-def _stored(value: Any) -> dict[str, Any]:
-    """The instance's own attributes."""
-    stored = _slot(value, "__dict__")
-    return stored if type(stored) is dict else {}
 
 
 def _slot(value: Any, name: str) -> Any:

@@ -24,12 +24,11 @@ def read(sample: Any, fields: Fields) -> Rollout | None:
     if uid is None:
         return None
     rollout = Rollout("", None)
-    for field, source in sources.items():
-        if (value := follow(sample, source)) is not None:
-            setattr(rollout, field, CLEANERS[field](value))
+    if sources:
+        _copy_sources(sample, sources, rollout)
     _copy(sample, get, shapes.USUAL_NAMES, rollout)
     extra = get(sample, "extra_fields", None)
-    if isinstance(extra, dict) and extra:
+    if extra is not None and isinstance(extra, dict):
         _copy(extra, dict.get, shapes.EXTRA_NAMES, rollout)
     if kind is Rollout or sources_of(kind) is not None:
         _copy(sample, get, shapes.REGISTERED_NAMES, rollout)
@@ -118,6 +117,13 @@ def _uid(sample: Any, get: Getter, sources: Mapping[str, Source]) -> int | str |
     elif uid is None:
         uid = get(sample, "rollout_id", None)
     return clean_id(uid)
+
+
+def _copy_sources(sample: Any, sources: Mapping[str, Source], rollout: Rollout) -> None:
+    for field, source in sources.items():
+        value = follow(sample, source)
+        if value is not None:
+            setattr(rollout, field, CLEANERS[field](value))
 
 
 def _copy(sample: Any, get: Getter, names: Mapping[str, str], rollout: Rollout) -> None:
