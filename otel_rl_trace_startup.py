@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 TRIGGERS = ("ray", "modelexpress.refit.timing")
 
-# otel_rl_trace/tracing/notices.py reads these, and sets them for a job that is configured in code.
+# otel_rl_trace/config/notices.py reads these, and sets them for a job that is configured in code.
 _JOB = "OTEL_RL_TRACE_JOB"
 _ROOT = "OTEL_RL_TRACE_JOB_ROOT"
 _STDERR = "OTEL_RL_TRACE_JOB_STDERR"

@@ -19,7 +19,7 @@ from opentelemetry.context import get_current
 import otel_rl_trace as rl
 from otel_rl_exporters.interruptions import is_interruption
 from otel_rl_trace import refit
-from support.common import State, lines
+from support.common import State, ends, lines
 
 
 class Limit(Exception):
@@ -210,6 +210,20 @@ def test_every_time_limit_round_a_short_traced_function_fires(mode, raising, con
         signal.setitimer(signal.ITIMER_REAL, left_for_pytest)
     assert fired == 200
     assert_consistent(folder)
+
+
+def test_otlp_gets_each_span_once_wherever_a_signal_comes(raising, configure, folder, receiver):
+    configure(write_mode="direct", otlp_endpoint=receiver.url)
+    raising(signal.SIGUSR1, TimeoutError)
+    PROGRAMS["function"]()
+    for point in itertools.count():
+        sent, raised = interrupt_at(point, PROGRAMS["function"])
+        if not sent:
+            break
+        assert raised is TimeoutError, sent
+    assert_consistent(folder)
+    received = sorted(span.span for span in receiver.spans)
+    assert received == sorted(line["otel"]["span"] for line in ends(folder))
 
 
 def test_a_class_thrown_into_a_thread_reaches_it(configure, folder):

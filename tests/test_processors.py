@@ -118,7 +118,8 @@ def test_spans_reach_logfires_exporters(folder, tmp_path):
         with rl.trace_span({"uid": 1}, "rollout", reward=0.5), logfire.span("theirs"):
             pass
         *_, theirs, ours = exporter.get_finished_spans()
-        print(ours.name, ours.attributes["rl.reward"], theirs.parent == ours.context, rl.trace_stats()["faults"])
+        print(ours.name, ours.attributes["rl.reward"], theirs.parent == ours.context)
+        print(rl.trace_stats()["faults"])
     """
     done = script(code, executable=python, cwd=tmp_path, env=tracing_on(folder, forward_to_global_provider=1))
     assert done.stdout.split() == ["rollout", "0.5", "True", "0"]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from otel_rl_exporters.interruptions import raise_interruption
-from otel_rl_trace.tracing import notices
+from otel_rl_trace.config import notices
 
 MORE = ", ..."
 

@@ -9,9 +9,9 @@ from typing import Any
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
+from otel_rl_exporters.format.lines import details_of
 from otel_rl_exporters.guard import Guard
-from otel_rl_exporters.lines import details_of
-from otel_rl_trace.tracing import notices
+from otel_rl_trace.config import notices
 from otel_rl_trace.tracing.pipeline import Pipeline
 
 _DOMAIN = "otel-rl-trace"
