@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-TRIGGERS = ("ray", "modelexpress.refit.timing")
+# otel_rl_trace/integrations/registry.py loads these entry points, and sets the variable too.
+_GROUP = "[otel_rl_trace.integrations]"
+_FRAMEWORKS = "OTEL_RL_TRACE_JOB_FRAMEWORKS"
 
 # otel_rl_trace/config/notices.py reads these, and sets them for a job that is configured in code.
 _JOB = "OTEL_RL_TRACE_JOB"
@@ -36,6 +38,8 @@ class _Finder:
     def find_spec(
         self, name: str, path: "Sequence[str] | None", target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
+        if name == "sitecustomize":  # Python asks for it once `sys.path` has every site folder
+            self._awaited |= _frameworks()
         if name not in self._awaited or name in self._finding:
             return None
         self._finding.add(name)
@@ -78,7 +82,7 @@ def _find_spec(
 
 
 def _tell_the_package(function: str, *arguments: str) -> None:
-    """Load the package, and call a function of its `attach` if tracing is on."""
+    """Load the package, and call a function of its registry if tracing is on."""
     try:
         __import__("otel_rl_trace")
     except Exception as error:
@@ -88,7 +92,7 @@ def _tell_the_package(function: str, *arguments: str) -> None:
             message = f"otel-rl-trace: cannot be loaded, so this process is not traced: {error!r}"
             print(message, file=sys.stderr)
         return
-    found = getattr(sys.modules.get("otel_rl_trace.integrations.attach"), function, None)
+    found = getattr(sys.modules.get("otel_rl_trace.integrations.registry"), function, None)
     if found is not None:
         found(*arguments)
 
@@ -114,6 +118,41 @@ def _named_modules() -> set[str]:
         if colon and module.replace(".", "_").isidentifier():
             modules.add(module)
     return modules
+
+
+def _frameworks() -> set[str]:
+    """The modules that installed integrations wait for. One process looks, and tells those that it starts."""
+    names, _, prefix = os.getenv(_FRAMEWORKS, "").partition(";")
+    # A Ray worker's runtime env may have added packages, and so may whoever started a new job.
+    if prefix != sys.prefix or _is_ray_worker() or os.getenv(_ROOT) == _this_process():
+        names = ",".join(sorted(_entry_point_names()))
+        os.environ[_FRAMEWORKS] = f"{names};{sys.prefix}"
+    return set(names.split(","))
+
+
+def _entry_point_names() -> set[str]:
+    """As importlib.metadata would give them, which takes longer to import than Python does to start."""
+    names = set()
+    for file in _entry_point_files():
+        section = _read(file).partition(_GROUP)[2].partition("\n[")[0]
+        for line in section.splitlines():
+            name, equals, _ = line.partition("=")
+            if equals:
+                names.add(name.strip())
+    return names
+
+
+def _entry_point_files() -> list[str]:
+    files = []
+    for folder in sys.path:
+        try:
+            entries = os.listdir(folder)
+        except OSError:
+            continue
+        for entry in entries:
+            if entry.endswith((".dist-info", ".egg-info")):
+                files.append(os.path.join(folder, entry, "entry_points.txt"))
+    return files
 
 
 def _read(file: str) -> str:
@@ -182,7 +221,7 @@ def _may_be_wrong(module: str) -> bool:
 def _start() -> None:
     _mark_the_job()
     named = _named_modules()
-    sys.meta_path.insert(0, _Finder({*TRIGGERS, *named}))
+    sys.meta_path.insert(0, _Finder({"ray", *named}))
     if os.getenv("OTEL_RL_TRACE_FUNCTIONS") or os.getenv("OTEL_RL_TRACE_FUNCTIONS_FILE"):
         atexit.register(_explain_silence, named)
 

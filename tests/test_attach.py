@@ -218,6 +218,7 @@ def test_a_file_says_where_each_sample_keeps_its_fields(package, toml, configure
         ('[[function]]\nname = "a.b"', "function 1: name must be like"),
         ('[[function]]\nname = "a:b"\ngroup = "x"', "near matches: group_id"),
         ('[[function]]\nname = "a:b"\nuid = "open(x)"', "uid must be a dotted path"),
+        ('[[function]]\nname = "a:b"\nrole = "judge"', "role must be one of queue, generation"),
         ('[[function]]\nname = "a:b"\nuid = 3', "uid must be a string"),
         ('[[function]]\nname = "a:b"\nuid = "result.id"', "cannot come from the result"),
         ('[[function]]\nname = "a:b"\nkind = "step"', "a step takes train_step"),
@@ -229,6 +230,14 @@ def test_a_bad_file_is_refused_with_its_cause(toml, cli, configure, warnings_giv
     configure(functions_file=toml(text))
     (warning,) = warnings_given()
     assert said in warning and "functions.toml" in warning
+
+
+@pytest.mark.parametrize("more", ["", 'uid = "sample.uid"'])
+@pytest.mark.parametrize(("written", "role"), [("tool", "tool"), ("Weight sync", "weight_sync")])
+def test_a_file_gives_a_function_its_role(package, toml, configure, folder, more, written, role):
+    configure(functions_file=toml(f'[[function]]\nname = "theirs.library:plain"\nrole = "{written}"\n{more}'))
+    library().plain({"uid": 1})
+    assert [line["otel"]["attrs"]["rl.role"] for line in ends(folder)] == [role]
 
 
 def test_a_path_from_no_parameter_is_not_found(package, toml, configure):

@@ -111,6 +111,20 @@ def test_tokens_rewards_and_versions_are_those_of_the_job(traced):
     assert sorted(attribute(line, "rl.reward") for line in rollouts) == sorted(given)
 
 
+def test_spans_carry_their_roles(traced):
+    roles = {}
+    for line in ends(traced.folder):
+        roles.setdefault(attribute(line, "rl.role"), set()).add(name_of(line))
+    assert {name.partition(".")[0] for name in roles.pop("weight_sync")} == {"refit"}
+    assert roles == {
+        None: {"group", "batch", "rollout", "train.step", "train.wait_for_rollouts"},
+        "generation": {"generate"},
+        "tool": {"tool.divide", "tool.unknown", "tool.wait_for"},
+        "reward": {"reward"},
+        "training": {"train.old_log_prob", "train.advantage", "train.update"},
+    }
+
+
 def test_a_tool_failure_that_verl_swallows_is_an_error(traced):
     tools = Counter(line["stage"] for line in ends(traced.folder) if line["stage"].startswith("tool."))
     assert tools == {

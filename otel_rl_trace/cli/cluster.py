@@ -15,7 +15,7 @@ from otel_rl_trace.cluster import doctor as checks
 from otel_rl_trace.cluster.collect import collector
 from otel_rl_trace.cluster.nodes import connected, nodes
 from otel_rl_trace.config import environment
-from otel_rl_trace.integrations import attach
+from otel_rl_trace.integrations import functions
 
 Address = Annotated[
     str | None, typer.Option(help="The Ray cluster. By default RAY_ADDRESS, else the one on this host.")
@@ -72,7 +72,7 @@ def doctor(
 ) -> None:
     """Show the effective config, and check from every node that tracing would work."""
     config = environment.resolve(None)
-    result = {"config": checks.settings(config), "functions": attach.status(import_modules=True)}
+    result = {"config": checks.settings(config), "functions": functions.status(import_modules=True)}
     notes = []
     with ExitStack() as stack:
         try:

@@ -17,7 +17,7 @@ from otel_rl_trace.cli.options import DEFAULT_FOLDER, writable_folder
 from otel_rl_trace.cli.output import say
 from otel_rl_trace.config import environment, notices
 from otel_rl_trace.config.settings import TraceConfig
-from otel_rl_trace.integrations.attach import names
+from otel_rl_trace.integrations.functions.settings import from_file
 from otel_rl_trace.tracing import ids
 
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
@@ -35,38 +35,54 @@ def run(
     otlp_endpoint: Annotated[str | None, typer.Option(help="Send spans here too.")] = None,
 ) -> None:
     """Run a command with tracing on, in it and in its Ray workers."""
+    if run_id is None:
+        run_id = environment.read("run_id") or ids.new_run_id()
     given = {
-        "functions": ",".join(functions) if functions else None,
+        "functions": ",".join(functions or ()) or None,
         "functions_file": functions_file or environment.read("functions_file"),
-        "run_id": environment.read("run_id") or ids.new_run_id() if run_id is None else run_id,
+        "run_id": run_id,
         "launch_id": environment.read("launch_id") or ids.new_launch_id(),
         "otlp_endpoint": otlp_endpoint,
         "configure_workers": environment.read("configure_workers") is not False,
     }
     config = _checked({field: value for field, value in given.items() if value is not None})
     folder = writable_folder(Path(output_dir or _folder_from_variables() or DEFAULT_FOLDER))
-    settings = {field: getattr(config, field) for field in config.model_fields_set}
-    settings |= {"enabled": 1, "output_dir": folder}
-    variables = {environment.PREFIX + field.upper(): str(value) for field, value in settings.items()}
+    token = notices.token_for_run()
 
     before = set(folder.glob("*.jsonl"))
-    token = notices.token_for_run()
-    # The command is a job of its own, and its first Python process will say that it is the root.
-    inherited = {name: value for name, value in os.environ.items() if name != notices.ROOT}
-    code = _wait_for(command, inherited | variables | {notices.JOB: token})
+    code = _wait_for(command, _variables(config, folder, token))
     with suppress(OSError):  # a terminal that has hung up must not cost the exit code
         for warning in notices.end_job(folder, token):
             say(f"otel-rl-trace: {warning}", stderr=True)
-        if set(folder.glob("*.jsonl")) - before:
-            say(f"Traces of run {config.run_id} are in {folder}", stderr=True)
-            say(f"Read them with: otel-rl-trace report {shlex.quote(str(folder))}", stderr=True)
-        else:
-            say(
-                f"No traces were written to {folder}. Is otel-rl-trace installed in the command's Python, "
-                "and was a traced function called with a sample?",
-                stderr=True,
-            )
-    raise typer.Exit(code if code >= 0 else 128 - code)
+        _say_where(folder, config.run_id, before)
+    if code < 0:  # it was killed by the signal of that number
+        code = 128 - code
+    raise typer.Exit(code)
+
+
+def _variables(config: TraceConfig, folder: Path, token: str) -> dict[str, str]:
+    """The command's whole environment."""
+    settings = {field: getattr(config, field) for field in config.model_fields_set}
+    settings |= {"enabled": 1, "output_dir": folder}
+    variables = dict(os.environ)
+    for field, value in settings.items():
+        variables[environment.PREFIX + field.upper()] = str(value)
+    # The command is a job of its own, and its first Python process will say that it is the root.
+    variables[notices.JOB] = token
+    variables.pop(notices.ROOT, None)
+    return variables
+
+
+def _say_where(folder: Path, run_id: str | None, files_before: set[Path]) -> None:
+    if set(folder.glob("*.jsonl")) - files_before:
+        say(f"Traces of run {run_id} are in {folder}", stderr=True)
+        say(f"Read them with: otel-rl-trace report {shlex.quote(str(folder))}", stderr=True)
+    else:
+        say(
+            f"No traces were written to {folder}. Is otel-rl-trace installed in the command's Python, "
+            "and was a traced function called with a sample?",
+            stderr=True,
+        )
 
 
 def _folder_from_variables() -> str | None:
@@ -81,7 +97,7 @@ def _checked(settings: dict[str, Any]) -> TraceConfig:
     try:
         config = TraceConfig(**settings)
         if config.functions_file is not None:
-            names.from_file(config.functions_file)
+            from_file(config.functions_file)
     except ValidationError as error:
         first = error.errors()[0]
         option = str(first["loc"][0]).replace("_", "-")
@@ -92,6 +108,7 @@ def _checked(settings: dict[str, Any]) -> TraceConfig:
 
 
 def _wait_for(command: list[str], variables: dict[str, str]) -> int:
+    """Run the command, pass our signals on to it, and give its exit code."""
     child: subprocess.Popen[bytes] | None = None
     early: list[int] = []
 

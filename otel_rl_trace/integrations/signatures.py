@@ -1,68 +1,83 @@
 """Checks that another package's function is still as we know it, before we wrap or override it."""
 
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
-from otel_rl_exporters.interruptions import raise_interruption
+from otel_rl_exporters.interruptions import ignoring
 from otel_rl_trace.config import notices
 
-MORE = ", ..."
+_ANY = "..."
 
 
-def parameters_of(function: Callable[..., Any]) -> str:
-    """The parameters as they are written, without defaults or types: `self, stage, *, status`."""
-    signature = inspect.signature(function)
-    bare = [each.replace(default=each.empty, annotation=each.empty) for each in signature.parameters.values()]
-    return str(inspect.Signature(bare))[1:-1]
+class Known(NamedTuple):
+    """A plain function as we know it: `Known("package.module:Class.method", "self, stage, *, status")`.
+
+    The parameters are written without defaults or types. Where they end in `...`, any may follow, and a
+    wrapper must pass those on.
+    """
+
+    name: str
+    parameters: str = _ANY
+
+    def locate(self) -> tuple[Any, str]:
+        """What holds the function, or None, and the attribute's name. It imports nothing."""
+        module, _, path = self.name.partition(":")
+        *outer, attribute = path.split(".")
+        owner: Any = sys.modules.get(module)
+        for part in outer:
+            owner = getattr(owner, part, None)
+        return owner, attribute
 
 
 def has_parameters(function: Any, expected: str) -> bool:
-    """Whether `function` is a plain one with just these parameters.
-
-    Where `expected` ends in `, ...`, any may follow, and the wrapper must pass them on.
-    """
+    """Whether `function` is a plain one whose parameters have these names, order and kinds."""
     if not callable(function) or inspect.iscoroutinefunction(function):
         return False
-    try:
-        found = parameters_of(function)
-    except (TypeError, ValueError) as error:
-        raise_interruption(error)
-        return False
-    if expected.endswith(MORE):
-        return f"{found},".startswith(expected.removesuffix(MORE) + ",")
-    return found == expected
+    if expected == _ANY:
+        return True
+    with ignoring(TypeError, ValueError):
+        found = _parameters_of(function)
+        if expected.endswith(_ANY):
+            return f"{found}, ".startswith(expected.removesuffix(_ANY))
+        return found == expected
+    return False
 
 
-def first_missing(functions: Iterable[tuple[str, str]]) -> str | None:
-    """Describes the first of these `("module:Class.method", parameters)` that is not there as given."""
-    for name, parameters in functions:
-        module, _, path = name.partition(":")
-        function: Any = sys.modules.get(module)
-        for part in path.split("."):
-            function = getattr(function, part, None)
-        if not has_parameters(function, parameters):
-            return f"{module}.{path}({parameters})"
-    return None
+def all_match(functions: Iterable[Known], written_for: str, without: str) -> bool:
+    """Whether each function is there as we know it. If not, one warning ends with `without`."""
+    for known in functions:
+        owner, attribute = known.locate()
+        if not has_parameters(getattr(owner, attribute, None), known.parameters):
+            _warn(f"{known.name.replace(':', '.')}({known.parameters})", written_for, without)
+            return False
+    return True
 
 
-def warn_of_mismatch(package: str, missing: str, consequence: str) -> None:
-    notices.warn(f"this version of {package} has no {missing}, so {consequence}.")
-
-
-def check_overrides(callback: type, package: str, consequence: str) -> None:
+def check_overrides(callback: type, written_for: str, without: str) -> None:
     """Take a callback's public methods away, with one warning, unless its bases have them all just so."""
-    overrides = [
-        name for name in vars(callback) if not name.startswith("_") and callable(vars(callback)[name])
+    overrides = {}
+    for name, value in vars(callback).items():
+        if inspect.isfunction(value) and not name.startswith("_"):
+            overrides[name] = _parameters_of(value)
+    bases = super(callback, callback)
+    changed = [
+        name for name, ours in overrides.items() if not has_parameters(getattr(bases, name, None), ours)
     ]
-    for name in overrides:
-        ours = parameters_of(vars(callback)[name])
-        theirs = getattr(super(callback, callback), name, None)
-        if not has_parameters(theirs, ours):
-            warn_of_mismatch(package, f"callback {name}({ours})", consequence)
-            break
-    else:
-        return
-    for name in overrides:
-        delattr(callback, name)
+    if changed:
+        _warn(f"callback {changed[0]}({overrides[changed[0]]})", written_for, without)
+        for name in overrides:
+            delattr(callback, name)
+
+
+def _parameters_of(function: Callable[..., Any]) -> str:
+    parameters = inspect.signature(function).parameters.values()
+    bare = [each.replace(default=each.empty, annotation=each.empty) for each in parameters]
+    return str(inspect.Signature(bare))[1:-1]
+
+
+def _warn(missing: str, written_for: str, without: str) -> None:
+    package = re.split(r" *[<>=!~]", written_for)[0]
+    notices.warn(f"this version of {package} has no {missing}, so {without}. The hook is for {written_for}.")

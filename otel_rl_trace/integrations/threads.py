@@ -3,35 +3,33 @@
 import threading
 from collections.abc import Callable
 from contextvars import copy_context
-from types import ModuleType
 from typing import Any
 
 from opentelemetry.context import Context, attach, get_current
 
-from otel_rl_trace.integrations.patches import Patches
+from otel_rl_exporters.guard import Guard
+from otel_rl_trace.integrations.patch import Patch
+from otel_rl_trace.integrations.table import Integration, Known
 from otel_rl_trace.tracing import runtime
 from otel_rl_trace.tracing.scope import current_scope
 
-
-def attach_to_threads(module: ModuleType, patches: Patches) -> None:
-    patches.wrap(module.Thread, "start", _start)
-
-
-def attach_to_pools(module: ModuleType, patches: Patches) -> None:
-    patches.wrap(module.ThreadPoolExecutor, "submit", _submit)
+_guard = Guard("carrying the current span into a thread")
 
 
 def _bound(function: Callable[..., Any]) -> Callable[..., Any]:
-    context, recorder = get_current(), runtime.override.get()
+    """`function`, made to run under the span and the recorder that are current now."""
+    context = get_current()
+    recorder = runtime.override.get()
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        before, recorder_before = get_current(), runtime.override.get()
+        context_before = get_current()
+        recorder_before = runtime.override.get()
         try:
             attach(context)
             runtime.override.set(recorder)
             return function(*args, **kwargs)
         finally:
-            attach(before)
+            attach(context_before)
             runtime.override.set(recorder_before)
 
     return run
@@ -40,18 +38,20 @@ def _bound(function: Callable[..., Any]) -> Callable[..., Any]:
 def _start(start: Callable[..., None], thread: threading.Thread, /, *args: Any, **kwargs: Any) -> None:
     # Not our own threads, which would keep the span alive for the whole run.
     if current_scope() is not None and thread.ident is None and not thread.name.startswith("otel-rl-trace"):
-        own = vars(thread).get("run")
-        run = _bound(thread.run)
-
-        def run_once() -> None:
-            if own is None:
-                del vars(thread)["run"]
-            else:
-                vars(thread)["run"] = own
-            run()
-
-        vars(thread)["run"] = run_once
+        with _guard:
+            _bind_one_run(thread)
     start(thread, *args, **kwargs)
+
+
+def _bind_one_run(thread: threading.Thread) -> None:
+    run = _bound(thread.run)
+
+    def run_once() -> None:
+        patches.pop().remove()  # popped, or a cycle would keep the thread and its span alive
+        run()
+
+    patches = [Patch(thread, "run", lambda original: run_once)]
+    patches[0].install()
 
 
 def _submit(submit: Callable[..., Any], pool: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -66,3 +66,23 @@ def _outside_spans(submit: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     """The pool may start a thread here, which will go on to serve other rollouts."""
     attach(Context())
     return submit(*args, **kwargs)
+
+
+INTEGRATIONS = (
+    Integration(
+        "Python",
+        ">=3.10",
+        module="threading",
+        wrappers={Known("threading:Thread.start"): _start},
+        without="a thread does not take the current span with it",
+        wanted=lambda config: config.propagate_threads,
+    ),
+    Integration(
+        "Python",
+        ">=3.10",
+        module="concurrent.futures.thread",
+        wrappers={Known("concurrent.futures.thread:ThreadPoolExecutor.submit"): _submit},
+        without="work in a pool does not take the current span with it",
+        wanted=lambda config: config.propagate_threads,
+    ),
+)

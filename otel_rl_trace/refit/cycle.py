@@ -19,7 +19,7 @@ from otel_rl_trace.tracing.spans import SpanBlock
 
 SUBJECT = "refit"
 IDENTITY = ("backend", "version", "rank", "tp_rank", "tp_size", "ep_rank", "ep_size")
-_SHARED_WITH_STAGES = (names.REFIT_VERSION, names.REFIT_BACKEND, names.REFIT + "rank")
+_SHARED_WITH_STAGES = (names.REFIT_VERSION, names.REFIT_BACKEND, names.REFIT + "rank", names.ROLE)
 
 
 class Cycle:
@@ -31,7 +31,8 @@ class Cycle:
         """`keywords` are more attributes, and `timestamp_s` and `elapsed_s` for a cycle in the past."""
         self._version = clean_text(identity["version"])
         own = {names.REFIT + key: identity.get(key) for key in IDENTITY} | {
-            names.REFIT_VERSION: self._version
+            names.REFIT_VERSION: self._version,
+            names.ROLE: "weight_sync",
         }
         self.call = Call(pipeline, "refit.cycle", own | keywords, context)
         self.ended = False

@@ -1,49 +1,45 @@
-"""Ray support. It never imports Ray."""
+"""Ray support, which never imports Ray. `table` lists what is wrapped, and `private` what we rely on.
 
-import sys
-from types import ModuleType
+This module follows the process as it joins and leaves a job.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
-from otel_rl_trace.integrations.patches import Patches, Wrapper
-from otel_rl_trace.integrations.ray import drain, job, nsight
+from otel_rl_trace.integrations.ray import drain, job, nsight, private
 from otel_rl_trace.tracing.pipeline import Pipeline
 
-__all__ = ["attach", "job", "start", "stop"]
+__all__ = ["job", "start", "stop"]
 
 _pipeline: Pipeline | None = None
 
 
 def start(pipeline: Pipeline) -> None:
+    """Tracing has started, in a process that may be in a job already."""
     global _pipeline
     _pipeline = pipeline
+    job.publish_ids(pipeline)
     if pipeline.sender is not None:
         pipeline.sender.backlog = drain.Lease(pipeline.sender)
-    nsight.add_ranges(pipeline, job.connected_worker())
+    nsight.add_ranges(pipeline, private.connected_worker())
 
 
 def stop(pipeline: Pipeline) -> None:
+    """Tracing is stopping."""
     global _pipeline
     _pipeline = None
-    hooks = getattr(sys.modules.get(job.WORKER_MODULE), "_post_init_hooks", [])
-    if _publish in hooks:
-        hooks.remove(_publish)
     drain.wait_for_workers(pipeline)
 
 
-def attach(ray: ModuleType, patches: Patches) -> None:
-    worker = sys.modules[job.WORKER_MODULE]
-    patches.wrap(worker, "disconnect", _disconnect)
-    if _publish not in worker._post_init_hooks:
-        worker._post_init_hooks.append(_publish)
-    _publish()
-
-
-def _publish(*unused: Any, **also_unused: Any) -> None:
+def connect(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Wraps the function by which a process joins a job."""
+    result = original(*args, **kwargs)
     if _pipeline is not None:
         job.publish_ids(_pipeline)
+    return result
 
 
-def _disconnect(original: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
-    # Also where this driver has made no span, and so has no pipeline.
+def disconnect(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Wraps the function by which it leaves, also where a driver has made no span and so has no pipeline."""
     drain.wait_for_workers(_pipeline)
     return original(*args, **kwargs)

@@ -1,12 +1,10 @@
 """Puts the trace config into Ray runtime envs."""
 
-import json
-import os
 from collections.abc import Mapping
 from typing import Any
 
-from otel_rl_exporters.interruptions import ignoring
 from otel_rl_trace.config import environment, notices
+from otel_rl_trace.integrations.ray import private
 from otel_rl_trace.integrations.ray.nsight import checked
 from otel_rl_trace.tracing import runtime
 
@@ -19,12 +17,11 @@ def trace_runtime_env(
     `nsight` is Ray's setting of that name: "default", or options for `nsys profile`.
     """
     if nsight is not None:
-        # A RuntimeEnv object keeps it under the second name.
-        base = {key: value for key, value in (base or {}).items() if key != "_nsight"} | {
-            "nsight": checked(nsight)
-        }
+        base = dict(base or {})
+        base.pop(private.NSIGHT_KEY, None)
+        base["nsight"] = checked(nsight)
     # Ray refuses a variable that both the submitted job and `ray.init` set, even to the same value.
-    taken = _variables_of_the_job()
+    taken = private.variables_of_the_submitted_job()
     return _merged(base, {name: value for name, value in _variables().items() if name not in taken})
 
 
@@ -58,10 +55,6 @@ def _escaped(name: str, value: str) -> str:
     """Keep Ray from expanding `$NAME`."""
     if name.startswith(environment.PREFIX):
         return value.replace("$", environment.DOLLAR)
-    return value.replace("$", "%24") if name.endswith(("_HEADERS", "_ATTRIBUTES", "_ENDPOINT")) else value
-
-
-def _variables_of_the_job() -> set[str]:
-    with ignoring(KeyError, TypeError, ValueError):
-        return set(json.loads(os.environ["RAY_JOB_CONFIG_JSON_ENV_VAR"])["runtime_env"]["env_vars"])
-    return set()
+    if name.endswith(("_HEADERS", "_ATTRIBUTES", "_ENDPOINT")):
+        return value.replace("$", "%24")
+    return value

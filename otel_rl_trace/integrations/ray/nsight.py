@@ -1,6 +1,5 @@
 """Ties spans to Nsight Systems: NVTX ranges, and where a profiled worker's report will be."""
 
-import json
 import os
 import re
 from collections.abc import Mapping
@@ -12,9 +11,11 @@ from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 from otel_rl_exporters.format.lines import details_of
 from otel_rl_exporters.guard import Guard
 from otel_rl_trace.config import notices
+from otel_rl_trace.integrations.ray import private
 from otel_rl_trace.tracing.pipeline import Pipeline
 
 _DOMAIN = "otel-rl-trace"
+_DEFAULT_REPORT = "worker_process_%p"
 _guard = Guard("marking an NVTX range")
 
 
@@ -34,19 +35,18 @@ def checked(nsight: object) -> str | dict[str, str]:
 
 def report_path(worker: Any) -> str | None:
     """None unless Ray started this worker under `nsys`."""
-    if worker is None or worker.mode != 1:  # Ray's WORKER_MODE
+    options = private.nsight_options(worker)
+    if options is None:
         return None
-    options = json.loads(worker.runtime_env or "{}").get("_nsight")
-    if not options:
-        return None
-    name = "worker_process_%p" if options == "default" else options.get("o", "worker_process_%p")
+    name = _DEFAULT_REPORT
+    if options != "default":
+        name = options.get("o", name)
     name = name.strip("'\"").replace("%p", str(os.getpid())).replace("%h", os.uname().nodename)
-    return os.path.join(
-        worker.node.get_logs_dir_path(), "nsight", name.removesuffix(".nsys-rep") + ".nsys-rep"
-    )
+    return os.path.join(private.logs_folder(worker), "nsight", name.removesuffix(".nsys-rep") + ".nsys-rep")
 
 
 def add_ranges(pipeline: Pipeline, worker: Any) -> None:
+    """Make spans NVTX ranges too, if the config asks or this worker is being profiled."""
     wanted = pipeline.config.nvtx
     if wanted or (wanted is None and report_path(worker) is not None):
         try:
@@ -67,7 +67,9 @@ class _Ranges(SpanProcessor):
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         with _guard:
             details = details_of(span)
-            message = details.name if details.rollout is None else f"{details.name} {details.rollout.id}"
+            message = details.name
+            if details.rollout is not None:
+                message += f" {details.rollout.id}"
             if details.kind == "span":
                 self._open[span.context.span_id] = self._nvtx.start_range(message, domain=_DOMAIN)
             elif details.kind == "point":

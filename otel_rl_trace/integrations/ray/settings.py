@@ -13,10 +13,12 @@ _SECRET = re.compile(
     re.IGNORECASE,
 )
 _URL_SECRETS = re.compile(r"(?<=://)[^/\s]*@|(?<=[^\s])\?\S*=\S*")
-_MOST, _DEEPEST = 60, 4
+_MOST = 60
+_DEEPEST = 4
 
 
 def public(prefix: str, settings: Any) -> dict[str, Any]:
+    """Nested settings as flat attributes under `prefix`."""
     return dict(islice(_flattened(prefix, settings, _DEEPEST), _MOST))
 
 
@@ -30,8 +32,8 @@ def _flattened(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: vars(value).get(field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        for key, inner in value.items() if depth else ():
-            if not _SECRET.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(key))):
+        for key, inner in value.items():
+            if depth > 0 and not _SECRET.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(key))):
                 yield from _flattened(f"{name}.{key}", inner, depth - 1)
     elif isinstance(value, str):
         yield name, _URL_SECRETS.sub("", value) if "://" in value else value

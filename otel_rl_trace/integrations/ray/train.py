@@ -4,12 +4,15 @@ Train's public callback has no start or end, so this uses its internal controlle
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from opentelemetry.context import attach, get_current
 
 from otel_rl_exporters.guard import Guard
 from otel_rl_trace.integrations import signatures
+from otel_rl_trace.integrations.patch import Patches
+from otel_rl_trace.integrations.ray import private
 from otel_rl_trace.integrations.ray import train_shape as shape
 from otel_rl_trace.integrations.ray.settings import last_lines
 from otel_rl_trace.tracing import propagation, runtime
@@ -17,20 +20,12 @@ from otel_rl_trace.tracing.call import Call
 from otel_rl_trace.tracing.scope import current_scope
 
 try:
-    from ray.train.v2.api.callback import UserCallback
+    _BASES: Any = private.train_callback_bases()
 except ImportError as error:
     raise ImportError("Tracing Ray Train v2 needs an extra: install otel-rl-trace[train].") from error
 
-try:
-    from ray.train.v2._internal.execution import callback as internal
-    from ray.train.v2._internal.execution.context import get_train_context
-
-    _BASES: Any = (internal.ControllerCallback, internal.WorkerGroupCallback, internal.WorkerCallback)
-except (ImportError, AttributeError):
-    _BASES = (UserCallback,)  # which Train accepts, and `check_overrides` then warns of
-
+_WRITTEN_FOR = "Ray Train >=2.51"
 _guard = Guard("tracing a Train run")
-_ENDINGS = {"FinishedState": "FINISHED", "ErroredState": "ERRORED", "AbortedState": "ABORTED"}
 _FLUSH_S = 2.0
 
 
@@ -40,7 +35,8 @@ class TraceCallback(*_BASES):  # type: ignore[misc]
     def __init__(self, packed_attempt: bytes = b"") -> None:
         self._run: Call | None = None
         self._attempt: Call | None = None
-        self._attempts, self._packed_attempt = 0, packed_attempt
+        self._attempts = 0
+        self._packed_attempt = packed_attempt
 
     def __reduce__(self) -> Any:
         # Train pickles its callbacks for each new group of workers, which is how they learn their attempt.
@@ -77,12 +73,14 @@ class TraceCallback(*_BASES):  # type: ignore[misc]
 
     def before_worker_group_shutdown(self, worker_group: Any) -> None:
         with _guard:
-            status = worker_group.get_latest_poll_status()
-            failure = status.get_error_string() if status and status.errors else None
-            self._end_attempt("FINISHED" if failure is None else "ERRORED", failure)
+            failure = private.failure_of_group(worker_group)
+            if failure is None:
+                self._end_attempt("FINISHED", None)
+            else:
+                self._end_attempt("ERRORED", failure)
 
     def after_controller_state_update(self, previous_state: Any, current_state: Any) -> None:
-        if status := _ENDINGS.get(type(current_state).__name__):
+        if status := private.TRAIN_ENDINGS.get(type(current_state).__name__):
             self._end_run(status, getattr(current_state, "training_failed_error", None))
 
     def before_controller_abort(self) -> None:
@@ -91,15 +89,16 @@ class TraceCallback(*_BASES):  # type: ignore[misc]
     def after_init_train_context(self) -> None:
         """In a worker. The training loop runs in a thread that no Ray call's context reaches."""
         with _guard:
-            if self._packed_attempt:
-                context = get_train_context()
-                runner, rank = context.execution_context.training_thread_runner, context.get_world_rank()
-                run = runner.run
-                if signatures.has_parameters(run, "target"):
-                    runner.run = lambda target: run(lambda: self._inside_attempt(target, rank))
-                else:
-                    consequence = "a training loop's spans are not under its attempt"
-                    signatures.warn_of_mismatch("Ray Train", "ThreadRunner.run(self, target)", consequence)
+            without = "a training loop's spans are not under its attempt"
+            if self._packed_attempt and signatures.all_match(
+                [private.RUN_TRAINING_LOOP], _WRITTEN_FOR, without
+            ):
+                runner, rank = private.train_worker()
+                _, attribute = private.RUN_TRAINING_LOOP.locate()
+                Patches().wrap(runner, attribute, partial(self._start_loop, rank))
+
+    def _start_loop(self, rank: int, run: Callable[..., Any], target: Callable[[], Any]) -> Any:
+        return run(lambda: self._inside_attempt(target, rank))
 
     def _inside_attempt(self, loop: Callable[[], Any], rank: int) -> Any:
         with _guard:
@@ -112,17 +111,19 @@ class TraceCallback(*_BASES):  # type: ignore[misc]
             runtime.flush_trace(_FLUSH_S)  # Train kills its workers
 
     def _end_attempt(self, status: str, failure: object) -> None:
-        attempt, self._attempt = self._attempt, None
+        attempt = self._attempt
+        self._attempt = None
         _end(attempt, status, failure)
 
     def _end_run(self, status: str, failure: object) -> None:
         self._end_attempt(status, failure)
-        run, self._run = self._run, None
+        run = self._run
+        self._run = None
         _end(run, status, failure)
         runtime.flush_trace(_FLUSH_S)
 
 
-signatures.check_overrides(TraceCallback, "Ray Train", "its runs and attempts have no spans")
+signatures.check_overrides(TraceCallback, _WRITTEN_FOR, "its runs and attempts have no spans")
 
 
 def _end(call: Call | None, status: str, failure: object) -> None:

@@ -4,13 +4,16 @@ from typing import Any
 
 from otel_rl_trace.integrations.ray.settings import public
 
-SUBJECT, RUN_SPAN, ATTEMPT_SPAN = "train", "train.run", "train.attempt"
+SUBJECT = "train"
+RUN_SPAN = "train.run"
+ATTEMPT_SPAN = "train.attempt"
 STATUS = "rl.train.status"
 
 
 def run_attributes(
     run_id: str, name: str | None, *, loop: Any, scaling: Any, failures: Any
 ) -> dict[str, Any]:
+    """A run's names, and its settings without their secrets."""
     settings = (
         public("rl.train.scaling", scaling)
         | public("rl.train.failure", failures)
@@ -22,5 +25,6 @@ def run_attributes(
 def attempt_attributes(
     run_id: str, name: str | None, attempt_id: str, number: int, workers: int
 ) -> dict[str, Any]:
+    """An attempt's names and size, with those of its run."""
     own = {"rl.train.attempt.id": attempt_id, "rl.train.attempt": number, "rl.train.workers": workers}
     return {"rl.train.run.id": run_id, "rl.train.run.name": name} | own

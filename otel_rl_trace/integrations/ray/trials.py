@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 from opentelemetry.context import Context, attach, get_current
@@ -11,14 +10,11 @@ from opentelemetry.trace import SpanContext
 from otel_rl_exporters.format.lines import Details, Trial
 from otel_rl_exporters.format.values import clean_text
 from otel_rl_exporters.guard import Guard
-from otel_rl_trace.integrations.patches import Patches
 from otel_rl_trace.integrations.ray import job
 from otel_rl_trace.tracing import propagation, runtime
 from otel_rl_trace.tracing.pipeline import FLAGS, Pipeline
 from otel_rl_trace.tracing.scope import Scope, context_with
 from otel_rl_trace.tracing.span import RemoteSpan
-
-MODULE = "ray.tune.trainable.trainable"
 
 _guard = Guard("entering a Tune trial")
 _contexts: "weakref.WeakKeyDictionary[Any, tuple[str, Context]]" = weakref.WeakKeyDictionary()
@@ -26,17 +22,17 @@ _contexts: "weakref.WeakKeyDictionary[Any, tuple[str, Context]]" = weakref.WeakK
 
 def publish(trial_id: str, scope: Scope | None) -> None:
     """Tell the trial's actor of its span, or with None that there is no more."""
-    if (worker := job.connected_worker()) is not None:
-        board, key = job.Board(worker), f"trial/{trial_id}".encode()
-        board.delete(key) if scope is None else board.put(key, propagation.pack(scope, ()))
+    worker = job.connected_worker()
+    if worker is None:
+        return
+    if scope is None:
+        job.Board(worker).delete(_key(trial_id))
+    else:
+        job.Board(worker).put(_key(trial_id), propagation.pack(scope, ()))
 
 
-def attach_to(module: ModuleType, patches: Patches) -> None:
-    # A function trainable's thread starts inside `train` too, and takes the scope with it.
-    patches.wrap(module.Trainable, "train", _train)
-
-
-def _train(original: Callable[..., Any], trainable: Any, /, *args: Any, **kwargs: Any) -> Any:
+def train(original: Callable[..., Any], trainable: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Wraps `Trainable.train`. A function trainable's thread starts inside it, and takes the scope along."""
     outside = get_current()
     try:
         with _guard:
@@ -54,9 +50,13 @@ def _enter_trial(trainable: Any) -> None:
         attach(_contexts[trainable][1])
 
 
+def _key(trial_id: str) -> bytes:
+    return f"trial/{trial_id}".encode()
+
+
 def _context_of(trial_id: str, pipeline: Pipeline) -> Context:
     worker = job.connected_worker()
-    if worker is not None and (packed := job.Board(worker).get(f"trial/{trial_id}".encode())):
+    if worker is not None and (packed := job.Board(worker).get(_key(trial_id))):
         return propagation.unpack(packed)
     no_span = SpanContext(pipeline.trace_ids.of("trial", trial_id), 0, True, FLAGS[pipeline.sample_ratio > 0])
     frame = RemoteSpan(no_span, Details("", None, {}, subject="trial", trial=Trial(trial_id)))

@@ -9,6 +9,7 @@ from opentelemetry.context import Context, get_current
 from otel_rl_exporters.guard import Guard
 from otel_rl_exporters.interruptions import ignoring
 from otel_rl_trace.integrations import signatures
+from otel_rl_trace.integrations.ray import private
 from otel_rl_trace.integrations.ray import trials as trial_scopes
 from otel_rl_trace.integrations.ray.settings import last_lines, public
 from otel_rl_trace.tracing import ids, runtime
@@ -99,26 +100,23 @@ class TraceCallback(Callback):  # type: ignore[misc]
                 if trial.trial_id in self._trials:
                     self._end(trial, trial.status)
         with _guard:
-            experiment, self._experiment = self._experiment, None
+            experiment = self._experiment
+            self._experiment = None
             if experiment is not None:
                 name = next((trial.storage.experiment_dir_name for trial in trials), None)
                 experiment.note({"rl.experiment.name": name, "rl.experiment.trials": len(trials)})
                 experiment.end()
 
     def _span(self, trial: Any) -> Call | None:
+        """The trial's span, begun now if it is new. None once it has ended."""
         pipeline = runtime.active()
-        if (
-            trial.trial_id not in self._trials
-            and trial.trial_id not in self._finished
-            and pipeline is not None
-        ):
+        is_known = trial.trial_id in self._trials or trial.trial_id in self._finished
+        if pipeline is not None and not is_known:
             settings = {"rl.trial.name": str(trial)} | public("rl.trial.config", trial.config)
-            call = Call(
-                pipeline,
-                "tune.trial",
-                settings,
-                self._experiment.context() if self._experiment else Context(),
-            )
+            parent = Context()
+            if self._experiment is not None:
+                parent = self._experiment.context()
+            call = Call(pipeline, "tune.trial", settings, parent)
             call.start_trace("trial", trial.trial_id)
             self._trials[trial.trial_id] = call
             trial_scopes.publish(trial.trial_id, call.scope)
@@ -144,7 +142,9 @@ class TraceCallback(Callback):  # type: ignore[misc]
                 trial_scopes.publish(trial.trial_id, None)
 
 
-signatures.check_overrides(TraceCallback, "Ray Tune", "its experiments and trials have no spans")
+signatures.check_overrides(
+    TraceCallback, f"Ray Tune {private.VERSIONS}", "its experiments and trials have no spans"
+)
 
 
 def _failure(trial: Any) -> str:

@@ -1,7 +1,10 @@
-"""The `verl.plugins` entry point. verl only imports it; with tracing off, that changes nothing."""
+"""The `verl.plugins` entry point. verl only imports it; with tracing off, that changes nothing.
 
-from otel_rl_trace.integrations import attach, patching
+verl finds us, and not we it, so that `VERL_USE_EXTERNAL_PLUGINS` has its say.
+"""
 
-patching.refresh()
+from otel_rl_trace.integrations import registry, verl
+
+registry.add(verl.INTEGRATION)
 # A worker is killed and never exits, and verl's modules cannot turn up later.
-attach.warn_of_moved("verl")
+registry.warn_of_missing("verl.")

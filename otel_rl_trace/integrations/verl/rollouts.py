@@ -1,14 +1,13 @@
 """The spans of verl's agent loops. verl has no id for a rollout, so each hook derives the same one."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from otel_rl_trace.integrations.attach.hook import Arguments, Spanned
-from otel_rl_trace.tracing.block import Block
+from otel_rl_trace.integrations.functions.hook import Arguments, Hook, Spanned
 from otel_rl_trace.tracing.handle import SpanHandle, current_span
 from otel_rl_trace.tracing.span import RlSpan
-from otel_rl_trace.tracing.spans import trace_span
 
 # verl turns a tool's failure into a response that begins like this. The rest may quote the model.
 _TOOL_FAILURES = {
@@ -19,48 +18,61 @@ _TOOL_FAILURES = {
 _NAMING = ("uid", "data_source", "priority")
 
 
-def group(stage: str, arguments: Arguments) -> Block[None]:
-    prompt, trajectory = arguments["prompt"], arguments["trajectory"]
+def group(hook: Hook, arguments: Arguments) -> Spanned:
+    """One prompt of the v1 worker, with a span for each of its rollouts."""
+    prompt = arguments["prompt"]
+    trajectory = arguments["trajectory"]
     config = arguments["self"].config.actor_rollout_ref.rollout
-    count = prompt.get("__rollout_n__", config.val_kwargs.n if trajectory["validate"] else config.n)
+    if trajectory["validate"]:
+        config = config.val_kwargs
+    count = prompt.get("__rollout_n__", config.n)
     naming = {key: prompt.get(key) for key in _NAMING}
     samples = [_sample(naming | {"session_id": number}, trajectory) for number in range(int(count))]
-    return Spanned(trace_span(samples, stage))
+    return hook.span(samples)
 
 
-def batch(stage: str, arguments: Arguments) -> Block[None]:
+def batch(hook: Hook, arguments: Arguments) -> Spanned:
     """The classic worker has no call for one group: it takes a share of the batch."""
     data = arguments["batch"]
-    columns, meta = data.non_tensor_batch, data.meta_info
+    columns = data.non_tensor_batch
+    meta = data.meta_info
     indexes = columns["index"].tolist() if "index" in columns else range(len(data))
     shared = {"step": meta.get("global_steps", -1), "validate": meta.get("validate", False)}
-    samples, repeat = [], 0
+    samples = []
+    repeat = 0
     for row, index in enumerate(indexes):
-        repeat = repeat + 1 if row and indexes[row - 1] == index else 0
+        repeat += 1
+        if row == 0 or indexes[row - 1] != index:
+            repeat = 0
         naming = {key: columns[key][row] for key in _NAMING if key in columns}
         samples.append(_sample(naming, shared | {"sample_index": index, "rollout_n": repeat}))
-    return Spanned(trace_span(samples, stage))
+    return hook.span(samples)
 
 
-def rollout(stage: str, arguments: Arguments) -> Block[None]:
+def rollout(hook: Hook, arguments: Arguments) -> Spanned:
+    """One run of an agent loop."""
     trajectory = arguments["trajectory"]
     attributes = {"verl.agent": arguments.get("agent_name"), "verl.validate": bool(trajectory["validate"])}
-    return Spanned(trace_span(_sample(arguments, trajectory), stage, **attributes))
+    return hook.span(_sample(arguments, trajectory), **attributes)
 
 
-def generate(stage: str, arguments: Arguments) -> Block[None]:
-    return Spanned(trace_span(None, stage, input_tokens=len(arguments["prompt_ids"])), _generated)
+def generate(hook: Hook, arguments: Arguments) -> Spanned:
+    """One request to the generation server."""
+    return hook.span(None, _generated, input_tokens=len(arguments["prompt_ids"]))
 
 
-def tool(stage: str, arguments: Arguments) -> Block[None]:
+def tool(hook: Hook, arguments: Arguments) -> Spanned:
+    """One tool call, named for its tool."""
     name = arguments["tool_call"].name
     # The model wrote the name, so one that is no tool's is neither recorded nor made a stage.
-    known = name in arguments["self"].tools
-    return Spanned(trace_span(None, f"{stage}.{name if known else 'unknown'}"), _tool_returned)
+    if name not in arguments["self"].tools:
+        name = "unknown"
+    return replace(hook, stage=f"{hook.stage}.{name}").span(None, _tool_returned)
 
 
-def reward(stage: str, arguments: Arguments) -> Block[None]:
-    return Spanned(trace_span(None, stage), partial(_scored, current_span(), arguments["outputs"]))
+def reward(hook: Hook, arguments: Arguments) -> Spanned:
+    """The scoring of a finished rollout."""
+    return hook.span(None, partial(_scored, current_span(), arguments["outputs"]))
 
 
 def _sample(given: Mapping[str, Any], trajectory: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any
 
 from otel_rl_exporters.guard import Guard
-from otel_rl_trace.integrations.attach.hook import Arguments, Spanned
+from otel_rl_trace.integrations.functions.hook import Arguments, Hook, Spanned
 from otel_rl_trace.refit import RefitTimingRecorder, refit_phase
 from otel_rl_trace.tracing.block import Block
 from otel_rl_trace.tracing.spans import trace_span
@@ -19,11 +19,13 @@ _guard = Guard("recording verl's weight sync")
 class Sync(Block[None]):
     """One `update_weights`."""
 
-    def __init__(self, stage: str, arguments: Arguments) -> None:
+    def __init__(self, hook: Hook, arguments: Arguments) -> None:
         step = arguments["global_steps"]
-        self._version = f"unnumbered-{next(_unnumbered)}" if step is None else step
+        self._version = step
+        if step is None:
+            self._version = f"unnumbered-{next(_unnumbered)}"
         self._backend = arguments["self"].backend
-        self._whole = refit_phase(_short(stage), self._version, train_step=step)
+        self._whole = refit_phase(_short(hook), self._version, train_step=step, **hook.keywords)
         self._before = _current.get()
         self._recorder: RefitTimingRecorder | None = None
         self._open: AbstractContextManager[Any] | None = None
@@ -42,6 +44,7 @@ class Sync(Block[None]):
         self._whole.leave(None, error, None)
 
     def begin(self, stage: str) -> None:
+        """Begin the next stage of the cycle."""
         self.end(None)
         with _guard:
             if self._recorder is None:
@@ -51,7 +54,9 @@ class Sync(Block[None]):
             self._open = timed
 
     def end(self, error: BaseException | None) -> None:
-        timed, self._open = self._open, None
+        """End the stage that is open, if one is."""
+        timed = self._open
+        self._open = None
         if timed is not None:
             with _guard:
                 timed.__exit__(error and type(error), error, error and error.__traceback__)  # type: ignore[arg-type]
@@ -60,8 +65,9 @@ class Sync(Block[None]):
 class Stage(Block[None]):
     """A call that is a stage of the cycle. Outside a sync it records nothing."""
 
-    def __init__(self, stage: str, arguments: Arguments) -> None:
-        self._stage, self._sync = _short(stage), _current.get()
+    def __init__(self, hook: Hook, arguments: Arguments) -> None:
+        self._stage = _short(hook)
+        self._sync = _current.get()
 
     def open(self) -> None:
         if self._sync is not None:
@@ -75,11 +81,12 @@ class Stage(Block[None]):
                 self._sync.begin("wire_transfer")
 
 
-def phase(stage: str, arguments: Arguments) -> Block[None]:
+def phase(hook: Hook, arguments: Arguments) -> Block[None]:
+    """A call that is round the cycle, and not a stage of it."""
     if _current.get() is None:  # the colocated async trainer drains in its step, long before the sync
-        return Spanned(trace_span(None, f"train.{_short(stage)}"))
-    return Spanned(refit_phase(_short(stage)))
+        return Spanned(trace_span(None, f"train.{_short(hook)}", **hook.keywords))
+    return Spanned(refit_phase(_short(hook), **hook.keywords))
 
 
-def _short(stage: str) -> str:
-    return stage.removeprefix("refit.")
+def _short(hook: Hook) -> str:
+    return hook.stage.removeprefix("refit.")

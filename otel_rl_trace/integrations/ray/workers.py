@@ -1,18 +1,14 @@
 """Hands the config to the workers of a job whose own `ray.init` knows nothing of us."""
 
-from types import ModuleType
 from typing import Any
 
 from otel_rl_exporters.guard import Guard
-from otel_rl_trace.integrations.patches import Patches, Wrapper
+from otel_rl_trace.integrations.patch import Wrapper
 from otel_rl_trace.integrations.ray.env import trace_runtime_env
 
 
-def attach(ray: ModuleType, patches: Patches) -> None:
-    patches.wrap(ray, "init", _init)
-
-
-def _init(original: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+def init(original: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+    """Wraps `ray.init`. Variables that the job sets itself win."""
     with Guard("passing the config to Ray workers"):
         # Ray lets `runtime_env` replace the job config's, so that one must be kept too.
         theirs = kwargs.get("runtime_env") or getattr(kwargs.get("job_config"), "runtime_env", None) or {}

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from otel_rl_exporters.guard import warn_once
 from otel_rl_trace import samples
-from otel_rl_trace.integrations.attach.hook import Arguments, Spanned
+from otel_rl_trace.config import notices
+from otel_rl_trace.integrations.functions.hook import Arguments, Hook
 from otel_rl_trace.samples.fields import CLEANERS
 from otel_rl_trace.tracing.block import Block
 from otel_rl_trace.tracing.handle import SpanHandle
-from otel_rl_trace.tracing.spans import trace_span, trace_step
 
-SAMPLE, RESULT = "sample", "result"
+SAMPLE = "sample"
+RESULT = "result"
 AT_THE_END = ("reward", "staleness", "input_tokens", "output_tokens")
 FIELDS = (*CLEANERS, *AT_THE_END)
 Path = tuple[str, ...]
@@ -30,8 +30,18 @@ class Paths:
     fields: dict[str, Path]
     is_step: bool
 
-    def __call__(self, stage: str, arguments: Arguments) -> Block[None]:
-        keywords, of_each, late = {}, {}, {}
+    def parameters(self) -> tuple[str, ...]:
+        """The function's parameters that the paths start at."""
+        roots = {path[0] for path in self.fields.values()} - {RESULT}
+        if self.sample is not None:
+            roots.discard(SAMPLE)
+            roots.add(self.sample[0])
+        return tuple(sorted(roots))
+
+    def __call__(self, hook: Hook, arguments: Arguments) -> Block[None]:
+        keywords = {}
+        of_each = {}
+        late = {}
         for field, path in self.fields.items():
             if field in AT_THE_END or path[0] == RESULT:
                 late[field] = path
@@ -42,26 +52,31 @@ class Paths:
         finish = partial(self._finish, late, arguments)
         if self.is_step:
             step = keywords.pop("train_step")
-            return Block() if step is None else Spanned(trace_step(step, stage, **keywords), finish)
+            if step is None:
+                return Block()
+            return hook.step(step, finish, **keywords)
         target = None
         if self.sample is not None and (found := self.follow(self.sample, arguments)) is not None:
             target = [_Seen(sample, self, of_each) for sample in samples.each(found)]
             if "uid" not in self.fields and not samples.holds_samples(found):
                 samples.explain_no_rollout(next(iter(samples.each(found)), []))
-        return Spanned(trace_span(target, stage, **keywords), finish)
+        return hook.span(target, finish, **keywords)
 
     def follow(self, path: Path, roots: Mapping[str, Any]) -> Any:
+        """The value at the end of a path. One that leads nowhere gives None, and a warning."""
         value: Any = roots
         for part in path:
             if value is None:
                 break
             if (value := _step(value, part)) is _MISSING:
-                warn_once(f"{'.'.join(path)} leads nowhere in a call of {self.name}: there is no {part}.")
+                notices.warn(f"{'.'.join(path)} leads nowhere in a call of {self.name}: there is no {part}.")
                 return None
         return value
 
     def _finish(self, late: dict[str, Path], arguments: Arguments, handle: SpanHandle, result: Any) -> None:
-        for span in handle.spans if late else ():
+        if not late:
+            return
+        for span in handle.spans:
             roots = arguments | {RESULT: result}
             if self.sample is not None:
                 roots[SAMPLE] = getattr(span.sample, "_sample", None)
@@ -72,7 +87,9 @@ class _Seen:
     """A sample as the file describes it. Other fields are looked for under their usual names."""
 
     def __init__(self, sample: Any, paths: Paths, fields: dict[str, Path]) -> None:
-        self._sample, self._paths, self._fields = sample, paths, fields
+        self._sample = sample
+        self._paths = paths
+        self._fields = fields
 
     def __getattr__(self, name: str) -> Any:
         if name in self._fields:

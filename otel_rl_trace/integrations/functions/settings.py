@@ -1,27 +1,30 @@
 """Reads the two ways to name functions: a list in one string, and a TOML file."""
 
+import dataclasses
 import re
 import sys
 from pathlib import Path
 from typing import Any
 
 from otel_rl_exporters.interruptions import raise_interruption
-from otel_rl_trace.config.settings import FUNCTION_NAME, split_functions
-from otel_rl_trace.integrations.attach import paths
-from otel_rl_trace.integrations.attach.hook import Hook
-from otel_rl_trace.integrations.attach.places import suggest
+from otel_rl_trace.config.settings import split_functions
+from otel_rl_trace.integrations.functions import paths
+from otel_rl_trace.integrations.functions.hook import Hook
+from otel_rl_trace.integrations.functions.lookup import suggest
+from otel_rl_trace.tracing.spans import STEP_SPAN
 
-_KEYS = ("name", "stage", "kind", paths.SAMPLE, *paths.FIELDS)
+_KEYS = ("name", "stage", "kind", "role", paths.SAMPLE, *paths.FIELDS)
 _PATH = re.compile(r"[^\W\d]\w*(\.[\w-]+)*")
 _LARGEST_BYTES = 2**20
 
 
 def from_text(text: str) -> list[Hook]:
+    """The hooks of a list such as `package.module:function=stage,...`."""
     return [Hook(name, stage or _default_stage(name)) for name, stage in split_functions(text)]
 
 
 def from_file(file: str | Path) -> list[Hook]:
-    """Raises ValueError, which names the file and the cause."""
+    """The hooks of a TOML file. Raises ValueError, which names the file and the cause."""
     if sys.version_info >= (3, 11):
         import tomllib
     else:
@@ -52,7 +55,7 @@ def _hooks(document: dict[str, Any]) -> list[Hook]:
     hooks: dict[str, Hook] = {}
     for number, table in enumerate(tables, 1):
         try:
-            hook = _hook(table)
+            hook = function(**table)
             if hooks.setdefault(hook.name, hook) != hook:
                 raise ValueError(f"{hook.name} is named twice")
         except ValueError as error:
@@ -61,35 +64,50 @@ def _hooks(document: dict[str, Any]) -> list[Hook]:
     return list(hooks.values())
 
 
-def _hook(table: dict[str, Any]) -> Hook:
-    for key, value in table.items():
+def function(**keys: str) -> Hook:
+    """A hook from the keys of a functions file's `[[function]]` table. Raises ValueError for a bad one.
+
+    For example: `function(name="trainer.judge:score", role="reward", sample="episode", reward="result")`.
+    """
+    given = _checked(keys)
+    name = given.pop("name", "")
+    kind = given.pop("kind", "span").lower()
+    if kind not in ("span", "step"):
+        raise ValueError(f'kind must be "span" or "step", not {kind!r}')
+    is_step = kind == "step"
+    stage = given.pop("stage", STEP_SPAN if is_step else _default_stage(name))
+    role = given.pop("role", "").lower().replace(" ", "_")
+    hook = Hook(name, stage, role=role or None)
+    if not given and not is_step:
+        return hook
+    around = _paths(name, given, is_step)
+    return dataclasses.replace(hook, around=around, needs=around.parameters())
+
+
+def _checked(keys: dict[str, Any]) -> dict[str, str]:
+    for key, value in keys.items():
         if key not in _KEYS:
             raise ValueError(f"{key!r} is not a key" + suggest(key.lower(), _KEYS))
         if not (isinstance(value, str) and value.strip()):
             raise ValueError(f"{key} must be a string that is not empty")
-    given = {key: value.strip() for key, value in table.items()}
-    name, kind = given.pop("name", ""), given.pop("kind", "span")
-    if not re.fullmatch(FUNCTION_NAME, name):
-        raise ValueError(f"name must be like package.module:Class.method, not {name!r}")
-    if kind not in ("span", "step"):
-        raise ValueError(f'kind must be "span" or "step", not {kind!r}')
-    stage = given.pop("stage", None) or ("train.step" if kind == "step" else _default_stage(name))
+    return {key: value.strip() for key, value in keys.items()}
+
+
+def _paths(name: str, given: dict[str, str], is_step: bool) -> paths.Paths:
+    needed_at_the_start = [paths.SAMPLE, "uid", "task_name"]
+    if is_step:
+        needed_at_the_start.append("train_step")
+        if paths.SAMPLE in given or "train_step" not in given:
+            raise ValueError("a step takes train_step, and no sample")
+    fields = {}
     for key, value in given.items():
         if not _PATH.fullmatch(value):
             raise ValueError(f"{key} must be a dotted path such as request.meta.id, not {value!r}")
-    fields = {key: tuple(value.split(".")) for key, value in given.items()}
-    sample = fields.pop(paths.SAMPLE, None)
-    if kind == "step" and (sample or "train_step" not in fields):
-        raise ValueError("a step takes train_step, and no sample")
-    for key in ("sample", "uid", "task_name", *(["train_step"] if kind == "step" else [])):
-        if given.get(key, "").partition(".")[0] == paths.RESULT:
+        fields[key] = tuple(value.split("."))
+        if key in needed_at_the_start and fields[key][0] == paths.RESULT:
             raise ValueError(f"{key} is needed when the call starts, so it cannot come from the result")
-    if not given:
-        return Hook(name, stage)
-    roots = {path[0] for path in fields.values()} - {paths.RESULT}
-    if sample is not None:
-        roots = roots - {paths.SAMPLE} | {sample[0]}
-    return Hook(name, stage, paths.Paths(name, sample, fields, kind == "step"), tuple(sorted(roots)))
+    sample = fields.pop(paths.SAMPLE, None)
+    return paths.Paths(name, sample, fields, is_step)
 
 
 def _default_stage(name: str) -> str:

@@ -1,0 +1,182 @@
+"""Every private name of Ray's that we use. A new version of Ray is checked against this file.
+
+It never imports Ray, except where a function says so.
+"""
+
+import json
+import os
+import sys
+from typing import Any
+
+from otel_rl_exporters.format import attributes as names
+from otel_rl_exporters.interruptions import ignoring
+from otel_rl_trace.integrations.signatures import Known
+from otel_rl_trace.tracing import ids
+
+VERSIONS = ">=2.49"
+WRITTEN_FOR = f"Ray {VERSIONS}"
+
+_WORKER = "ray._private.worker"
+_SERIALIZER = "ray._private.serialization:SerializationContext"
+SIGNATURE_MODULE = "ray._common.signature"
+TRAINABLE_MODULE = "ray.tune.trainable.trainable"
+
+CONNECT = Known(f"{_WORKER}:connect")
+DISCONNECT = Known(f"{_WORKER}:disconnect")
+BEFORE_TASK = Known(f"{_WORKER}:Worker.record_task_log_start")
+FLATTEN_ARGS = Known(f"{SIGNATURE_MODULE}:flatten_args", "signature_parameters, args, kwargs")
+RECOVER_ARGS = Known(f"{SIGNATURE_MODULE}:recover_args", "flattened_args")
+SUBMIT_TASK = Known("ray.remote_function:RemoteFunction._remote", "self, args, kwargs, ...")
+CALL_ACTOR = Known("ray.actor:ActorMethod._remote", "self, args, kwargs, ...")
+CREATE_ACTOR = Known("ray.actor:ActorClass._remote", "self, args, kwargs, ...")
+SERIALIZE = Known(f"{_SERIALIZER}.serialize", "self, value")
+DESERIALIZE = Known(f"{_SERIALIZER}._deserialize_object", "self, data, metadata, ...")
+TRAIN_TRAINABLE = Known(f"{TRAINABLE_MODULE}:Trainable.train", "self, ...")
+RUN_TRAINING_LOOP = Known(
+    "ray.train.v2._internal.execution.worker_group.thread_runner:ThreadRunner.run", "self, target"
+)
+
+NSIGHT_KEY = "_nsight"  # where a RuntimeEnv object keeps `nsight`
+OBJECT_HEADER_BYTES = 16  # of a serialized object, with padding that differs from one copy to the next
+TRAIN_ENDINGS = {"FinishedState": "FINISHED", "ErroredState": "ERRORED", "AbortedState": "ABORTED"}
+
+_NAMESPACE = b"otel_rl_trace"
+_TIMEOUT_S = 2.0
+_forks_at_import = ids.forks
+
+
+def is_forked() -> bool:
+    """A forked child has its parent's connections, and none of the threads that serve them."""
+    return ids.forks != _forks_at_import
+
+
+def connected_worker() -> Any:
+    """Ray's state for this process, or None. Unlike `get_runtime_context`, this never starts Ray."""
+    worker = _global_worker()
+    if not getattr(worker, "connected", False) or is_forked() or not hasattr(worker, "core_worker"):
+        return None
+    return worker
+
+
+def is_driver(worker: Any) -> bool:
+    """Whether this is the process that started its job."""
+    return bool(worker.mode == sys.modules[_WORKER].SCRIPT_MODE)
+
+
+def ids_of(worker: Any) -> dict[str, str]:
+    """The resource attributes that name a process's job and node, and itself."""
+    return {
+        names.RAY_JOB_ID: worker.current_job_id.hex(),
+        names.RAY_NODE_ID: worker.current_node_id.hex(),
+        names.RAY_WORKER_ID: worker.worker_id.hex(),
+    }
+
+
+def actor_attributes() -> dict[str, str]:
+    """The resource attributes of the actor that this process is, if it is one."""
+    for actor_id, actor in list(getattr(_global_worker(), "actors", {}).items()):
+        if not actor_id.is_nil():
+            return {names.RAY_ACTOR_ID: actor_id.hex(), names.RAY_ACTOR_CLASS: type(actor).__name__}
+    return {}
+
+
+def nsight_options(worker: Any) -> Any:
+    """None unless Ray started this worker under `nsys`."""
+    if worker is None or worker.mode != sys.modules[_WORKER].WORKER_MODE:
+        return None
+    return json.loads(worker.runtime_env or "{}").get(NSIGHT_KEY) or None
+
+
+def logs_folder(worker: Any) -> str:
+    """Where this node keeps Ray's logs."""
+    return str(worker.node.get_logs_dir_path())
+
+
+def variables_of_the_submitted_job() -> set[str]:
+    """The names that `ray job submit` was given in its runtime env."""
+    with ignoring(KeyError, TypeError, ValueError):
+        return set(json.loads(os.environ["RAY_JOB_CONFIG_JSON_ENV_VAR"])["runtime_env"]["env_vars"])
+    return set()
+
+
+def calls_python(owner: Any) -> bool:
+    """Whether a `.remote()` of this function, method or class reaches the user's Python code."""
+    state = vars(owner)
+    if "_method_name" in state:
+        is_foreign = vars(state["_actor"]).get("_ray_is_cross_language")
+        return not is_foreign and state["_method_name"] != "__ray_terminate__"
+    metadata = state.get("__ray_metadata__")
+    return not (state.get("_is_cross_language") or getattr(metadata, "is_cross_language", False))
+
+
+def class_sent_to_workers(value: Any) -> Any:
+    """What holds the methods of a `@ray.remote` class. Any other value is returned as it is."""
+    if _is_rays(value, "ActorClass"):
+        return value.__ray_metadata__.modified_class
+    return value
+
+
+def function_attribute(value: Any) -> str | None:
+    """The attribute in which a `@ray.remote` function keeps the user's. None for any other value."""
+    if _is_rays(value, "RemoteFunction"):
+        return "_function"
+    return None
+
+
+def train_callback_bases() -> tuple[type, ...]:
+    """Imports Train's internal callbacks. Where they are gone, it gives the public one instead."""
+    from ray.train.v2.api.callback import UserCallback
+
+    with ignoring(ImportError, AttributeError):
+        from ray.train.v2._internal.execution import callback
+
+        return callback.ControllerCallback, callback.WorkerGroupCallback, callback.WorkerCallback
+    return (UserCallback,)
+
+
+def train_worker() -> tuple[Any, int]:
+    """In a Train worker: what will start the training loop's thread, and the worker's rank."""
+    from ray.train.v2._internal.execution.context import get_train_context
+
+    context = get_train_context()
+    return context.execution_context.training_thread_runner, context.get_world_rank()
+
+
+def failure_of_group(worker_group: Any) -> str | None:
+    """Why a group of Train workers is being shut down, if it failed."""
+    status = worker_group.get_latest_poll_status()
+    if status and status.errors:
+        return str(status.get_error_string())
+    return None
+
+
+class Board:
+    """The job's corner of the key-value store in Ray's head node."""
+
+    def __init__(self, worker: Any) -> None:
+        self._client = worker.gcs_client
+        self._prefix = f"{worker.current_job_id.hex()}/".encode()
+
+    def put(self, key: bytes, value: bytes, *, overwrite: bool = True) -> None:
+        self._client.internal_kv_put(self._prefix + key, value, overwrite, _NAMESPACE, _TIMEOUT_S)
+
+    def get(self, key: bytes) -> bytes:
+        return bytes(self._client.internal_kv_get(self._prefix + key, _NAMESPACE, _TIMEOUT_S) or b"")
+
+    def delete(self, key: bytes) -> None:
+        self._client.internal_kv_del(self._prefix + key, False, _NAMESPACE, _TIMEOUT_S)
+
+    def under(self, prefix: bytes) -> dict[bytes, bytes]:
+        keys = self._client.internal_kv_keys(self._prefix + prefix, _NAMESPACE, _TIMEOUT_S)
+        if not keys:
+            return {}
+        return dict(self._client.internal_kv_multi_get(keys, _NAMESPACE, _TIMEOUT_S))
+
+
+def _global_worker() -> Any:
+    return getattr(sys.modules.get(_WORKER), "global_worker", None)
+
+
+def _is_rays(value: Any, class_name: str) -> bool:
+    kinds = type(value).__mro__
+    return any(kind.__name__ == class_name and kind.__module__.startswith("ray.") for kind in kinds)

@@ -1,0 +1,49 @@
+"""What an integration is made of. Each is data: `registry` installs it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from otel_rl_trace.config.settings import TraceConfig
+from otel_rl_trace.integrations.functions.hook import Hook
+from otel_rl_trace.integrations.functions.settings import function
+from otel_rl_trace.integrations.patch import Wrapper
+from otel_rl_trace.integrations.signatures import Known
+
+__all__ = ["Hook", "Integration", "Known", "function"]
+
+
+@dataclass(frozen=True)
+class Integration:
+    """How one package, or one feature of it, is traced.
+
+    Attributes:
+        package: The package's name, for warnings.
+        versions: The versions that it was written for, such as `>=1.2,<2`. Others are tried too.
+        hooks: Functions that get a span. One that does not match is lost alone.
+        wrappers: For what is more than a span: each function's calls go through its
+            `wrapper(original, *args, **kwargs)`. If one does not match, none is installed.
+        module: The module whose import loads all that `wrappers` and `needs` name.
+        needs: More functions that the wrappers rely on.
+        aliases_in: How the names of the modules begin that import a wrapped function by name.
+        without: What is lost without the wrappers, to end a warning.
+        wanted: Whether a config asks for this integration.
+    """
+
+    package: str
+    versions: str
+    hooks: Sequence[Hook] = ()
+    wrappers: Mapping[Known, Wrapper] = field(default_factory=dict)
+    module: str | None = None
+    needs: Sequence[Known] = ()
+    aliases_in: str | None = None
+    without: str = "it is not traced"
+    wanted: Callable[[TraceConfig], object] = lambda config: True
+
+    def __post_init__(self) -> None:
+        if self.wrappers and self.module is None:
+            raise ValueError("an integration with wrappers needs the module to wait for")
+
+    @property
+    def written_for(self) -> str:
+        """The package and its versions, as a requirement is written."""
+        return f"{self.package} {self.versions}"
