@@ -85,6 +85,16 @@ def test_a_callback_whose_base_has_changed_does_what_the_base_does(folder, libra
     assert done.stdout == "the base's\n" and method in warning and ends(folder) == []
 
 
+def test_a_train_from_before_aborts_were_told_keeps_its_callback(folder):
+    code = f"""
+        {CALLBACKS["train"][0]}
+        del Base.before_controller_abort
+        from otel_rl_trace.integrations.ray.train import TraceCallback
+        assert TraceCallback.after_controller_start is not Base.after_controller_start
+    """
+    assert mismatches(script(code, env=tracing_on(folder))) == []
+
+
 def test_a_train_run_goes_on_where_the_internal_callbacks_are_gone(cluster, folder, tmp_path):
     # In every process, while our module is being imported, since Train itself still needs the class.
     hide = """

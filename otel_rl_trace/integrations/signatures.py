@@ -56,16 +56,21 @@ def all_match(functions: Iterable[Known], written_for: str, without: str) -> boo
     return True
 
 
-def check_overrides(callback: type, written_for: str, without: str) -> None:
-    """Take a callback's public methods away, with one warning, unless its bases have them all just so."""
+def check_overrides(callback: type, written_for: str, without: str, *, optional: Iterable[str] = ()) -> None:
+    """Take a callback's public methods away, with one warning, unless its bases have them all just so.
+
+    The bases may lack the `optional` ones, which are then never called.
+    """
     overrides = {}
     for name, value in vars(callback).items():
         if inspect.isfunction(value) and not name.startswith("_"):
             overrides[name] = _parameters_of(value)
-    bases = super(callback, callback)
-    changed = [
-        name for name, ours in overrides.items() if not has_parameters(getattr(bases, name, None), ours)
-    ]
+    changed = []
+    for name, ours in overrides.items():
+        theirs = getattr(super(callback, callback), name, None)
+        may_be_absent = theirs is None and name in optional
+        if not may_be_absent and not has_parameters(theirs, ours):
+            changed.append(name)
     if changed:
         _warn(f"callback {changed[0]}({overrides[changed[0]]})", written_for, without)
         for name in overrides:

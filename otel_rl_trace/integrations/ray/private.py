@@ -38,6 +38,7 @@ RUN_TRAINING_LOOP = Known(
 
 NSIGHT_KEY = "_nsight"  # where a RuntimeEnv object keeps `nsight`
 OBJECT_HEADER_BYTES = 16  # of a serialized object, with padding that differs from one copy to the next
+LATER_TRAIN_CALLBACKS = ("before_controller_abort",)  # which Ray 2.51 does not have
 TRAIN_ENDINGS = {"FinishedState": "FINISHED", "ErroredState": "ERRORED", "AbortedState": "ABORTED"}
 
 _NAMESPACE = b"otel_rl_trace"

@@ -123,7 +123,9 @@ class TraceCallback(*_BASES):  # type: ignore[misc]
         runtime.flush_trace(_FLUSH_S)
 
 
-signatures.check_overrides(TraceCallback, _WRITTEN_FOR, "its runs and attempts have no spans")
+signatures.check_overrides(
+    TraceCallback, _WRITTEN_FOR, "its runs and attempts have no spans", optional=private.LATER_TRAIN_CALLBACKS
+)
 
 
 def _end(call: Call | None, status: str, failure: object) -> None:
