@@ -65,7 +65,8 @@ def attach(module: str, patches: Patches) -> None:
     for hook in list(_hooks.values()):
         if hook.module != module:
             continue
-        notices.rule_out(f"absent:{hook.name}")
+        if hook.written_for is None:  # the root can see for itself what a framework that it imported has
+            notices.rule_out(f"absent:{hook.name}")
         try:
             _attach(hook, patches)
             _states[hook.name] = ATTACHED, ""
