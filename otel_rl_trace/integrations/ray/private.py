@@ -1,6 +1,7 @@
 """Every private name of Ray's that we use. A new version of Ray is checked against this file.
 
-It never imports Ray, except where a function says so.
+Only what runs before this is loaded has more: the start-up file and config/notices.py know a worker by its
+script, and a submitted job by its variable. Ray is not imported here, except by the functions for Train.
 """
 
 import json
