@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 import otel_rl_trace as rl
 from otel_rl_trace.analysis import Run, load_trace_jsonl
 from otel_rl_trace.cli import main
-from otel_rl_trace.importing.refit_logs import read_refit_log
-from otel_rl_trace.importing.train_events import read_train_events
 from otel_rl_trace.testing import capture
+from otel_rl_trace.transfer.importing.refit_logs import read_refit_log
+from otel_rl_trace.transfer.importing.train_events import read_train_events
 from support.common import DATA, XTUNER_FILES, State
 
 

@@ -6,7 +6,8 @@ import shutil
 
 import pytest
 
-from otel_rl_trace.analysis import Run, files, load_trace_jsonl, summaries
+from otel_rl_trace.analysis import Run, load_trace_jsonl
+from otel_rl_trace.analysis.ingest import shards, summaries
 from support.common import XTUNER_FILES, lines
 from support.scripted import Script, grpo_step
 
@@ -122,7 +123,7 @@ def test_a_gzip_file_that_is_cut_short_gives_what_it_has(clean):
             b'{"trace_id":"t:1","stage":"x","timestamp_s":1,"otel":{"v":2,"kind":"point"}}\n',
             "format version 2",
         ),
-        (b"x" * (files.MAX_LINE_BYTES + 1), "longer than 8 MiB"),
+        (b"x" * (shards.MAX_LINE_BYTES + 1), "longer than 8 MiB"),
         ("{}\n".encode("utf-16"), "UTF-16"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -154,7 +155,7 @@ def test_a_refresh_reads_only_what_is_new_and_waits_for_half_a_line(clean, tmp_p
         (live / name).write_bytes(data)
     assert run.refresh() and not run.refresh()
     assert run.sql("FROM spans ORDER BY ALL") == answers(clean)[1]
-    assert run.frame.source.loader.rows == len(lines(clean)) + len(lines(clean, "rl_trace_"))
+    assert run.model.source.loader.rows == len(lines(clean)) + len(lines(clean, "rl_trace_"))
 
 
 class TestSummaries:
@@ -182,7 +183,7 @@ class TestSummaries:
         assert self.verdicts(recent) == self.verdicts(whole) and len(self.verdicts(whole)) == 8
         assert step_again.steps() == step.steps() and step_again.stages() == step.stages()
         for run in (recent, step_again):
-            assert run.frame.source.loader.rows < whole.frame.source.loader.rows / 7
+            assert run.model.source.loader.rows < whole.model.source.loader.rows / 7
 
     def test_an_end_that_comes_after_the_summary_closes_its_span(self, long_run):
         Run.open(long_run, recent=True)

@@ -16,7 +16,7 @@ import pytest
 
 import otel_rl_trace as rl
 from otel_rl_trace import analysis
-from otel_rl_trace.analysis import source
+from otel_rl_trace.analysis.ingest import source
 from otel_rl_trace.viewer import page, settings, sources, start_trace_viewer
 from otel_rl_trace.viewer.settings import Settings
 from otel_rl_trace.viewer.views import Views

@@ -12,7 +12,7 @@ from otel_rl_exporters.rebuild import rebuild_span
 from otel_rl_exporters.schema import BAD_JSON, FORMAT_VERSION, Line, OtherLine, RolloutLine
 from otel_rl_exporters.sender import BATCH_BYTES, BATCH_SPANS
 from otel_rl_exporters.values import clean_attributes, clean_error
-from otel_rl_trace.analysis.frame import Frame
+from otel_rl_trace.analysis.model.trace_model import TraceModel as Frame
 from otel_rl_trace.tracing.pipeline import DEFAULT_SERVICE_NAME
 
 _ENDINGS = {"ok": ".end", "closed": ".end"}

@@ -1,23 +1,39 @@
-"""The way into a folder of trace files."""
+"""The way into a folder of trace files from Python."""
 
 import os
-from pathlib import Path
+from typing import Any
 
 import duckdb
 
-from otel_rl_trace.analysis import compare, refits, report, rollout, stages, steps, stuck
-from otel_rl_trace.analysis.database import Row
 from otel_rl_trace.analysis.errors import InputError
-from otel_rl_trace.analysis.frame import Frame
-from otel_rl_trace.analysis.selection import Selection, Steps, parse_steps
-from otel_rl_trace.analysis.source import Progress, Source
+from otel_rl_trace.analysis.ingest.selection import Selection, Steps, parse_steps
+from otel_rl_trace.analysis.ingest.source import Progress, Source
+from otel_rl_trace.analysis.ingest.storage import storage_at
+from otel_rl_trace.analysis.model.stages import stages
+from otel_rl_trace.analysis.model.trace_model import TraceModel
+from otel_rl_trace.analysis.questions.compare import compare
+from otel_rl_trace.analysis.questions.refits import refit_report
+from otel_rl_trace.analysis.questions.report import report
+from otel_rl_trace.analysis.questions.rollout import show
+from otel_rl_trace.analysis.questions.steps import steps_report
+from otel_rl_trace.analysis.questions.stuck import stuck
+from otel_rl_trace.analysis.results import Data, as_data
 
 
 class Run:
-    """The spans under a path, paired and ready for questions. Answers are plain data, in seconds."""
+    """The spans under a path, ready for questions. Answers are what `--json` prints, as dicts and lists.
 
-    def __init__(self, frame: Frame) -> None:
-        self.frame = frame
+    >>> with Run.open("traces") as run:
+    ...     print(run.report()["findings"])
+    """
+
+    def __init__(self, frame: TraceModel) -> None:
+        self.model = frame
+
+    @property
+    def frame(self) -> TraceModel:
+        """The first name of `model`."""
+        return self.model
 
     @classmethod
     def open(
@@ -37,36 +53,37 @@ class Run:
         """
         selection = Selection(run, parse_steps(steps), task)
         only = selection if recent or selection.steps is not None else None
-        source = Source(Path(os.path.abspath(os.path.expanduser(path))), progress, only=only)
+        source = Source(storage_at(path), progress, only=only)
         try:
             source.read_new()
             source.require_lines()
             if only is not None:
                 source.save_summary()
-            frame = Frame(source, selection)
-            frame.require_match()
+            model = TraceModel(source, selection)
+            model.require_match()
         except BaseException:
-            source.db.close()
+            source.close()
             raise
-        return cls(frame)
+        return cls(model)
 
     def refresh(self, *, forget: bool = False) -> bool:
         """Read what has been added to the files. False if nothing was; ages move on either way.
 
         With `forget`, old steps may be let go of, so that following a long run takes bounded memory.
         """
-        source = self.frame.source
+        source = self.model.source
         if forget and source.has_outgrown:
             source.save_summary(at_least_bytes=0)
             source = source.reopened()
             self.close()
         source.following = True
         changed = source.read_new()
-        self.frame = Frame(source, self.frame.selection)
+        self.model = TraceModel(source, self.model.selection)
         return changed
 
     def close(self) -> None:
-        self.frame.db.close()
+        """Free the memory and the temporary files."""
+        self.model.source.close()
 
     def __enter__(self) -> "Run":
         return self
@@ -74,35 +91,37 @@ class Run:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def stages(self) -> list[Row]:
+    def stages(self) -> list[Data]:
         """For each span name: how many ended, their times, and how many failed or are open."""
-        return stages.stage_table(self.frame)
+        return [as_data(stage) for stage in stages(self.model)]
 
-    def report(self) -> Row:
-        return report.report(self.frame)
+    def report(self) -> Data:
+        """Findings, totals, stage times, errors, worker skew and the trace's own health."""
+        return as_data(report(self.model))
 
-    def stuck(self, *, fail_after_s: float | None = None, limit: int | None = None) -> Row:
+    def stuck(self, *, fail_after_s: float | None = None, limit: int | None = None) -> Data:
         """What is open, culprits first. `failures` says what a watchdog with `fail_after_s` should raise."""
-        result = stuck.stuck(self.frame, fail_after_s=fail_after_s, limit=limit)
-        return {"findings": stuck.stuck_findings(result)} | result
+        return as_data(stuck(self.model, fail_after_s=fail_after_s, limit=limit))
 
-    def steps(self) -> Row:
-        return steps.steps(self.frame)
+    def steps(self) -> Data:
+        """What held up each train step."""
+        return as_data(steps_report(self.model))
 
-    def refits(self) -> Row:
-        return refits.refit_report(self.frame)
+    def refits(self) -> Data:
+        """Which rank and which stage cost each weight refit its time."""
+        return as_data(refit_report(self.model))
 
-    def show(self, wanted: str | int) -> Row:
+    def show(self, wanted: str | int) -> Data:
         """One rollout, by its id, its uid, the start of either, or its OpenTelemetry trace id."""
-        return rollout.show(self.frame, str(wanted))
+        return as_data(show(self.model, str(wanted)))
 
-    def compare(self, other: "Run") -> Row:
+    def compare(self, other: "Run") -> Data:
         """Which stages changed from this run to `other`."""
-        return compare.compare(compare.profile(self.frame), compare.profile(other.frame))
+        return as_data(compare(self.model, other.model))
 
-    def sql(self, query: str) -> list[Row]:
+    def sql(self, query: str) -> list[dict[str, Any]]:
         """Query the views `events`, `spans` and `refits`."""
         try:
-            return self.frame.db.rows(query)
+            return self.model.need("user_views").dicts(query)
         except duckdb.Error as error:
             raise InputError(" ".join(str(error).partition("\n\n")[0].split())) from None

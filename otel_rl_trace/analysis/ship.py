@@ -8,9 +8,9 @@ from hashlib import blake2b
 from pathlib import Path
 
 from otel_rl_exporters.otlp import Destination, OtlpClient
-from otel_rl_trace.analysis.database import script
 from otel_rl_trace.analysis.errors import InputError
-from otel_rl_trace.analysis.frame import Frame
+from otel_rl_trace.analysis.ingest.database import script
+from otel_rl_trace.analysis.model.trace_model import TraceModel as Frame
 from otel_rl_trace.analysis.outgoing import batches
 
 
@@ -64,30 +64,30 @@ class Shipper:
     def ship(self, frame: Frame) -> Shipment:
         """Send what is ready and was not sent before. It stops at the first batch that fails."""
         db, shift_s = frame.need("stuck", "rollouts"), self._shift_s(frame)
-        db.execute(script("outgoing"))
+        db.execute(script(__package__, "outgoing"))
         if not db.value("SELECT 1 FROM duckdb_tables() WHERE table_name = 'sent'"):
             db.execute(
-                """CREATE TABLE sent AS SELECT try_cast('0x' || id AS UBIGINT) AS span
+                """CREATE TABLE main.sent AS SELECT try_cast('0x' || id AS UBIGINT) AS span
                 FROM read_csv($file, skip = 1, header = false, columns = {id: 'VARCHAR'},
                     auto_detect = false, ignore_errors = true)""",
                 file=str(self._ledger_path),
             )
         policy = self._policy
         db.execute(
-            script("shipment"),
+            script(__package__, "shipment"),
             share=policy.keep_share,
             slow_s=policy.slow_after_s,
             stuck_s=policy.stuck_after_s,
             over=policy.run_is_over or frame.liveness.over,
         )
         db.execute("CREATE OR REPLACE VIEW due AS FROM shipment WHERE fate = 'due'")
-        counts = db.row(
+        (counts,) = db.dicts(
             """SELECT count(*) FILTER (fate = 'due') AS undelivered,
                 count(*) FILTER (fate = 'sent') AS already_sent,
                 count(*) FILTER (fate = 'sampled out') AS sampled_out,
                 count(*) FILTER (fate = 'open') AS still_open,
                 count(*) FILTER (fate = 'due' AND outcome = 'unfinished') AS unfinished,
-                count(*) FILTER (fate = 'due' AND outcome = 'stuck') AS markers FROM shipment"""
+                count(*) FILTER (fate = 'due' AND outcome = 'stuck') AS markers FROM shipment""",
         )
         shipment, delivered = Shipment(**counts), []
         for batch in batches(frame, "due", shift_s):

@@ -1,28 +1,38 @@
-"""XTuner's analysis functions, over our one engine."""
+"""XTuner's analysis functions. Their payloads are dicts in XTuner's format, worked out from our model."""
 
 import os
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from itertools import cycle, groupby
-from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 import msgspec
 
 from otel_rl_exporters.guard import logger
 from otel_rl_exporters.schema import encode_line
-from otel_rl_trace.analysis.database import Database, Row, script
 from otel_rl_trace.analysis.errors import InputError
-from otel_rl_trace.analysis.files import Piece, Shard
-from otel_rl_trace.analysis.source import Source
-from otel_rl_trace.tracing.config import TRACE_VIEWER_SCOPE_LATEST_PRODUCE_BATCH, TraceViewerScope
+from otel_rl_trace.analysis.ingest.database import Queries, script
+from otel_rl_trace.analysis.ingest.selection import Selection
+from otel_rl_trace.analysis.ingest.shards import LineRange, Piece
+from otel_rl_trace.analysis.ingest.source import Source
+from otel_rl_trace.analysis.ingest.storage import storage_at
+from otel_rl_trace.analysis.model.trace_model import TraceModel
+from otel_rl_trace.analysis.results import Data
+from otel_rl_trace.tracing.config import (
+    TRACE_VIEWER_SCOPE_ALL,
+    TRACE_VIEWER_SCOPE_LATEST_PRODUCE_BATCH,
+    TraceViewerScope,
+)
 from otel_rl_trace.tracing.event import KEYS, TraceEvent, line_of
 
 # The payload's colours and sizes are part of its format.
 _COLOURS = "#2563eb #059669 #d97706 #7c3aed #dc2626 #0891b2 #9333ea #4d7c0f #be123c #0f766e #b45309 #475569"
-_LANE_PX, _ROW_PX, _THINNEST_PERCENT, _SHORTEST_S = 22, 56, 0.2, 0.001
+_LANE_PX = 22
+_ROW_PX = 56
+_THINNEST_PERCENT = 0.2
+_SHORTEST_S = 0.001
 _LABELS = {
     "producer.sample_group": "sampler",
     "producer.generate_group": "producer.generate",
@@ -35,8 +45,7 @@ _LABELS = {
 
 def load_trace_jsonl(path: str | os.PathLike[str]) -> list[TraceEvent]:
     """The rollout events of a file or a folder, in file order. Damaged lines are skipped, with a warning."""
-    source = Source(Path(path).expanduser())
-    try:
+    with closing(Source(storage_at(path))) as source:
         source.read_new()
         source.require_lines(allow_empty=True)
         count, problems = source.skipped()
@@ -45,8 +54,6 @@ def load_trace_jsonl(path: str | os.PathLike[str]) -> list[TraceEvent]:
             logger.warning("otel-rl-trace: skipped %d line(s), first %s:%s", count, first.file, first.line)
         lines = source.db.stream("SELECT text FROM clean_lines WHERE rollout IS NOT NULL ORDER BY row_id")
         return [TraceEvent.from_dict(msgspec.json.decode(text)) for (text,) in lines]
-    finally:
-        source.db.close()
 
 
 def build_viewer_payload_from_events(
@@ -54,10 +61,10 @@ def build_viewer_payload_from_events(
     *,
     trace_source: str,
     scope: TraceViewerScope = TRACE_VIEWER_SCOPE_LATEST_PRODUCE_BATCH,
-) -> dict[str, Any]:
+) -> Data:
     """XTuner's view of what is running. Ages count from now."""
-    with _loaded(events) as db:
-        return viewer_payload(db, trace_source, scope)
+    with _model_of(events) as model:
+        return viewer_payload(model, trace_source, scope)
 
 
 def build_hotspot_payload_from_events(
@@ -65,22 +72,22 @@ def build_hotspot_payload_from_events(
     *,
     trace_source: str,
     scope: TraceViewerScope = TRACE_VIEWER_SCOPE_LATEST_PRODUCE_BATCH,
-) -> dict[str, Any]:
+) -> Data:
     """XTuner's stage statistics and nested bars. Open spans run to the last event in scope."""
-    with _loaded(events) as db:
-        _choose(db, scope)
-        spans = db.rows(
+    with _model_of(events) as model:
+        db = _in_scope(model, scope)
+        spans = db.dicts(
             """SELECT rollout AS trace_id, name AS span, label AS display_stage, start_s, until_s AS end_s,
                 length_s AS duration_s, ending AS outcome, depth, task AS task_name, uid, status, train_step,
                 worker_rank, error AS error_msg
-            FROM scoped_spans JOIN scoped_depths USING (row_id) ORDER BY rollout, start_s, depth, until_s"""
+            FROM scoped_spans JOIN scoped_depths USING (row_id) ORDER BY rollout, start_s, depth, until_s""",
         )
-        stats = db.rows(
+        stats = db.dicts(
             """SELECT label AS stage, count(*) AS count, count(*) FILTER (ending = 'open') AS open_count,
                 count(*) FILTER (ending = 'error') AS error_count,
                 sum(length_s) AS total_s, avg(length_s) AS avg_s, quantile_cont(length_s, 0.5) AS p50_s,
                 quantile_cont(length_s, 0.95) AS p95_s, max(length_s) AS max_s
-            FROM scoped_spans GROUP BY label ORDER BY p95_s DESC, total_s DESC, label"""
+            FROM scoped_spans GROUP BY label ORDER BY p95_s DESC, total_s DESC, label""",
         )
     colours = dict(zip(sorted(row["stage"] for row in stats), cycle(_COLOURS.split())))
     rows = [_bars(list(own), colours) for _, own in groupby(spans, key=lambda span: span["trace_id"])]
@@ -105,16 +112,17 @@ def build_hotspot_payload_from_events(
     }
 
 
-def viewer_payload(db: Database, trace_source: str, scope: str) -> dict[str, Any]:
+def viewer_payload(model: TraceModel, trace_source: str, scope: str) -> Data:
+    """What `build_viewer_payload_from_events` gives, and the viewer serves as `/api/trace`."""
     now_s = time.time()
-    _choose(db, scope)
-    timelines: dict[str, list[Row]] = {}
-    for (text,) in db.execute(
-        "SELECT text FROM clean_lines SEMI JOIN scoped USING (row_id) ORDER BY at_s, row_id"
-    ).fetchall():
-        event = msgspec.json.decode(text)
+    db = _in_scope(model, scope)
+    timelines: dict[str, list[Data]] = {}
+    for text, at_s in db.tuples(
+        "SELECT text, scoped.at_s FROM clean_lines JOIN scoped USING (row_id) ORDER BY scoped.at_s, row_id"
+    ):
+        event = msgspec.json.decode(text) | {"timestamp_s": at_s}
         timelines.setdefault(event["trace_id"], []).append({key: event[key] for key in KEYS})
-    rows = db.rows(
+    rows = db.dicts(
         """SELECT rollout AS trace_id, latest.task AS task_name, latest.uid, latest.status,
             latest.stage AS latest_stage, latest.at_s AS latest_timestamp_s, event_count, open_span,
             CASE WHEN since_s IS NOT NULL THEN greatest($now_s - since_s, 0) END AS open_age_s
@@ -130,7 +138,7 @@ def viewer_payload(db: Database, trace_source: str, scope: str) -> dict[str, Any
         ORDER BY since_s NULLS LAST, latest_timestamp_s DESC, rollout""",
         now_s=now_s,
     )
-    summaries = db.rows(
+    summaries = db.dicts(
         """SELECT name AS span, count(*) AS open_count, max(age_s) AS oldest_age_s,
             quantile_cont(age_s, 0.5) AS p50_age_s, quantile_cont(age_s, 0.95) AS p95_age_s,
             first(rollout ORDER BY start_s, row_id) AS oldest_trace_id,
@@ -146,7 +154,7 @@ def viewer_payload(db: Database, trace_source: str, scope: str) -> dict[str, Any
         "trace_dir": trace_source,
         "scope": scope,
         "event_count": sum(row["event_count"] for row in rows),
-        "raw_event_count": db.value("SELECT count(rollout) FROM good_lines"),
+        "raw_event_count": db.value("SELECT count(rollout) FROM selected_events"),
         "trace_count": len(rows),
         "open_trace_count": running.total(),
         "task_summary": {
@@ -163,38 +171,28 @@ def viewer_payload(db: Database, trace_source: str, scope: str) -> dict[str, Any
 
 
 @contextmanager
-def _loaded(events: Iterable[TraceEvent]) -> Iterator[Database]:
-    def encoded(event: TraceEvent) -> bytes:
+def _model_of(events: Iterable[TraceEvent]) -> Iterator[TraceModel]:
+    lines = []
+    for event in events:
         line = line_of(event)
         line.otel = getattr(event, "otel", None)
-        return encode_line(line)
-
-    source, lines = Source(None), list(map(encoded, events))
-    try:
-        source.add([Piece(Shard(Path("events")), 0, 0, 1, len(lines), b"".join(lines))])
-        yield source.db
-    finally:
-        source.db.close()
+        lines.append(encode_line(line))
+    with closing(Source(None)) as source:
+        source.add([Piece("events", LineRange(0, 0, 1), len(lines), b"".join(lines))])
+        yield TraceModel(source, Selection())
 
 
-def _choose(db: Database, scope: str) -> None:
+def _in_scope(model: TraceModel, scope: str) -> Queries:
+    """Make the tables of `xtuner.sql`."""
     if scope not in get_args(TraceViewerScope):
         raise InputError(f"scope must be one of {', '.join(get_args(TraceViewerScope))}, not {scope!r}")
-    names = [name for (name,) in db.execute("SELECT DISTINCT name FROM paired").fetchall()]
-    db.execute(
-        """CREATE OR REPLACE TABLE labels AS
-        SELECT unnest($names::VARCHAR[]) AS name, unnest($labels::VARCHAR[]) AS label""",
-        names=names,
-        labels=list(map(_label, names)),
-    )
-    db.execute(
-        """CREATE OR REPLACE TABLE latest_batch AS
-        SELECT arg_max(batch,
-            (coalesce(train_step, -1), coalesce(model_step, -1), coalesce(future_step, -1), at_s)) AS batch
-        FROM good_lines WHERE batch IS NOT NULL AND $latest""",
-        latest=scope == TRACE_VIEWER_SCOPE_LATEST_PRODUCE_BATCH,
-    )
-    db.execute(script("xtuner"))
+    db = model.db
+    names = db.column("SELECT DISTINCT name FROM selected_spans")
+    db.execute("CREATE OR REPLACE TABLE labels (name VARCHAR, label VARCHAR)")
+    db.insert("labels", [(name, _label(name)) for name in names])
+    db.execute(f"CREATE OR REPLACE MACRO wants_all() AS {scope == TRACE_VIEWER_SCOPE_ALL}")
+    db.execute(script(__package__, "xtuner"))
+    return db
 
 
 def _label(name: str) -> str:
@@ -206,8 +204,10 @@ def _uid(text: str | None) -> int | str | None:
     return None if text is None else msgspec.json.decode(text)
 
 
-def _bars(spans: list[Row], colours: dict[str, str]) -> Row:
-    start_s, end_s = spans[0]["start_s"], max(span["end_s"] for span in spans)
+def _bars(spans: list[Data], colours: dict[str, str]) -> Data:
+    """One rollout's row, with each span placed on the row's own scale."""
+    start_s = spans[0]["start_s"]
+    end_s = max(span["end_s"] for span in spans)
     scale_s = max(end_s - start_s, _SHORTEST_S)
     for span in spans:
         left = (span["start_s"] - start_s) / scale_s * 100

@@ -51,6 +51,7 @@ def _top(
 
 
 def main(arguments: list[str] | None = None) -> int:
+    """Run one command and return its exit code. Bad input is one line on standard error."""
     try:
         return int(app(arguments, prog_name="otel-rl-trace", standalone_mode=False) or 0)
     except (InputError, _UsageError) as error:

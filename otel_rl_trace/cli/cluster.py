@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from otel_rl_trace.analysis import InputError
-from otel_rl_trace.analysis.words import seconds, size, whole
+from otel_rl_trace.analysis.results.phrases import seconds, size, whole
 from otel_rl_trace.cli.options import FINDING, FOLLOW_INTERVAL_S, AsJson, writable_folder
 from otel_rl_trace.cli.output import Column, print_json, print_notes, print_table, say
 from otel_rl_trace.cluster import doctor as checks

@@ -7,13 +7,15 @@ import signal
 import sys
 import webbrowser
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from otel_rl_trace.analysis import InputError, Run
-from otel_rl_trace.analysis.words import seconds
+from otel_rl_trace.analysis.model.stages import stages as stages_of
+from otel_rl_trace.analysis.results.phrases import seconds
 from otel_rl_trace.cli.options import DEFAULT_FOLDER, AsJson, writable_folder
 from otel_rl_trace.cli.output import print_json, print_table, say
 from otel_rl_trace.cli.report import STAGE_COLUMNS
@@ -46,39 +48,31 @@ def demo(
     pipeline = configure_trace(config).pipeline
     if pipeline is None:
         raise InputError("OTEL_SDK_DISABLED is true, so the demo would record nothing")
+    tell = partial(say, stderr=as_json)  # JSON has standard output to itself
     results: list[StepResult] = []
     viewer = start_trace_viewer(folder, run=pipeline.run_id) if view else None
     if viewer is not None:
-        say(f"Producer Trace Viewer: {viewer.url}", stderr=as_json)
+        tell(f"Producer Trace Viewer: {viewer.url}")
         if sys.platform == "darwin" or os.getenv("DISPLAY") or os.getenv("WAYLAND_DISPLAY"):
             webbrowser.open(viewer.url)
 
     def show(result: "StepResult") -> None:
         results.append(result)
         bar = "#" * round(result.reward * 30)
-        say(
-            f"step {result.step:2}  {seconds(result.seconds):>7}  reward {result.reward:.2f}  {bar}",
-            stderr=as_json,
-        )
+        tell(f"step {result.step:2}  {seconds(result.seconds):>7}  reward {result.reward:.2f}  {bar}")
 
-    say(
-        "Starting a private Ray cluster: a controller, two rollout workers, a judger and a learner.",
-        stderr=as_json,
-    )
-    say(
-        "The learning and the weight transfers are real. Generation and judging times are simulated.",
-        stderr=as_json,
-    )
+    tell("Starting a private Ray cluster: a controller, two rollout workers, a judger and a learner.")
+    tell("The learning and the weight transfers are real. Generation and judging times are simulated.")
     with private_ray(runtime_env=trace_runtime_env()):
         from otel_rl_trace.demo.job import Job
 
         job = Job(seed, fault)
         if stopped := job.run(steps, show):
-            say(f"Stopping: {stopped}.", stderr=as_json)
+            tell(f"Stopping: {stopped}.")
         close_trace()
 
     with Run.open(folder, run=pipeline.run_id) as run:
-        stages = run.stages()
+        stages = stages_of(run.model)
     if as_json:
         rewards = [result.reward for result in results]
         print_json({"run_id": pipeline.run_id, "output_dir": folder, "rewards": rewards, "stages": stages})
@@ -92,7 +86,7 @@ def demo(
         elif not pipeline.sender.dropped:
             say(f"The spans were also sent to {pipeline.sender.destination}.")
     if viewer is not None:
-        say(f"The viewer stays up at {viewer.url} until you press Ctrl-C.", stderr=as_json)
+        tell(f"The viewer stays up at {viewer.url} until you press Ctrl-C.")
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Ray's handler would print a stack
         with viewer, suppress(KeyboardInterrupt):
             viewer.process.wait()
@@ -102,4 +96,6 @@ def _own_command() -> list[str]:
     """After `make demo`, the command is in a virtual environment that is not on the PATH."""
     if shutil.which("otel-rl-trace"):
         return ["otel-rl-trace"]
-    return [sys.executable, "-m", "otel_rl_trace"] if sys.argv[0].endswith(".py") else [sys.argv[0]]
+    if sys.argv[0].endswith(".py"):
+        return [sys.executable, "-m", "otel_rl_trace"]
+    return [sys.argv[0]]

@@ -15,7 +15,8 @@ from otel_rl_trace.cli.output import console
 
 FINDING = 1
 FOLLOW_INTERVAL_S = 1.0
-DEFAULT_FOLDER = Path("traces")
+DEFAULT_LOCATION = "traces"
+DEFAULT_FOLDER = Path(DEFAULT_LOCATION)
 _LONG_LOAD_BYTES = 200 * 2**20
 
 
@@ -26,11 +27,14 @@ def _finite(value: float | None) -> float | None:
 
 
 def amount(help: str, *names: str, most: float | None = None) -> typer.models.OptionInfo:
+    """An option that takes a finite number of at least 0."""
     option: typer.models.OptionInfo = typer.Option(*names, min=0, max=most, callback=_finite, help=help)
     return option
 
 
-TracePath = Annotated[Path, typer.Argument(help="A trace file, a folder of them, or a folder above that.")]
+_WHERE = "A trace file, a folder of them, or a folder above that."
+TracePath = Annotated[Path, typer.Argument(help=_WHERE)]
+Location = Annotated[str, typer.Argument(help=_WHERE)]  # as text, since a `Path` would spoil a URL
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 RunId = Annotated[str | None, typer.Option("--run", help="Only this run id.")]
 Steps = Annotated[
@@ -41,7 +45,7 @@ Task = Annotated[str | None, typer.Option("--task", help="Only the rollouts of t
 
 @contextmanager
 def opened(
-    path: Path,
+    path: str | Path,
     run: str | None = None,
     steps: str | None = None,
     task: str | None = None,
@@ -49,7 +53,8 @@ def opened(
     recent: bool = False,
 ) -> Iterator[Run]:
     """`Run.open`, with a progress bar on standard error for a long load."""
-    errors, tenths = console(stderr=True), 0
+    errors = console(stderr=True)
+    tenths = 0
     bar = Progress(*Progress.get_default_columns(), DownloadColumn(), console=errors, transient=True)
     loading = bar.add_task("Reading")
     with ExitStack() as showing:
@@ -81,11 +86,14 @@ def writable_folder(folder: Path) -> Path:
 
 
 def path_first(first: str, second: str) -> tuple[str, str]:
-    """Two arguments of which one is a path may come in either order."""
-    return (second, first) if exists(second) and not exists(first) else (first, second)
+    """Two arguments of which one is a path may come in either order. Returns the path first."""
+    if exists(second) and not exists(first):
+        return second, first
+    return first, second
 
 
 def exists(text: str) -> bool:
+    """Whether an argument, which may be anything, names a file or a folder."""
     try:
         return bool(text) and Path(text).exists()
     except (OSError, ValueError):

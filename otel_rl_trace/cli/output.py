@@ -3,19 +3,26 @@
 import json
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from msgspec import Struct
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from otel_rl_trace.analysis.results import as_data
+from otel_rl_trace.analysis.results.finding import MOST_SHOWN, Finding
+from otel_rl_trace.analysis.results.health import Liveness
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _PIPE_WIDTH = 400  # so that a file or `grep` gets whole rows
 
 
 def printable(value: object) -> str:
+    """As text, with what a terminal would act on escaped."""
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(value))
 
 
@@ -32,41 +39,60 @@ def say(text: str = "", style: str = "", *, stderr: bool = False) -> None:
 
 
 def print_json(result: object) -> None:
-    print(json.dumps(result, indent=2, default=str))
+    print(json.dumps(result, indent=2, default=_as_json))
+
+
+def _as_json(value: object) -> object:
+    return as_data(value) if isinstance(value, Struct) else str(value)
 
 
 class Column(NamedTuple):
     title: str
-    key: str
+    value: str | Callable[[Any], object]  # a row's field, or a function of the row
     number: Callable[[Any], str] | None = None  # how to show it, if it is one
 
+    def cell(self, row: object) -> str:
+        if isinstance(row, dict) and isinstance(self.value, str):
+            row = SimpleNamespace(**row)
+        value = getattr(row, self.value) if isinstance(self.value, str) else self.value(row)
+        if value is None:
+            return "-"
+        show = self.number or str
+        return printable(show(value))
 
-def print_table(title: str, columns: Iterable[Column], rows: Iterable[Mapping[str, Any]]) -> None:
+
+def print_table(title: str, columns: Sequence[Column], rows: Iterable[object]) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-    columns = list(columns)
     for column in columns:
-        right = column.number is not None
+        is_number = column.number is not None
         table.add_column(
             Text(printable(column.title)),
-            justify="right" if right else "left",
+            justify="right" if is_number else "left",
             overflow="fold",
-            no_wrap=right,
+            no_wrap=is_number,
         )
     for row in rows:
-        table.add_row(*(Text(_cell(column, row[column.key])) for column in columns))
+        table.add_row(*(Text(column.cell(row)) for column in columns))
     say()
     if title:
         say(title, "bold")
     console().print(table)
 
 
-def _cell(column: Column, value: Any) -> str:
-    return "-" if value is None else printable((column.number or str)(value))
+def print_diagnoses(diagnoses: Sequence[Finding]) -> None:
+    """Each as a sentence, and under a warning what to do."""
+    for finding in diagnoses[:MOST_SHOWN]:
+        say(f"* {finding.text}", "bold")
+        if finding.severity != "info":
+            say(f"  {finding.advice}", "dim")
+    if len(diagnoses) > MOST_SHOWN:
+        say(f"* {len(diagnoses) - MOST_SHOWN:,} more are in --json.")
 
 
-def print_findings(findings: Iterable[str]) -> None:
-    for finding in findings:
-        say(f"* {finding}", "bold")
+def print_run_state(run: Liveness, diagnoses: Sequence[Finding]) -> None:
+    """Say how the run stands, unless a diagnosis has."""
+    if all(finding.text != run.description for finding in diagnoses[:MOST_SHOWN]):
+        say(run.description)
 
 
 def print_notes(notes: Iterable[str]) -> None:

@@ -1,25 +1,36 @@
 """`report`, `compare` and `sql`."""
 
 import re
-from pathlib import Path
+from operator import itemgetter
 from typing import Annotated
 
 import typer
 
 from otel_rl_trace.analysis import InputError
-from otel_rl_trace.analysis.words import brief, counted, place, seconds, times, whole
+from otel_rl_trace.analysis.questions.compare import compare as compare_models
+from otel_rl_trace.analysis.questions.report import report as report_on
+from otel_rl_trace.analysis.results.phrases import brief, count_of, process_name, seconds, times, whole
+from otel_rl_trace.analysis.results.report import Report
 from otel_rl_trace.cli.options import (
-    DEFAULT_FOLDER,
+    DEFAULT_LOCATION,
     AsJson,
+    Location,
     RunId,
     Steps,
     Task,
-    TracePath,
     exists,
     opened,
     path_first,
 )
-from otel_rl_trace.cli.output import Column, print_findings, print_json, print_notes, print_table, say
+from otel_rl_trace.cli.output import (
+    Column,
+    print_diagnoses,
+    print_json,
+    print_notes,
+    print_run_state,
+    print_table,
+    say,
+)
 
 STAGE_COLUMNS = [
     Column("stage", "stage"),
@@ -32,11 +43,27 @@ STAGE_COLUMNS = [
     Column("errors", "errors", whole),
     Column("open", "open", whole),
 ]
+_ERROR_COLUMNS = [
+    Column("count", "count", whole),
+    Column("stage", "stage"),
+    Column("message", lambda error: brief(error.message)),
+    Column("first in", "example"),
+]
+_WORKER_COLUMNS = [
+    Column("stage", "stage"),
+    Column("workers", "workers", whole),
+    Column("slowest", lambda worker: process_name(worker.actor, worker.host, worker.pid) or None),
+    Column("rank", "rank", str),
+    Column("its p50", "p50_s", seconds),
+    Column("others' p50", "others_p50_s", seconds),
+    Column("ratio", "ratio", times),
+]
+_MOST_LISTED = 10
 _MOST_SQL_ROWS = 1000
 
 
 def report(
-    path: TracePath = DEFAULT_FOLDER,
+    path: Location = DEFAULT_LOCATION,
     run: RunId = None,
     steps: Steps = None,
     task: Task = None,
@@ -44,67 +71,49 @@ def report(
 ) -> None:
     """Findings, totals, stage times, errors, worker skew and the trace's own health."""
     with opened(path, run, steps, task) as found:
-        result = found.report()
+        result = report_on(found.model)
     if as_json:
         return print_json(result)
-    print_findings(result["findings"])
+    print_diagnoses(result.diagnoses)
     say()
-    span = "" if result["first_step"] is None else f", steps {result['first_step']} to {result['last_step']}"
-    length = seconds((result["end_s"] or 0) - (result["start_s"] or 0))
-    say(f"{counted(result['events'], 'event')} over {length}{span}. {result['run']['description']}")
-    states = ", ".join(f"{count:,} {state}" for state, count in result["totals"].items())
-    say(f"{counted(result['rollouts'], 'rollout')}: {states}.")
-    if result["staleness"]:
-        say(
-            "Rollouts by staleness: "
-            + ", ".join(f"{row['rollouts']:,} at {row['staleness']:g}" for row in result["staleness"])
-            + "."
-        )
-    for title, key, counts in (
-        ("Tune trials", "trials", ("results", "checkpoints", "pauses", "retries")),
-        ("Train attempts", "train_attempts", ("attempt", "workers")),
-    ):
-        if result[key]:
-            columns = [
-                Column("name", "name"),
-                Column("status", "status"),
-                Column("took", "duration_s", seconds),
-            ]
-            columns += [*(Column(count, count, whole) for count in counts), Column("error", "error")]
-            print_table(
-                title, columns, (row | {"error": row["error"] and brief(row["error"])} for row in result[key])
-            )
-    print_table("Stages", STAGE_COLUMNS, result["stages"])
-    if result["errors"]:
-        columns = [
-            Column("count", "count", whole),
-            Column("stage", "stage"),
-            Column("message", "message"),
-            Column("first in", "example"),
-        ]
-        print_table(
-            "Errors, where they arose",
-            columns,
-            (row | {"message": brief(row["message"])} for row in result["errors"]),
-        )
-    if result["workers"]:
-        columns = [
-            Column("stage", "stage"),
-            Column("workers", "workers", whole),
-            Column("slowest", "who"),
-            Column("rank", "rank", str),
-            Column("its p50", "p50_s", seconds),
-            Column("others' p50", "others_p50_s", seconds),
-            Column("ratio", "ratio", times),
-        ]
-        print_table(
-            "Worker skew", columns, (row | {"who": place(row) or None} for row in result["workers"][:10])
-        )
-    notes = result["health"]["notes"] or ["No event was dropped and no line was skipped."]
-    if len(result["runs"]) > 1:
-        runs = ", ".join(row["run"] for row in result["runs"][-10:])
-        notes = [f"These figures mix {len(result['runs'])} runs. Choose one with --run: {runs}", *notes]
+    _print_totals(result)
+    if result.trials:
+        print_table("Tune trials", _job_columns("results", "checkpoints", "pauses", "retries"), result.trials)
+    if result.train_attempts:
+        print_table("Train attempts", _job_columns("attempt", "workers"), result.train_attempts)
+    print_table("Stages", STAGE_COLUMNS, result.stages)
+    if result.errors:
+        print_table("Errors, where they arose", _ERROR_COLUMNS, result.errors)
+    if result.workers:
+        print_table("Worker skew", _WORKER_COLUMNS, result.workers[:_MOST_LISTED])
+    notes = result.health.notes or ["No event was dropped and no line was skipped."]
+    if len(result.runs) > 1:
+        runs = ", ".join(each.run for each in result.runs[-_MOST_LISTED:])
+        notes = [f"These figures mix {len(result.runs)} runs. Choose one with --run: {runs}", *notes]
     print_notes(notes)
+
+
+def _print_totals(result: Report) -> None:
+    extent = seconds((result.end_s or 0) - (result.start_s or 0))
+    if result.first_step is not None:
+        extent += f", steps {result.first_step} to {result.last_step}"
+    say(f"{count_of(result.events, 'event')} over {extent}.")
+    print_run_state(result.run, result.diagnoses)
+    states = ", ".join(f"{count:,} {state}" for state, count in result.totals.items())
+    say(f"{count_of(result.rollouts, 'rollout')}: {states}.")
+    if result.staleness:
+        counts = ", ".join(f"{each.rollouts:,} at {each.staleness:g}" for each in result.staleness)
+        say(f"Rollouts by staleness: {counts}.")
+
+
+def _job_columns(*counts: str) -> list[Column]:
+    return [
+        Column("name", "name"),
+        Column("status", "status"),
+        Column("took", "duration_s", seconds),
+        *(Column(count, count, whole) for count in counts),
+        Column("error", lambda job: job.error and brief(job.error)),
+    ]
 
 
 def compare(
@@ -117,15 +126,17 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Which stages changed between two runs, or two ranges of steps."""
-    (path_a, steps_a), (path_b, steps_b) = _split(a), _split(b)
+    path_a, steps_a = _split(a)
+    path_b, steps_b = _split(b)
     with (
         opened(path_a, run_a, steps_a or steps, task) as before,
         opened(path_b, run_b, steps_b or steps, task) as after,
     ):
-        result = before.compare(after)
+        result = compare_models(before.model, after.model)
     if as_json:
         return print_json(result)
-    print_findings(result["findings"])
+    for finding in result.findings:
+        say(f"* {finding}", "bold")
     columns = [Column("stage", "stage"), Column("change", "change"), Column("ratio", "ratio", times)]
     for title, key, number in (
         ("self", "self_{}_s", seconds),
@@ -134,7 +145,7 @@ def compare(
         ("count", "count_{}", whole),
     ):
         columns += [Column(f"{title} {side.upper()}", key.format(side), number) for side in "ab"]
-    print_table("", columns, result["stages"])
+    print_table("", columns, result.stages)
 
 
 def sql(
@@ -149,16 +160,21 @@ def sql(
     path, query = path_first(path, query)
     if not query.strip():
         raise InputError("the query is empty")
-    with opened(Path(path), run, steps, task) as found:
+    with opened(path, run, steps, task) as found:
         rows = found.sql(query)
     if as_json:
         return print_json(rows)
     if rows:
-        print_table("", [Column(key, key) for key in rows[0]], rows[:_MOST_SQL_ROWS])
-    cut = f"; the first {_MOST_SQL_ROWS} are shown, and --json has all" if len(rows) > _MOST_SQL_ROWS else ""
-    say(counted(len(rows), "row") + cut)
+        print_table("", [Column(key, itemgetter(key)) for key in rows[0]], rows[:_MOST_SQL_ROWS])
+    summary = count_of(len(rows), "row")
+    if len(rows) > _MOST_SQL_ROWS:
+        summary += f"; the first {_MOST_SQL_ROWS} are shown, and --json has all"
+    say(summary)
 
 
-def _split(text: str) -> tuple[Path, str | None]:
+def _split(text: str) -> tuple[str, str | None]:
+    """`PATH@STEPS` as its two parts, unless that is a path's own name."""
     match = re.fullmatch(r"(.+)@([\d:.-]+)", text)
-    return (Path(match[1]), match[2]) if match and not exists(text) else (Path(text), None)
+    if match and not exists(text):
+        return match[1], match[2]
+    return text, None

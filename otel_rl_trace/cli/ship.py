@@ -10,8 +10,8 @@ import typer
 
 from otel_rl_exporters.otlp import Destination, Protocol, find_destination
 from otel_rl_trace.analysis import InputError, Run
+from otel_rl_trace.analysis.results.phrases import count_of as counted
 from otel_rl_trace.analysis.ship import Policy, Shipment, Shipper, ledger_path
-from otel_rl_trace.analysis.words import counted
 from otel_rl_trace.cli.options import (
     DEFAULT_FOLDER,
     FINDING,

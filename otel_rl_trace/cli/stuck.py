@@ -1,31 +1,42 @@
 """`stuck` and `show`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from otel_rl_trace.analysis.database import Row
-from otel_rl_trace.analysis.words import counted, place, seconds, times
+from otel_rl_trace.analysis.questions.rollout import show as show_rollout
+from otel_rl_trace.analysis.questions.stuck import stuck as stuck_in
+from otel_rl_trace.analysis.results.phrases import count_of, joined, labelled, process_name, seconds, times
+from otel_rl_trace.analysis.results.rollout import Attempt, Rollout, RolloutSpan
+from otel_rl_trace.analysis.results.stuck import JudgedItem, Stuck
 from otel_rl_trace.cli.options import (
-    DEFAULT_FOLDER,
+    DEFAULT_LOCATION,
     FINDING,
     AsJson,
+    Location,
     RunId,
     Steps,
     Task,
-    TracePath,
     amount,
     opened,
     path_first,
 )
-from otel_rl_trace.cli.output import Column, print_findings, print_json, print_notes, print_table, say
+from otel_rl_trace.cli.output import (
+    Column,
+    print_diagnoses,
+    print_json,
+    print_notes,
+    print_run_state,
+    print_table,
+    say,
+)
 
 _BAR_CELLS = 30
+_DEEPEST_INDENT = 12
 
 
 def stuck(
-    path: TracePath = DEFAULT_FOLDER,
+    path: Location = DEFAULT_LOCATION,
     fail_after: Annotated[
         float | None, amount("Exit 1 if something is stuck, or no data has come, for this many seconds.")
     ] = None,
@@ -37,109 +48,95 @@ def stuck(
 ) -> None:
     """What is open, where, and why."""
     with opened(path, run, steps, task, recent=True) as found:
-        result = found.stuck(fail_after_s=fail_after, limit=None if as_json else max(limit, 500))
+        result = stuck_in(found.model, fail_after_s=fail_after, limit=None if as_json else limit)
     if as_json:
         print_json(result)
     else:
-        _print_stuck(result, limit)
-    if result["failures"]:
+        _print_stuck(result)
+    if result.failures:
         raise typer.Exit(FINDING)
 
 
-def _print_stuck(result: Row, limit: int) -> None:
-    counts = result["counts"]
-    print_findings(result["findings"])
-    say(result["run"]["description"])
-    if counts["open"]:
+def _print_stuck(result: Stuck) -> None:
+    counts = result.counts
+    print_diagnoses(result.diagnoses)
+    print_run_state(result.run, result.diagnoses)
+    if counts.open:
         say(
-            f"{counts['open']:,} open: {counts['overdue']:,} overdue, {counts['waiting']:,} only waiting "
-            f"for their group, {counts['lost']:,} lost."
+            f"{counts.open:,} open: {counts.overdue:,} overdue, {counts.waiting:,} only waiting "
+            f"for their group, {counts.lost:,} lost."
         )
     else:
         say("Nothing is open.")
-    for row in result["stuck"][:limit]:
-        usual = (
-            "no baseline"
-            if row["times_usual"] is None
-            else f"{times(row['times_usual'])} the usual {seconds(row['usual_s'])}"
-        )
-        say()
-        say(f"{row['what']}: {row['verdict']}", "bold" if row["blamed"] else "")
-        say(
-            f"  in {row['stage']} for {seconds(row['age_s'])} ({usual})"
-            + (f" on {where}" if (where := place(row)) else "")
-        )
-        say(f"  {row['evidence']}", "dim")
-    if counts["open"] > limit:
-        print_notes([f"{counts['open'] - limit:,} more; use --limit or --json."])
-    for failure in result["failures"]:
+    for item in result.stuck:
+        _print_item(item)
+    if more := counts.open - len(result.stuck):
+        print_notes([f"{more:,} more; use --limit or --json."])
+    for failure in result.failures:
         say(f"Failing: {failure}.", "bold red")
+
+
+def _print_item(item: JudgedItem) -> None:
+    usual = "no baseline"
+    if item.times_usual is not None and item.usual_s is not None:
+        usual = f"{times(item.times_usual)} the usual {seconds(item.usual_s)}"
+    age = f"  in {item.stage} for {seconds(item.age_s)} ({usual})"
+    say()
+    say(f"{item.what}: {item.verdict}", "bold" if item.blamed else "")
+    say(joined(" on ", age, process_name(item.actor, item.host, item.pid)))
+    say(f"  {item.evidence}", "dim")
 
 
 def show(
     rollout: Annotated[
         str, typer.Argument(help="task:uid, a uid or its start, or an OpenTelemetry trace id.")
     ],
-    path: Annotated[str, typer.Argument(help="A trace file or folder.")] = str(DEFAULT_FOLDER),
+    path: Annotated[str, typer.Argument(help="A trace file or folder.")] = DEFAULT_LOCATION,
     run: RunId = None,
     steps: Steps = None,
     task: Task = None,
     as_json: AsJson = False,
 ) -> None:
     """One rollout's waterfall, attempts and OpenTelemetry trace id."""
-    rollout, path = reversed(path_first(path, rollout))
-    with opened(Path(path), run, steps, task) as found:
-        result = found.show(rollout)
+    path, rollout = path_first(path, rollout)
+    with opened(path, run, steps, task) as found:
+        result = show_rollout(found.model, rollout)
     if as_json:
         return print_json(result)
-    say(
-        f"{result['rollout']}: {seconds(result['duration_s'])}, "
-        f"{counted(len(result['attempts']), 'attempt')}",
-        "bold",
-    )
-    say(
-        f"OpenTelemetry trace id {result['trace_id']}"
-        + ("" if result["group"] is None else f", group {result['group']}")
-    )
-    for label, value in (("Tune trial", result["trial"]), ("Train attempt", result["train_attempt"])):
-        if value is not None:
-            say(f"{label} {value}")
-    for profile in result["profiles"]:
-        say(f"GPU profile {profile}")
+    attempts = count_of(len(result.attempts), "attempt")
+    say(f"{result.rollout}: {result.state}, {seconds(result.duration_s)}, {attempts}", "bold")
+    say(joined(", ", f"OpenTelemetry trace id {result.trace_id}", labelled("group", result.group)))
+    surroundings = [labelled("Tune trial", result.trial), labelled("Train attempt", result.train_attempt)]
+    surroundings += [f"GPU profile {profile}" for profile in result.profiles]
+    for line in filter(None, surroundings):
+        say(line)
+    for attempt in result.attempts:
+        _print_waterfall(result, attempt)
+    stage_of_error = {span.error: span.name for span in result.spans if span.error}
+    notes = [f"{stage}: {error}" for error, stage in stage_of_error.items()]
+    if result.cut:
+        notes.append("Later spans are left out.")
+    print_notes(notes)
+
+
+def _print_waterfall(rollout: Rollout, attempt: Attempt) -> None:
+    title = joined(", ", f"Attempt {attempt.attempt}", labelled("step", attempt.train_step))
+    title += f": {attempt.outcome}"
+    if attempt.trace_id != rollout.trace_id:
+        title += f" (trace {attempt.trace_id})"
     columns = [
-        Column("stage", "label"),
-        Column("at", "at_s", seconds),
+        Column("stage", lambda span: "  " * min(span.depth, _DEEPEST_INDENT) + span.name),
+        Column("at", lambda span: span.start_s - attempt.start_s, seconds),
         Column("took", "duration_s", seconds),
-        Column("", "bar"),
+        Column("", lambda span: _bar(span, attempt)),
         Column("outcome", "ending"),
-        Column("where", "where"),
+        Column("where", lambda span: process_name(span.actor, span.host, span.pid) or None),
     ]
-    for attempt in result["attempts"]:
-        spans = [span for span in result["spans"] if span["attempt"] == attempt["attempt"]]
-        step = "" if attempt["train_step"] is None else f", step {attempt['train_step']}"
-        other = "" if attempt["trace_id"] == result["trace_id"] else f" (trace {attempt['trace_id']})"
-        print_table(
-            f"Attempt {attempt['attempt']}{step}: {attempt['outcome']}{other}",
-            columns,
-            (_waterfall_row(span, attempt) for span in spans),
-        )
-    failed = {span["error"]: span["name"] for span in result["spans"] if span["error"]}
-    print_notes(
-        [f"{name}: {error}" for error, name in failed.items()] + ["Later spans are left out."] * result["cut"]
-    )
+    print_table(title, columns, [span for span in rollout.spans if span.attempt == attempt.attempt])
 
 
-def _waterfall_row(span: Row, attempt: Row) -> Row:
-    at_s, scale = (
-        span["start_s"] - attempt["start_s"],
-        _BAR_CELLS / max(attempt["end_s"] - attempt["start_s"], 1e-6),
-    )
-    left = min(round(at_s * scale), _BAR_CELLS - 1)
-    bar = "." * left + "#" * max(round(span["duration_s"] * scale), 1)
-    return span | {
-        "label": "  " * min(span["depth"], 12) + span["name"],
-        "at_s": at_s,
-        "bar": bar[:_BAR_CELLS].ljust(_BAR_CELLS, "."),
-        "ending": "aborted" if span["status"] == "aborted" else span["outcome"],
-        "where": place(span) or None,
-    }
+def _bar(span: RolloutSpan, attempt: Attempt) -> str:
+    cells_a_second = _BAR_CELLS / max(attempt.end_s - attempt.start_s, 1e-6)
+    left = min(round((span.start_s - attempt.start_s) * cells_a_second), _BAR_CELLS - 1)
+    width = max(round(span.duration_s * cells_a_second), 1)
+    return ("." * left + "#" * width).ljust(_BAR_CELLS, ".")[:_BAR_CELLS]

@@ -6,20 +6,21 @@ from typing import Annotated, get_args
 import typer
 
 from otel_rl_trace.analysis import InputError
-from otel_rl_trace.analysis import export as exporting
-from otel_rl_trace.analysis.words import counted
+from otel_rl_trace.analysis.results.phrases import count_of
 from otel_rl_trace.cli.options import (
     DEFAULT_FOLDER,
+    DEFAULT_LOCATION,
     AsJson,
+    Location,
     RunId,
     Steps,
     Task,
-    TracePath,
     opened,
     writable_folder,
 )
 from otel_rl_trace.cli.output import print_json, say
-from otel_rl_trace.importing.importer import DEFAULT_RUN_ID, import_logs
+from otel_rl_trace.transfer import export as exporting
+from otel_rl_trace.transfer.importing.importer import DEFAULT_RUN_ID, import_logs
 
 
 def import_(
@@ -35,32 +36,33 @@ def import_(
     if as_json:
         return print_json(result)
     say(
-        f"Read {counted(result['read'], 'record')}: {result['added']:,} added to {output_dir}, "
-        f"{result['already_there']:,} already there. Skipped {result['skipped']:,}."
+        f"Read {count_of(result.read, 'record')}: {result.added:,} added to {output_dir}, "
+        f"{result.already_there:,} already there. Skipped {result.skipped:,}."
     )
-    if (train := result["train"])["events"]:
+    train = result.train
+    if train.events:
         say(
-            f"Read {counted(train['events'], 'Ray Train event')}: "
-            f"{counted(train['spans'], 'run or attempt', 'runs and attempts')} "
-            f"added, {train['never_ended']:,} that never ended."
+            f"Read {count_of(train.events, 'Ray Train event')}: "
+            f"{count_of(train.spans, 'run or attempt', 'runs and attempts')} "
+            f"added, {train.never_ended:,} that never ended."
         )
-    for problem in result["problems"]:
-        say(f"  {problem['file']}:{problem['line']}: {problem['reason']}")
-    if result["hidden_by_ray"]:
+    for problem in result.problems:
+        say(f"  {problem.file}:{problem.line}: {problem.reason}")
+    if result.hidden_by_ray:
         say(
-            f"Ray's log deduplication hid ranks: about {counted(result['hidden_by_ray'], 'record')}, marked "
+            f"Ray's log deduplication hid ranks: about {count_of(result.hidden_by_ray, 'record')}, marked "
             "[repeated Nx across cluster]. Set RAY_DEDUP_LOGS=0, or import the workers' own log files."
         )
-    if result["time_estimated"]:
+    if result.time_estimated:
         say(
-            f"The time of day was estimated for {counted(result['time_estimated'], 'record')} with no "
+            f"The time of day was estimated for {count_of(result.time_estimated, 'record')} with no "
             f"timestamp; durations are exact."
         )
 
 
 def export(
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")],
-    path: TracePath = DEFAULT_FOLDER,
+    path: Location = DEFAULT_LOCATION,
     kind: Annotated[
         str | None,
         typer.Option(
@@ -74,18 +76,20 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write the spans for Perfetto, as OTLP JSON lines, as Parquet or as CSV."""
-    formats: dict[str, exporting.Format] = {name: name for name in get_args(exporting.Format)} | {
-        "chrome": "perfetto",
-        "otlp": "otlp-json",
-    }
-    chosen = exporting.BY_SUFFIX.get(output.suffix.lower()) if kind is None else formats.get(kind)
-    if chosen is None:
-        raise InputError(f"give --format as one of {', '.join(get_args(exporting.Format))}")
+    known_kind = _format_of(output, kind)
     with opened(path, run, steps, task) as found:
-        count = exporting.export(found.frame, output, chosen)
+        count = exporting.export(found.model, output, known_kind)
     if as_json:
-        return print_json({"spans": count, "output": output, "format": chosen})
-    say(
-        f"Wrote {counted(count, 'span')} to {output}"
-        + (". Open it in Perfetto's UI." if chosen == "perfetto" else ".")
-    )
+        return print_json({"spans": count, "output": output, "format": known_kind})
+    hint = " Open it in Perfetto's UI." if known_kind == "perfetto" else ""
+    say(f"Wrote {count_of(count, 'span')} to {output}.{hint}")
+
+
+def _format_of(output: Path, given: str | None) -> exporting.Format:
+    names = get_args(exporting.Format)
+    by_name: dict[str, exporting.Format] = {"chrome": "perfetto", "otlp": "otlp-json"}
+    by_name.update(zip(names, names, strict=True))
+    found = exporting.BY_SUFFIX.get(output.suffix.lower()) if given is None else by_name.get(given)
+    if found is None:
+        raise InputError(f"give --format as one of {', '.join(names)}")
+    return found

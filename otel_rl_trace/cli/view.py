@@ -1,6 +1,5 @@
 """`otel-rl-trace view`."""
 
-import os
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated
@@ -9,18 +8,18 @@ import typer
 from pydantic import ValidationError
 
 from otel_rl_trace.analysis import InputError
-from otel_rl_trace.analysis.export import replacing
-from otel_rl_trace.analysis.files import find_shards
-from otel_rl_trace.analysis.words import size
-from otel_rl_trace.cli.options import DEFAULT_FOLDER, RunId, TracePath
+from otel_rl_trace.analysis.ingest.storage import Storage, storage_at
+from otel_rl_trace.analysis.results.phrases import size
+from otel_rl_trace.cli.options import DEFAULT_LOCATION, Location, RunId
 from otel_rl_trace.cli.output import say
 from otel_rl_trace.tracing import environment
 from otel_rl_trace.tracing.config import TraceConfig
+from otel_rl_trace.transfer.export import replacing
 from otel_rl_trace.viewer.settings import Settings, listen
 
 
 def view(
-    path: TracePath = DEFAULT_FOLDER,
+    path: Location = DEFAULT_LOCATION,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write one HTML file instead of serving.")
     ] = None,
@@ -55,9 +54,10 @@ def view(
         problem = error.errors()[0]
         flag = str(problem["loc"][0]).removeprefix("viewer_").removesuffix("_s").replace("_", "-")
         raise InputError(f"--{flag}: {problem['msg']}") from None
-    shards = find_shards(path)
+    storage = storage_at(path)
+    list(storage.shards())  # a live view would wait for a mistyped folder to appear
     settings = Settings(
-        os.path.abspath(path),
+        storage.location,
         config.viewer_scope,
         config.viewer_refresh_interval_s,
         run,
@@ -65,16 +65,16 @@ def view(
     )
     settings.allowed_hosts = tuple(name.lower() for name in allow_host or ())
     if output is not None:
-        _write(settings, output, shards)
+        _write(settings, output, storage)
     if output is None or serve:
         _serve(settings, config.viewer_host, config.viewer_port)
 
 
-def _write(settings: Settings, output: Path, shards: list[Path]) -> None:
+def _write(settings: Settings, output: Path, storage: Storage) -> None:
     from otel_rl_trace.viewer.page import render, snapshot
     from otel_rl_trace.viewer.views import Views
 
-    with closing(Views(settings)) as views, replacing(output, shards) as partial:
+    with closing(Views(settings)) as views, replacing(output, storage) as partial:
         if empty := views.get("now").get("empty"):
             raise InputError(empty)
         taken = snapshot(views)

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from threading import Lock
 
+from otel_rl_exporters.format.shard_names import parse_shard_name as is_shard
 from otel_rl_exporters.schema import FORMAT_VERSION, OTHER_PREFIX, Otel, OtherLine, encode_line
-from otel_rl_trace.analysis.database import Row
 from otel_rl_trace.analysis.errors import InputError
-from otel_rl_trace.analysis.files import is_shard
+from otel_rl_trace.analysis.results import Data as Row
 from otel_rl_trace.cluster import probes
 from otel_rl_trace.cluster.nodes import Node, Unreachable, nodes
 

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from otel_rl_exporters.otlp import Destination, find_destination
 from otel_rl_exporters.shards import default_floor_bytes
-from otel_rl_trace.analysis.database import Row
+from otel_rl_trace.analysis.results import Data as Row
 from otel_rl_trace.cluster import probes
 from otel_rl_trace.cluster.nodes import Node, Unreachable
 from otel_rl_trace.tracing import environment

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from otel_rl_trace.analysis.errors import InputError
-from otel_rl_trace.analysis.words import brief
+from otel_rl_trace.analysis.results.phrases import brief
 from otel_rl_trace.cluster import probes
 from otel_rl_trace.tracing import environment
 

@@ -22,10 +22,14 @@ _PATIENCE_S = 3.0
 
 
 class ViewerHandle:
+    """A running viewer, at `url`. As a context manager, it is closed at the end of the block."""
+
     def __init__(self, url: str, process: "subprocess.Popen[bytes]") -> None:
-        self.url, self.process = url, process
+        self.url = url
+        self.process = process
 
     def close(self) -> None:
+        """End its process, and wait for that."""
         self.process.terminate()
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(_PATIENCE_S)

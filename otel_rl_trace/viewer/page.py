@@ -9,15 +9,18 @@ from typing import Any
 
 import msgspec
 
-from otel_rl_trace.analysis.database import Row
+from otel_rl_trace.analysis.results import Data
 from otel_rl_trace.viewer.settings import Settings
 from otel_rl_trace.viewer.views import BAR_ROWS, Views
 
 STATIC_DATA_BYTES = 8 * 2**20
-_STEPS, _ROLLOUTS, _VERSIONS = 12, 150, 20
+_STEPS_OF_EACH_KIND = 6  # the slowest, and the last
+_ROLLOUTS = 150
+_VERSIONS = 20
 
 
-def render(settings: Settings, snapshot: Row | None = None) -> str:
+def render(settings: Settings, snapshot: Data | None = None) -> str:
+    """The page's HTML. With a `snapshot` it asks no server."""
     folder = resources.files(__package__) / "static"
     # As data URLs the modules need no other request: the page works from a file, and under any path prefix.
     modules = {
@@ -39,58 +42,73 @@ def render(settings: Settings, snapshot: Row | None = None) -> str:
     )
 
 
-def snapshot(views: Views) -> Row:
-    """The answers that the page will ask for, the most wanted first, until they fill the size bound."""
-    answers: dict[str, Row] = {}
-    room = STATIC_DATA_BYTES
+class _Answers:
+    """Answers that are kept for as long as there is room for them."""
 
-    def add(name: str, scope: str, argument: str = "") -> Row:
-        nonlocal room
+    def __init__(self, views: Views) -> None:
+        self.kept: dict[str, Data] = {}
+        self._views = views
+        self._room = STATIC_DATA_BYTES
+
+    def add(self, name: str, scope: str, argument: str = "") -> Data:
+        """The answer, or an empty one if it was left out."""
         key = f"{name}|{scope}|{argument}"
-        if key not in answers and room > 0:
-            view = views.get(name, scope, argument, refresh=False)["view"]
-            if (size := len(_in_script({key: view}))) <= room:
-                answers[key] = view
-            room -= size
-        return answers.get(key, {})
+        if key not in self.kept and self._room > 0:
+            view = self._views.get(name, scope, argument, refresh=False)["view"]
+            self._room -= len(_in_script({key: view}))
+            if self._room >= 0:
+                self.kept[key] = view
+        return self.kept.get(key, {})
 
-    def add_step(scope: str) -> Row:
-        found = add("steps", scope)
-        count = (found.get("timeline") or {}).get("rollouts", 0)
-        for first in range(0, count, BAR_ROWS)[-2:]:
-            wanted.extend(bar["rollout"] for bar in add("bars", scope, str(first)).get("bars", [])[-3:])
-        return found
+    def add_step(self, scope: str) -> list[str]:
+        """Add a step and the details of its last bars, and return the rollouts that ended last."""
+        timeline = self.add("steps", scope).get("timeline") or {}
+        last = []
+        for first in range(0, timeline.get("rollouts", 0), BAR_ROWS)[-2:]:
+            bars = self.add("bars", scope, str(first)).get("bars", [])
+            last += [bar["rollout"] for bar in bars[-3:]]
+        return last
 
+    def count(self, prefix: str) -> int:
+        """How many with an argument were kept, of one view and scope."""
+        return sum(key.startswith(prefix) and key != prefix for key in self.kept)
+
+
+def snapshot(views: Views) -> Data:
+    """The answers that the page will ask for, the most wanted first, until they fill the size bound."""
     heading = views.get("now")
+    del heading["view"]
+    answers = _Answers(views)
     wanted: list[str] = []
     for scope in ("all", "latest"):
-        wanted += [row["rollout"] for row in add("now", scope).get("open", []) if row["rollout"]]
-        hotspots = add("hotspots", scope)
+        wanted += [row["rollout"] for row in answers.add("now", scope).get("open", []) if row["rollout"]]
+        hotspots = answers.add("hotspots", scope)
         wanted += [row["rollout"] for row in hotspots.get("slowest", [])]
         wanted += [row["example"] for row in hotspots.get("errors", []) if row["example"]]
-        add("rollout", scope), add("refit", scope), add_step(scope)
-    all_steps = answers.get("steps|all|", {}).get("steps", [])
-    slowest = sorted(all_steps, key=lambda row: -row["duration_s"])[: _STEPS // 2]
-    steps = sorted({row["step"] for row in slowest + all_steps[-_STEPS // 2 :]})
+        answers.add("rollout", scope)
+        answers.add("refit", scope)
+        wanted += answers.add_step(scope)
+    all_steps = answers.add("steps", "all").get("steps", [])
+    slowest = sorted(all_steps, key=lambda row: -row["duration_s"])[:_STEPS_OF_EACH_KIND]
+    steps = sorted({row["step"] for row in slowest + all_steps[-_STEPS_OF_EACH_KIND:]})
     for scope in map(str, steps):
-        add_step(scope), add("now", scope), add("hotspots", scope), add("refit", scope)
-    for version in answers.get("refit|all|", {}).get("versions", [])[-_VERSIONS:]:
-        add("refit", "all", version["key"])
+        wanted += answers.add_step(scope)
+        for name in ("now", "hotspots", "refit"):
+            answers.add(name, scope)
+    for version in answers.add("refit", "all").get("versions", [])[-_VERSIONS:]:
+        answers.add("refit", "all", version["key"])
     for rollout in list(dict.fromkeys(wanted))[:_ROLLOUTS]:
-        add("rollout", "all", rollout)
+        answers.add("rollout", "all", rollout)
 
-    def kept(prefix: str) -> int:
-        return sum(key.startswith(prefix) and key != prefix for key in answers)
-
-    total = sum(answers.get("now|all|", {}).get("totals", {}).values())
-    in_detail = sum(f"steps|{step}|" in answers for step in steps)
+    total = sum(answers.add("now", "all").get("totals", {}).values())
+    in_detail = sum(f"steps|{step}|" in answers.kept for step in steps)
     left_out = (
         f"This snapshot has totals for the whole run, {in_detail} of {len(all_steps)} steps in detail, "
-        f"{kept('rollout|all|')} of {total:,} rollouts (the open, failed and slowest), and the ranks of "
-        f"{kept('refit|all|')} refit versions. For the rest, run `otel-rl-trace view` on the trace folder."
+        f"{answers.count('rollout|all|')} of {total:,} rollouts (the open, failed and slowest), and the "
+        f"ranks of {answers.count('refit|all|')} refit versions. For the rest, run `otel-rl-trace view` on "
+        "the trace folder."
     )
-    del heading["view"]
-    return {"heading": heading, "answers": answers, "left_out": left_out}
+    return {"heading": heading, "answers": answers.kept, "left_out": left_out}
 
 
 def _in_script(value: Any) -> bytes:

@@ -7,10 +7,12 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
 
 import msgspec
 import uvicorn
 from starlette.applications import Starlette
+from starlette.datastructures import QueryParams
 from starlette.middleware import Middleware
 from starlette.middleware.gzip import GZipMiddleware
 from starlette.requests import Request
@@ -18,7 +20,7 @@ from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from otel_rl_trace.analysis.errors import InputError
-from otel_rl_trace.viewer.answers import Answers
+from otel_rl_trace.analysis.results import Data
 from otel_rl_trace.viewer.page import render
 from otel_rl_trace.viewer.settings import Settings
 from otel_rl_trace.viewer.views import Views
@@ -30,25 +32,33 @@ _HEADERS = {
 }
 
 
+def _view(views: Views, query: QueryParams) -> Data:
+    question = (query.get("name", ""), query.get("scope", "latest"), query.get("argument", ""))
+    return views.cache.get_without_waiting(question, lambda: views.get(*question))
+
+
+def _trace(views: Views, query: QueryParams) -> Data:
+    return views.xtuner()
+
+
+# By what follows `/api/`, since a proxy may leave its prefix on. Any other path gets the page.
+_ROUTES: dict[str, Callable[[Views, QueryParams], Data]] = {"view": _view, "trace": _trace}
+
+
 def application(views: Views) -> Starlette:
-    settings, answers = views.settings, Answers(views)
+    """The page and its routes, behind the check of the token or the host name."""
 
     def answer(request: Request) -> Response:
-        if (refusal := _refusal(settings, request)) is not None:
+        if refusal := _refusal(views.settings, request):
             return PlainTextResponse(refusal, 403, _HEADERS)
-        # By the end of the path, since a proxy may leave its prefix on.
-        path, query = request.url.path, request.query_params
+        _, is_api, route = request.url.path.rpartition("/api/")
+        is_file = "." in route.removesuffix("index.html").rpartition("/")[2]
+        if not (is_api or is_file):
+            return HTMLResponse(render(views.settings), headers=_HEADERS)
+        if route not in _ROUTES:
+            return PlainTextResponse("Not found", 404, _HEADERS)
         try:
-            if path.endswith("/api/trace"):
-                result = views.xtuner()
-            elif path.endswith("/api/view"):
-                result = answers.get(
-                    query.get("name", ""), query.get("scope", "latest"), query.get("argument", "")
-                )
-            elif "/api/" in path or "." in path.removesuffix("index.html").rpartition("/")[2]:
-                return PlainTextResponse("Not found", 404, _HEADERS)
-            else:
-                return HTMLResponse(render(settings), headers=_HEADERS)
+            result = _ROUTES[route](views, request.query_params)
         except InputError as error:
             return PlainTextResponse(str(error), 400, _HEADERS)
         return Response(msgspec.json.encode(result), media_type="application/json", headers=_HEADERS)
@@ -59,6 +69,7 @@ def application(views: Views) -> Starlette:
 
 
 def serve(settings: Settings, listener: socket.socket) -> None:
+    """Answer on a socket that is already listening, until a signal ends it."""
     views = Views(settings)
     threading.Thread(target=views.load, daemon=True).start()  # load before the first visit
     config = uvicorn.Config(
@@ -73,6 +84,7 @@ def serve(settings: Settings, listener: socket.socket) -> None:
 
 
 def _refusal(settings: Settings, request: Request) -> str | None:
+    """Why this request may not be answered, if it may not."""
     if settings.token is not None:
         given = request.query_params.get("token", "").encode(errors="replace")
         if secrets.compare_digest(given, settings.token.encode()):
@@ -87,6 +99,7 @@ def _refusal(settings: Settings, request: Request) -> str | None:
 
 
 def _end_with(parent: int) -> None:
+    """Stop once the process that started this one has gone, by force if need be."""
     while os.getppid() == parent:
         time.sleep(0.2)
     os.kill(os.getpid(), signal.SIGTERM)

@@ -17,6 +17,8 @@ from otel_rl_trace.viewer.launch import ViewerHandle, start_trace_viewer
 
 @dataclass
 class TracingSession:
+    """What `tracing_session` started."""
+
     recorder: Recorder
     output_dir: Path | None = None
     viewer: ViewerHandle | None = None
@@ -35,33 +37,32 @@ def tracing_session(
     With no folder configured, the files go to `producer_trace` in `experiment_dir`.
     """
     folder = None
-    if (
-        experiment_dir is not None
-        and not (config and config.output_dir)
-        and not environment.read("output_dir")
-    ):
+    has_folder = (config and config.output_dir) or environment.read("output_dir")
+    if experiment_dir is not None and not has_folder:
         folder = Path(experiment_dir) / "producer_trace"
     session = TracingSession(configure_trace(config, output_dir=folder))
     with ExitStack() as closing:
         closing.callback(close_trace)
         pipeline = session.recorder.pipeline
         if pipeline is not None and pipeline.writer is not None:
-            session.output_dir, chosen = pipeline.writer.folder, pipeline.config
+            session.output_dir = pipeline.writer.folder
             with suppress(OSError):  # the writer warns of this, and tries again
                 session.output_dir.mkdir(parents=True, exist_ok=True)
-            if rank == 0 and chosen.viewer_enabled:
+            if rank == 0 and pipeline.config.viewer_enabled:
                 with guard.Guard("starting the viewer"):
-                    viewer = start_trace_viewer(
-                        session.output_dir,
-                        host=chosen.viewer_host,
-                        port=chosen.viewer_port,
-                        refresh_interval_s=chosen.viewer_refresh_interval_s,
-                        scope=chosen.viewer_scope,
-                        trace_url=chosen.viewer_trace_url,
-                    )
-                    session.viewer = closing.enter_context(viewer)
+                    session.viewer = closing.enter_context(_viewer(session.output_dir, pipeline.config))
                     # With no logger of theirs, at a level that Python shows by default.
-                    (guard.logger.warning if logger is None else logger.info)(
-                        f"Producer Trace Viewer: {viewer.url}"
-                    )
+                    log = guard.logger.warning if logger is None else logger.info
+                    log(f"Producer Trace Viewer: {session.viewer.url}")
         yield session
+
+
+def _viewer(folder: Path, config: TraceConfig) -> ViewerHandle:
+    return start_trace_viewer(
+        folder,
+        host=config.viewer_host,
+        port=config.viewer_port,
+        refresh_interval_s=config.viewer_refresh_interval_s,
+        scope=config.viewer_scope,
+        trace_url=config.viewer_trace_url,
+    )

@@ -10,6 +10,8 @@ from otel_rl_trace.tracing.config import TRACE_VIEWER_SCOPE_LATEST_PRODUCE_BATCH
 
 
 class Settings(Struct):
+    """It is sent to the viewer's process as JSON."""
+
     path: str
     scope: TraceViewerScope = TRACE_VIEWER_SCOPE_LATEST_PRODUCE_BATCH
     refresh_interval_s: float = 1.0
@@ -29,7 +31,11 @@ def listen(settings: Settings, host: str, port: int) -> tuple[socket.socket, str
         settings.allowed_hosts += ("localhost", "127.0.0.1", "::1", address)
     else:
         settings.token = secrets.token_urlsafe(24)
-    shown = (
-        socket.gethostname() if bound.is_unspecified else f"[{address}]" if bound.version == 6 else address
-    )
-    return listener, f"http://{shown}:{port}" + (f"/?token={settings.token}" if settings.token else "")
+    if bound.is_unspecified:
+        address = socket.gethostname()
+    elif bound.version == 6:
+        address = f"[{address}]"
+    url = f"http://{address}:{port}"
+    if settings.token:
+        url += f"/?token={settings.token}"
+    return listener, url

@@ -2,128 +2,138 @@
 
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict
-from pathlib import Path
+from contextlib import suppress
 
-from otel_rl_trace.analysis.database import Row
+from msgspec import Struct
+
 from otel_rl_trace.analysis.errors import InputError
-from otel_rl_trace.analysis.frame import Frame
-from otel_rl_trace.analysis.selection import Selection, Steps
-from otel_rl_trace.analysis.source import Source, bytes_under
-from otel_rl_trace.analysis.timeline import latest_step
+from otel_rl_trace.analysis.ingest.selection import Selection, Steps
+from otel_rl_trace.analysis.ingest.shards import expected_bytes
+from otel_rl_trace.analysis.ingest.source import Source
+from otel_rl_trace.analysis.ingest.storage import Storage
+from otel_rl_trace.analysis.model.stages import stage_names
+from otel_rl_trace.analysis.model.steps import latest_step
+from otel_rl_trace.analysis.model.trace_model import TraceModel
+from otel_rl_trace.analysis.results.health import Liveness
+from otel_rl_trace.viewer.cache import Cache
 
 _LARGE_BYTES = 200 * 2**20  # a smaller folder is simply read whole
 _FRESH_S = 0.2
+_MOST_COLOURED = 200
+
+
+class Heading(Struct):
+    """What every view shows at its top."""
+
+    run: str | None
+    runs: int
+    latest_step: int | None
+    step_range: tuple[int | None, int | None]
+    liveness: Liveness
+    skips_history: bool
+    stage_order: list[str]  # as first seen, which gives each its colour
 
 
 class Sources:
-    def __init__(self, path: Path, run: str | None) -> None:
-        self._path, self._wanted_run = path, run
+    """Gives a model of any part of the run, reading no more of the history than that needs."""
+
+    def __init__(self, storage: Storage, run: str | None, cache: Cache) -> None:
+        self.cache = cache
+        self._storage = storage
+        self._wanted_run = run
         self._live: Source | None = None
-        self._back: tuple[Selection, Source] | None = None
+        self._back: Source | None = None
+        self._back_steps: Steps | None = None
         self._lighter: Future[Source] | None = None
-        self._frames: dict[Source, Frame] = {}
-        self._heading: Row | None = None
-        self._stages: dict[str, None] = {}  # in the order first seen, which gives each its colour
 
     @property
     def live(self) -> Source:
+        """The source that follows the run. It has at least the latest steps and what is open."""
         if self._live is None:
-            only = Selection() if bytes_under(self._path) > _LARGE_BYTES else None
-            self._live = Source(self._path, only=only, following=True)
+            size = 0
+            with suppress(InputError):  # the folder may be yet to come
+                size = sum(map(expected_bytes, self._storage.shards()))
+            only = Selection() if size > _LARGE_BYTES else None
+            self._live = Source(self._storage, only=only, following=True)
             self._live.read_new()
         return self._live
 
     def refresh(self) -> None:
+        """Read what is new. A source that has grown large is replaced by a lighter one, made meanwhile."""
         if self._live is None or time.time() - self._live.read_at_s < _FRESH_S:
             return
-        if self._lighter is not None and self._lighter.done():
-            lighter, self._lighter = self._lighter.result(), None
-            self._live.db.close()
-            self._live = lighter
-        elif self._lighter is None and self._live.has_outgrown:
+        self.cache.files_were_read()
+        if self._lighter is None and self._live.has_outgrown:
             self._live.save_summary(at_least_bytes=0)
             self._lighter = ThreadPoolExecutor(1).submit(self._live.reopened)
+        elif self._lighter is not None and self._lighter.done():
+            finished = self._lighter
+            self._lighter = None
+            lighter = finished.result()
+            self._live.close()
+            self._live = lighter
         self._live.read_new()
-        self._frames.clear()
-        self._heading = None
 
-    def emptiness(self) -> str | None:
-        try:
-            self.live.require_lines()
-        except InputError as error:
-            return str(error)
-        return None
+    def heading(self) -> Heading:
+        return self.cache.get("heading", self._make_heading)
 
-    def heading(self) -> Row:
-        """What every view shows at its top."""
-        if self._heading is None:
-            source = self.live
-            runs = [
-                row["run"]
-                for row in source.db.rows(
-                    "SELECT run FROM writers WHERE run NOT NULL GROUP BY run ORDER BY max(last_s)"
-                )
-            ]
-            # Of several runs in one folder, the one that was last heard from.
-            self._run = self._wanted_run or (runs[-1] if len(runs) > 1 else None)
-            frame = self.frame_of(source, None)
-            self._stages |= dict.fromkeys(frame.stage_names())
-            self._heading = {
-                "run": self._run or next(iter(runs), None),
-                "runs": len(runs),
-                "latest_step": latest_step(frame),
-                "step_range": source.step_range(),
-                "liveness": asdict(frame.liveness) | {"description": frame.liveness.describe()},
-                "skips_history": source.summary.skips_history,
-                "stage_order": list(self._stages)[:200],
-            }
-        return self._heading
-
-    def has_stage(self, *names: str) -> bool:
-        return any(name in self._stages for name in names)
-
-    def holding(self, selection: Selection | None) -> Source:
-        """A source that has all of `selection`. None asks for no more than the latest steps."""
-        live = self.live
-        if selection is None or not live.summary.skips_history:
-            return live
-        if selection.steps is not None and selection.steps[0] not in {
-            row["step"] for row in live.summary.skipped_steps()
-        }:
-            return live
-        if self._back is None or self._back[0] != selection:
+    def holding(self, steps: Steps | None) -> Source:
+        """A source that has all of one step, or with None the whole run."""
+        summary = self.live.summary
+        if not summary.skips_history or (steps is not None and steps[0] not in summary.skipped_steps):
+            return self.live
+        if self._back is None or self._back_steps != steps:
             self._close_back()
-            self._back = (
-                selection,
-                Source(self._path, only=selection if selection.steps else None, following=True),
-            )
-        source = self._back[1]
-        if source not in self._frames and (selection.steps is None or not source.read_at_s):
-            source.read_new()
-        return source
+            only = Selection(steps=steps) if steps else None
+            self._back = Source(self._storage, only=only, following=True)
+            self._back_steps = steps
+        if steps is None or not self._back.read_at_s:
+            self.cache.get(("read", self._back), self._back.read_new)
+        return self._back
 
-    def frame(self, step: int | None, *, whole: bool = False) -> Frame:
-        self.heading()
+    def recent(self) -> TraceModel:
+        """A model of all that the live source has."""
+        return self.model(self.live, None)
+
+    def of_step(self, step: int | None) -> TraceModel:
+        """A model of one step, or with None of the whole run."""
         steps = None if step is None else (step, step)
-        return self.frame_of(self.holding(Selection(steps=steps) if whole or steps else None), steps)
+        return self.model(self.holding(steps), steps)
 
-    def frame_of(self, source: Source, steps: Steps | None) -> Frame:
-        selection, frame = Selection(self._run, steps), self._frames.get(source)
-        if frame is None or frame.selection != selection:
-            frame = self._frames[source] = Frame(source, selection)
-        return frame
-
-    def steps_in(self, source: Source) -> list[int]:
-        found = "SELECT DISTINCT train_step FROM all_events WHERE train_step NOT NULL AND "
-        return [step for (step,) in source.db.execute(found + Selection(self._run).in_run()).fetchall()]
+    def model(self, source: Source, steps: Steps | None) -> TraceModel:
+        selection = Selection(self._run(), steps)
+        return self.cache.get((source, selection), lambda: TraceModel(source, selection))
 
     def close(self) -> None:
         self._close_back()
         if self._live is not None:
-            self._live.db.close()
+            self._live.close()
+
+    def _runs(self) -> list[str]:
+        query = "SELECT run FROM writers WHERE run NOT NULL GROUP BY run ORDER BY max(last_s)"
+        return self.cache.get("runs", lambda: self.live.db.column(query))
+
+    def _run(self) -> str | None:
+        """The run to filter by. Of several in one folder, the one that was last heard from."""
+        if self._wanted_run is None and len(self._runs()) > 1:
+            return self._runs()[-1]
+        return self._wanted_run
+
+    def _make_heading(self) -> Heading:
+        model = self.recent()
+        stages: dict[str, None] = self.cache.get("stage order", dict, "viewer")
+        stages.update(dict.fromkeys(stage_names(model)))
+        return Heading(
+            run=self._run() or next(iter(self._runs()), None),
+            runs=len(self._runs()),
+            latest_step=latest_step(model),
+            step_range=self.live.step_range(),
+            liveness=model.liveness,
+            skips_history=self.live.summary.skips_history,
+            stage_order=list(stages)[:_MOST_COLOURED],
+        )
 
     def _close_back(self) -> None:
         if self._back is not None:
-            self._back[1].db.close()
+            self._back.close()
             self._back = None

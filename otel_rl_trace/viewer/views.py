@@ -1,187 +1,250 @@
-"""What each view of the page shows. The figures come from the analysis package."""
+"""What each view of the page shows. The figures and the findings come from the analysis package."""
 
+import re
 import threading
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from contextlib import suppress
+from typing import NamedTuple
 
-from otel_rl_trace.analysis import jobs, refits, report, rollout, stages, steps, stuck, timeline
-from otel_rl_trace.analysis.database import Row
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from otel_rl_trace.analysis.diagnoses import diagnose
 from otel_rl_trace.analysis.errors import InputError
-from otel_rl_trace.analysis.frame import Frame
-from otel_rl_trace.analysis.health import health
-from otel_rl_trace.analysis.selection import Selection
+from otel_rl_trace.analysis.ingest.selection import Selection
+from otel_rl_trace.analysis.ingest.source import Source
+from otel_rl_trace.analysis.ingest.storage import storage_at
+from otel_rl_trace.analysis.model import jobs, refits, rollouts, stages, steps
+from otel_rl_trace.analysis.model.health import health
+from otel_rl_trace.analysis.model.trace_model import TraceModel
+from otel_rl_trace.analysis.questions import rollout, timeline
+from otel_rl_trace.analysis.questions.refits import refit_report
+from otel_rl_trace.analysis.questions.stuck import stuck
+from otel_rl_trace.analysis.results import Data, as_data
+from otel_rl_trace.analysis.results.finding import MOST_SHOWN, by_importance
+from otel_rl_trace.analysis.results.steps import Step
 from otel_rl_trace.analysis.xtuner import viewer_payload
+from otel_rl_trace.viewer import results
+from otel_rl_trace.viewer.cache import Cache
 from otel_rl_trace.viewer.settings import Settings
 from otel_rl_trace.viewer.sources import Sources
 
 BAR_ROWS = 120
-_LISTED = 40
-_MOST_STEPS, _MOST_VERSIONS, _MOST_RANKS, _MOST_STAGES = 400, 100, 128, 100
+_MOST_LISTED = 40
+_MOST_SLOWEST = 10
+_MOST_STEPS = 400
+_MOST_PIECES = 500
+_MOST_SPANS = 300
+_MOST_VERSIONS = 100
+_MOST_RANKS = 128
+_MOST_STAGES = 100
+
+
+class _Request(NamedTuple):
+    sources: Sources
+    settings: Settings
+    scope: str  # "latest", "all" or a step's number
+    argument: str
+
+    def step(self) -> int | None:
+        """The step in scope, or None for all."""
+        return None if self.scope == "all" else self.one_step()
+
+    def one_step(self) -> int | None:
+        """The step in scope, or else the latest."""
+        if self.scope in ("latest", "all"):
+            return self.sources.heading().latest_step
+        return int(self.scope)
+
+    def model(self) -> TraceModel:
+        if self.scope == "latest" and self.step() is None:
+            return self.sources.recent()
+        return self.sources.of_step(self.step())
+
+    def wide_model(self) -> TraceModel:
+        """As `model`, but for the latest step all that is at hand."""
+        return self.sources.recent() if self.scope == "latest" else self.model()
+
+    def link(self, trace_id: str | None) -> str | None:
+        """Where the user's backend shows a trace."""
+        url = self.settings.trace_url
+        if url is None or trace_id is None:
+            return None
+        if "{trace_id}" in url:
+            return url.replace("{trace_id}", trace_id)
+        return f"{url.rstrip('/')}/trace/{trace_id}"
+
+
+def _now(request: _Request) -> results.Now:
+    # What is open is shown whatever the scope: the culprit may be an old step's.
+    model = request.sources.recent()
+    open_now = stuck(model, limit=_MOST_LISTED)
+    of_refits = diagnose(model, "refit")
+    notes = health(model, clocks=False).notes
+    return results.Now(
+        findings=open_now.findings,
+        diagnoses=by_importance(open_now.diagnoses + of_refits.diagnoses)[:MOST_SHOWN],
+        notes=notes,
+        remarks=of_refits.findings + notes,
+        totals=rollouts.totals(request.wide_model(), request.step()),
+        step=request.step(),
+        counts=open_now.counts,
+        trials=jobs.trials(model)[:_MOST_LISTED],
+        train_attempts=jobs.train_attempts(model)[:_MOST_LISTED],
+        stages=rollouts.open_by_stage(model),
+        open=open_now.stuck,
+    )
+
+
+def _steps(request: _Request) -> results.Steps:
+    sources = request.sources
+    source = sources.holding(None) if request.scope == "all" else sources.live
+    known = _steps_so_far(sources, source)
+    columns = {
+        step: results.StepColumn(step, took_s) for step, took_s in source.summary.skipped_steps.items()
+    }
+    for step in known:
+        columns[step.step] = results.StepColumn(step.step, step.duration_s, step.open, step.path_totals)
+    across = TraceModel(source, sources.recent().selection)
+    across.answers[steps.steps] = known  # so that the diagnoses do not work every step out again
+    found = diagnose(across, "steps")
+    view = results.Steps(
+        found.findings, found.diagnoses, [columns[n] for n in sorted(columns)][-_MOST_STEPS:]
+    )
+    if chosen := _one_step(sources, request.one_step()):
+        view.step = replace(chosen, critical_path=chosen.critical_path[:_MOST_PIECES])
+        view.timeline = timeline.timeline(sources.of_step(chosen.step), chosen)
+    return view
+
+
+def _steps_so_far(sources: Sources, source: Source) -> list[Step]:
+    """Each step that has been read. One that has ended is worked out once."""
+    heading = sources.heading()
+    known: dict[int, Step] = sources.cache.get(("steps", heading.run), dict, "viewer")
+    missing = {
+        step
+        for step in steps.step_numbers(sources.model(source, None))
+        if step not in source.summary.skipped_steps and (step not in known or known[step].open)
+    }
+    # The latest is never kept: with no trace_step, more of its rollouts may yet come.
+    missing -= {heading.latest_step}
+    if missing:
+        for step in steps.steps(sources.model(source, (min(missing), max(missing)))):
+            if step.step in missing:
+                known[step.step] = replace(step, critical_path=[])
+    if latest := _one_step(sources, heading.latest_step):
+        known = known | {latest.step: latest}
+    return [known[number] for number in sorted(known)][-_MOST_STEPS:]
+
+
+def _one_step(sources: Sources, number: int | None) -> Step | None:
+    """As its last launch ran it."""
+    found = [] if number is None else steps.steps(sources.of_step(number))
+    return found[-1] if found else None
+
+
+def _bars(request: _Request) -> results.Bars:
+    step = _one_step(request.sources, request.one_step())
+    if step is None:
+        return results.Bars([])
+    first = int(request.argument) if re.fullmatch(r"[0-9]{1,9}", request.argument) else 0
+    return results.Bars(timeline.bar_details(request.sources.of_step(step.step), step, first, BAR_ROWS))
+
+
+def _hotspots(request: _Request) -> results.Hotspots:
+    model = request.model()
+    found = diagnose(model, "stages")
+    bins = stages.distributions(model)
+    table = [
+        results.BinnedStage(**asdict(stage), bins=sorted(bins.get(stage.stage, {}).items()))
+        for stage in stages.stages(model)[:_MOST_STAGES]
+    ]
+    return results.Hotspots(
+        found.findings,
+        found.diagnoses,
+        stages=table,
+        errors=stages.errors(model),
+        workers=stages.slowest_workers(model)[:_MOST_SLOWEST],
+        slowest=timeline.slowest_rollouts(model, _MOST_SLOWEST),
+    )
+
+
+def _rollout(request: _Request) -> results.Suggestions | results.Matches | results.OneRollout:
+    if not request.argument:
+        return results.Suggestions(timeline.slowest_rollouts(request.model(), _MOST_SLOWEST))
+    model = request.sources.recent()
+    matches = rollout.find(model, request.argument)
+    if not matches and request.scope != "latest":
+        model = request.model()
+        matches = rollout.find(model, request.argument)
+    if len(matches) != 1:
+        return results.Matches(matches)
+    found = rollout.details(model, matches[0], _MOST_SPANS)
+    return results.OneRollout(found, request.link(found.trace_id))
+
+
+def _refit(request: _Request) -> results.Refit:
+    model = request.wide_model()  # the latest step has not had its refit yet
+    report = refit_report(model)
+    versions = [
+        results.KeyedVersion(**asdict(version), key=f"{version.trace_id[:12]}-{version.backend}")
+        for version in report.versions[-_MOST_VERSIONS:]
+    ]
+    view = results.Refit(report.findings, report.diagnoses, list(versions), report.stages, report.notes)
+    if versions:
+        view.chosen = next((version for version in versions if version.key == request.argument), versions[-1])
+        view.ranks = refits.cycles(model, view.chosen, _MOST_RANKS)
+        view.link = request.link(view.chosen.trace_id)
+    return view
+
+
+_VIEWS: dict[str, Callable[[_Request], Struct]] = {
+    "now": _now,
+    "steps": _steps,
+    "bars": _bars,
+    "hotspots": _hotspots,
+    "rollout": _rollout,
+    "refit": _refit,
+}
 
 
 class Views:
-    """Each view takes a scope ("latest", "all" or a step's number) and one more argument, as text."""
+    """Answers a page's questions about one run, one question at a time."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self._sources = Sources(Path(settings.path), settings.run)
+        self.cache = Cache(settings.refresh_interval_s)
+        self._sources = Sources(storage_at(settings.path), settings.run, self.cache)
         self._lock = threading.Lock()
-        self._step_cache: dict[tuple[Any, int], Row] = {}
-        self._views: dict[str, Callable[[str, str], Row]] = {
-            "now": self._now,
-            "steps": self._steps,
-            "bars": self._bars,
-            "hotspots": self._hotspots,
-            "rollout": self._rollout,
-            "refit": self._refit,
-        }
 
-    def get(self, name: str, scope: str = "latest", argument: str = "", *, refresh: bool = True) -> Row:
-        if name not in self._views:
+    def get(self, name: str, scope: str = "latest", argument: str = "", *, refresh: bool = True) -> Data:
+        """The heading, with the view under `view`; or under `empty`, why there is nothing to show."""
+        if name not in _VIEWS:
             raise InputError(f"there is no view {name!r}")
-        if scope not in ("latest", "all") and not (
-            scope.removeprefix("-").isascii() and scope.removeprefix("-").isdigit() and len(scope) < 19
-        ):
+        if not re.fullmatch(r"latest|all|-?[0-9]{1,18}", scope):
             raise InputError("the scope must be latest, all or a step's number")
         with self._lock:
             if refresh:
                 self._sources.refresh()
-            if (empty := self._sources.emptiness()) is not None:
-                return {"empty": empty}
-            return self._sources.heading() | {"view": self._views[name](scope, argument)}
+            try:
+                self._sources.live.require_lines()
+            except InputError as error:
+                return {"empty": str(error)}
+            view = _VIEWS[name](_Request(self._sources, self.settings, scope, argument))
+            return as_data(self._sources.heading()) | {"view": as_data(view)}
 
-    def load(self) -> None:
-        with self._lock:
-            self._sources.emptiness()
-
-    def xtuner(self) -> Row:
+    def xtuner(self) -> Data:
+        """XTuner's payload, which takes in every run of the folder."""
         with self._lock:
             self._sources.refresh()
-            source = self._sources.holding(Selection() if self.settings.scope == "all" else None)
-            return viewer_payload(source.db, self.settings.path, self.settings.scope)
+            source = self._sources.holding(None) if self.settings.scope == "all" else self._sources.live
+            return viewer_payload(TraceModel(source, Selection()), self.settings.path, self.settings.scope)
+
+    def load(self) -> None:
+        """Read the files before the first question."""
+        with self._lock, suppress(InputError):
+            self._sources.live.require_lines()
 
     def close(self) -> None:
         with self._lock:
             self._sources.close()
-
-    def _step(self, scope: str) -> int | None:
-        if scope == "all":
-            return None
-        step: int | None = self._sources.heading()["latest_step"] if scope == "latest" else int(scope)
-        return step
-
-    def _frame(self, scope: str) -> Frame:
-        return self._sources.frame(self._step(scope), whole=scope == "all")
-
-    def _now(self, scope: str, argument: str) -> Row:
-        # What is open is shown whatever the scope: the culprit may be an old step's.
-        frame = self._sources.frame(None)
-        found, trace_health = stuck.stuck(frame, limit=200), health(frame, clocks=False)
-        by_stage, step = stuck.open_by_stage(frame), self._step(scope)
-        refit_findings = (
-            refits.refit_findings(refits.versions(frame)) if self._sources.has_stage("refit.cycle") else []
-        )
-        totals = report.totals(frame if scope == "latest" else self._frame(scope), step)
-        return {
-            "findings": stuck.stuck_findings(found),
-            "remarks": refit_findings + trace_health["notes"],
-            "totals": totals,
-            "step": step,
-            "counts": found["counts"],
-            **(jobs.overview(frame, _LISTED) if self._sources.has_stage("tune.trial", "train.run") else {}),
-            "stages": by_stage,
-            "open": found["stuck"][:_LISTED],
-        }
-
-    def _steps(self, scope: str, argument: str) -> Row:
-        number = self._step("latest" if scope == "all" else scope)
-        across = self._steps_across_the_run(whole=scope == "all")
-        frame, step = self._one_step(number)
-        ended = [row for row in across if "path_totals" in row]
-        return {
-            "findings": steps.step_findings(ended, []),
-            "steps": [
-                {key: row.get(key) for key in ("step", "duration_s", "open", "path_totals")} for row in across
-            ],
-            "step": step and step | {"critical_path": step["critical_path"][:500]},
-            "timeline": step and timeline.timeline(frame, step),
-        }
-
-    def _steps_across_the_run(self, *, whole: bool) -> list[Row]:
-        """A step that has ended is worked out once. One that was never read has only its length."""
-        source = self._sources.holding(Selection() if whole else None)
-        skipped = {row["step"]: row for row in source.summary.skipped_steps()}
-        run, latest = self._sources.heading()["run"], self._step("latest")
-        done = {
-            step
-            for (of_run, step), row in self._step_cache.items()
-            if of_run == run and not (row["open"] or "provisional" in row)
-        }
-        missing = {step for step in self._sources.steps_in(source) if step not in skipped} - done - {latest}
-        if missing:
-            # From one earlier, since an async step is measured against the one before.
-            for row in steps.step_rows(self._sources.frame_of(source, (min(missing) - 1, max(missing)))):
-                if row["step"] in missing:
-                    self._step_cache[run, row["step"]] = row | {"critical_path": None}
-        if (row_of_latest := self._one_step(latest)[1]) is not None:
-            # With no trace_step, more of its rollouts may yet come.
-            self._step_cache[run, row_of_latest["step"]] = row_of_latest | {"provisional": True}
-        known = {step: row for (of_run, step), row in self._step_cache.items() if of_run == run}
-        return [row for _, row in sorted((skipped | known).items())][-_MOST_STEPS:]
-
-    def _one_step(self, number: int | None) -> tuple[Frame, Row | None]:
-        frame = self._sources.frame(number)
-        rows = [] if number is None else frame.remember("step_rows", steps.step_rows)
-        return frame, next((row for row in reversed(rows) if row["step"] == number), None)
-
-    def _bars(self, scope: str, argument: str) -> Row:
-        frame, step = self._one_step(self._step("latest" if scope == "all" else scope))
-        first = int(argument) if argument.isascii() and argument.isdigit() and len(argument) < 10 else 0
-        return {"bars": [] if step is None else timeline.bar_details(frame, step, first, BAR_ROWS)}
-
-    def _hotspots(self, scope: str, argument: str) -> Row:
-        frame = self._frame(scope)
-        table, bins = stages.stage_table(frame)[:_MOST_STAGES], stages.distributions(frame)
-        result = {
-            "stages": [row | {"bins": sorted(bins.get(row["stage"], {}).items())} for row in table],
-            "errors": stages.errors(frame),
-            "workers": stages.worker_skew(frame)[:10],
-            "slowest": timeline.slowest_rollouts(frame, 10),
-        }
-        return result | {"findings": report.work_findings(result)}
-
-    def _rollout(self, scope: str, argument: str) -> Row:
-        if not argument:
-            return {"suggestions": timeline.slowest_rollouts(self._frame(scope), 10)}
-        frame = self._sources.frame(None)
-        if not (matches := rollout.find(frame, argument)) and scope != "latest":
-            frame = self._frame(scope)
-            matches = rollout.find(frame, argument)
-        if len(matches) != 1:
-            return {"matches": [{key: row[key] for key in ("rollout", "train_step")} for row in matches]}
-        found = rollout.details(frame, matches[0]["rollout_key"], limit=300)
-        return {"rollout": found, "link": self._link(found["trace_id"])}
-
-    def _refit(self, scope: str, argument: str) -> Row:
-        # The latest step has not had its refit yet, so show all that is at hand.
-        frame = self._sources.frame(None) if scope == "latest" else self._frame(scope)
-        result = refits.refit_report(frame)
-        versions = [
-            row | {"key": f"{row['trace_id'][:12]}-{row['backend']}"}
-            for row in result["versions"][-_MOST_VERSIONS:]
-        ]
-        chosen = next((row for row in versions if row["key"] == argument), versions[-1] if versions else None)
-        ranks = [] if chosen is None else refits.ranks(frame, chosen, _MOST_RANKS)
-        link = chosen and self._link(chosen["trace_id"])
-        return result | {"versions": versions, "chosen": chosen, "ranks": ranks, "link": link}
-
-    def _link(self, trace_id: str | None) -> str | None:
-        url = self.settings.trace_url
-        if url is None or trace_id is None:
-            return None
-        return (
-            url.replace("{trace_id}", trace_id)
-            if "{trace_id}" in url
-            else f"{url.rstrip('/')}/trace/{trace_id}"
-        )

@@ -12,14 +12,10 @@ WITH markers AS MATERIALIZED (
             THEN end_s END AS end_s)
     FROM all_ended
     UNION ALL FROM markers
+), sampled AS MATERIALIZED (
+    SELECT DISTINCT rollout_key, rollout FROM spans WHERE rollout IS NOT NULL AND $share < 1
 ), grouped AS MATERIALIZED (
-    -- Without a group id, a group is the smallest call over several samples.
-    SELECT rollout_key,
-        coalesce(max(task || ':' || grp), max(grp), arg_min(call, size)::VARCHAR, min(rollout)) AS name
-    FROM (
-        SELECT *, count(*) OVER (PARTITION BY call) AS size
-        FROM chosen_events WHERE rollout IS NOT NULL AND $share < 1
-    ) GROUP BY rollout_key
+    SELECT rollout_key, coalesce(name, rollout) AS name FROM sampled JOIN groups_of('sampled') USING (rollout_key)
 ), kept AS (
     SELECT name FROM grouped JOIN rollouts USING (rollout_key)
     WHERE md5_number_lower(name) / 18446744073709551616.0 < $share OR state IN ('failed', 'lost')

@@ -1,7 +1,7 @@
 // Paints a timeline: rollouts in flight, the critical path, a bar for each rollout, and refits over all.
 
 import { colour } from "viewer/parts.js";
-import { seconds, whole } from "viewer/words.js";
+import { seconds, whole } from "viewer/format.js";
 
 export const LAYOUT = { left: 92, curve: 70, path: 80, rows: 108, axis: 22 };
 

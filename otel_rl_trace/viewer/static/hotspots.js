@@ -1,11 +1,11 @@
 import { h } from "viewer/dom.js";
-import { card, colour, empty, findings, nestedBars, rolloutLink, stage, table } from "viewer/parts.js";
-import { place, seconds, times, whole } from "viewer/words.js";
+import { card, colour, diagnoses, empty, nestedBars, rolloutLink, stage, table } from "viewer/parts.js";
+import { processName, seconds, times, whole } from "viewer/format.js";
 
 export default function hotspots(view) {
   if (!view.stages.length) return empty("No spans in this scope", "Choose another scope above.");
   return [
-    findings(view.findings),
+    diagnoses(view.diagnoses),
     stages(view.stages),
     h("div.pair", null, view.workers.length > 0 && workers(view.workers), view.errors.length > 0 && errors(view.errors)),
     view.slowest.length > 0 && card("Slowest rollouts", "each on its own scale; hatched spans are open", nestedBars(view.slowest)),
@@ -35,7 +35,7 @@ function stages(rows) {
 
 const workers = (rows) => card("Worker skew", "the slowest worker's median against the others'", table("workers", [
   ["stage", (row) => stage(row.stage)],
-  ["slowest worker", (row) => (row.rank == null ? "" : `rank ${row.rank} `) + place(row)],
+  ["slowest worker", (row) => (row.rank == null ? "" : `rank ${row.rank} `) + processName(row)],
   ["its p50", (row) => seconds(row.p50_s), "number"],
   ["others", (row) => seconds(row.others_p50_s), "number"],
   ["ratio", (row) => times(row.ratio), "number"],

@@ -1,18 +1,19 @@
 import { h } from "viewer/dom.js";
-import { badge, bar, card, findings, rolloutLink, stage, table, tiles } from "viewer/parts.js";
-import { place, seconds, times, whole } from "viewer/words.js";
+import { badge, bar, card, diagnoses, findings, rolloutLink, SEVERITY_TONES, stage, table, tiles } from "viewer/parts.js";
+import { processName, seconds, times, whole } from "viewer/format.js";
 
 const TONES = { failed: "bad", lost: "bad", aborted: "warn", cancelled: "warn" };
 
-export default function now(view, { liveness }) {
+export default function now(view) {
   const { totals, counts, open } = view;
-  const alarms = [...(liveness.state === "silent" ? [liveness.description] : []), ...view.findings];
+  const isCalm = counts.overdue === 0 && view.diagnoses.every(({ severity }) => severity === "info");
   const calm = counts.open ? "Nothing is overdue." : "Nothing is open.";
   const scope = view.step == null ? "" : ` in step ${view.step}`;
   const states = ["running", "completed", "failed", "aborted", "cancelled", "lost"];
   return [
-    alarms.length ? findings(alarms, "bad") : findings([calm], "good"),
-    findings(view.remarks, "warn"),
+    isCalm && findings([calm], "good"),
+    diagnoses(view.diagnoses),
+    findings(view.notes, "warn"),
     tiles(states.map((state) => [state + scope, whole(totals[state]), totals[state] ? TONES[state] : null])),
     view.stages.length > 0 && card("Where they are", "the innermost open stage of each", stages(view.stages)),
     open.length > 0 && card("Open the longest", `${open.length} of ${whole(counts.open)}, in any step; those that hold others up first`, oldest(open)),
@@ -42,13 +43,13 @@ function stages(rows) {
 }
 
 function oldest(rows) {
-  const tone = (row) => (!row.blamed ? "plain" : !row.overdue ? "good" : row.verdict === "slow but alive" ? "warn" : "bad");
+  const tone = (row) => SEVERITY_TONES[row.severity] ?? (row.blamed ? "good" : "plain");
   return table("open", [
     ["what", (row) => (row.rollout ? rolloutLink(row.rollout) : row.what)],
     ["stage", (row) => stage(row.stage)],
     ["age", (row) => seconds(row.age_s), "number"],
     ["× usual", (row) => times(row.times_usual), "number"],
     ["verdict", (row) => h("span", { title: row.evidence }, badge(row.verdict, tone(row)))],
-    ["where", place],
+    ["where", processName],
   ], rows);
 }

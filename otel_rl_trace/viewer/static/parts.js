@@ -2,7 +2,7 @@
 
 import { h } from "viewer/dom.js";
 import { href } from "viewer/route.js";
-import { seconds } from "viewer/words.js";
+import { seconds } from "viewer/format.js";
 
 const PALETTE = [
   "#64748b", "#0d9488", "#d97706", "#8b5cf6", "#2f6fed", "#db2777", "#65a30d", "#0891b2", "#b45309", "#4f46e5",
@@ -25,6 +25,13 @@ export const card = (title, hint, ...body) =>
 export const empty = (title, advice) => h("section.empty", null, h("h2", null, title), advice);
 export const findings = (sentences, tone) =>
   sentences.length > 0 && h("ul.findings", { class: tone }, sentences.map((text) => h("li", null, text)));
+export const SEVERITY_TONES = { critical: "bad", warning: "warn", info: "plain" };
+// What the server found, in its order. The page knows no diagnosis by name.
+export const diagnoses = (found) =>
+  Object.entries(SEVERITY_TONES).map(([severity, tone]) => {
+    const line = ({ text, advice }) => [text, severity !== "info" && h("small", null, advice)];
+    return findings(found.filter((finding) => finding.severity === severity).map(line), tone);
+  });
 export const rolloutLink = (id) => (id == null ? "–" : h("a.id", { href: href("rollout", id) }, id));
 export const traceLink = (url) =>
   url && h("a", { href: url, target: "_blank", rel: "noreferrer" }, "Open this trace in the backend ↗");

@@ -1,7 +1,7 @@
 import { h } from "viewer/dom.js";
-import { badge, bar, card, colour, columnChart, empty, findings, legend, stage, table, traceLink } from "viewer/parts.js";
+import { badge, bar, card, colour, columnChart, diagnoses, empty, findings, legend, stage, table, traceLink } from "viewer/parts.js";
 import { href } from "viewer/route.js";
-import { percent, place, rate, seconds, whole } from "viewer/words.js";
+import { percent, processName, rate, seconds, whole } from "viewer/format.js";
 
 const spanName = (name) => (name == null ? null : `refit.${name}`);
 
@@ -11,7 +11,7 @@ export default function refit(view) {
     return empty("No refits in this scope", "Time weight updates with otel_rl_trace.refit, or add a ModelExpress log with `otel-rl-trace import`.");
   }
   return [
-    findings(view.findings, "warn"),
+    diagnoses(view.diagnoses),
     findings(view.notes),
     ranks(view),
     h("div.pair", null, bandwidth(versions, chosen), coldAndWarm(view.stages.filter((row) => row.backend === chosen.backend), chosen.backend)),
@@ -21,7 +21,7 @@ export default function refit(view) {
       ["state", (row) => [row.cold_warm, ["failed", "dropped", "open"].map((key) => row[key] > 0 && [" ", badge(`${row[key]} ${key}`, "bad")])]],
       ["ranks", (row) => whole(row.ranks), "number"],
       ["slowest", (row) => seconds(row.slowest_s), "number"],
-      ["slowest rank", (row) => `${row.slowest_rank ?? "–"} (${place({ host: row.slowest_host, pid: row.slowest_pid })})`],
+      ["slowest rank", (row) => `${row.slowest_rank ?? "–"} (${processName({ host: row.slowest_host, pid: row.slowest_pid })})`],
       ["mostly in", (row) => stage(spanName(row.slowest_stage))],
       ["GB/s", (row) => rate(row.wire_gb_per_s), "number"],
       ["attributed", (row) => percent(row.attributed_share), "number"],
@@ -48,7 +48,7 @@ function ranks({ ranks: rows, chosen, stages, link }) {
   return card(`Version ${chosen.version}, rank by stage`, [chosen.backend, chosen.cold_warm, ...phases, shown].filter(Boolean).join(" · "),
     table("ranks", [
       ["rank", (row) => [row.rank ?? "–", row.outcome !== "ok" && [" ", badge(row.outcome, "bad")]]],
-      ["where", place],
+      ["where", processName],
       ["took", (row) => seconds(row.duration_s), "number"],
       ["GB/s", (row) => rate(row.wire_gb_per_s), "number"],
       ["measured stages, end to end", stack],

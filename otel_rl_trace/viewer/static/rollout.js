@@ -1,7 +1,7 @@
 import { h } from "viewer/dom.js";
 import { badge, bar, card, empty, findings, nestedBars, rolloutLink, stage, table, traceLink } from "viewer/parts.js";
 import { route } from "viewer/route.js";
-import { place, seconds } from "viewer/words.js";
+import { processName, seconds } from "viewer/format.js";
 
 const TONES = { ok: "good", point: "plain", closed: "plain", open: "warn", aborted: "warn", cancelled: "warn" };
 const outcomeBadge = (outcome) => badge(outcome, TONES[outcome] ?? "bad");
@@ -31,7 +31,7 @@ export default function rollout(view, { skips_history }) {
 
 function waterfall(attempt, spans) {
   const details = (span) => {
-    const own = [["status", span.status], ["train step", span.train_step], ["model step", span.model_step], ["worker rank", span.worker_rank], ["span id", span.span]];
+    const own = [["role", span.role], ["status", span.status], ["train step", span.train_step], ["model step", span.model_step], ["worker rank", span.worker_rank], ["span id", span.span]];
     const attributes = Object.entries(span.attrs).map(([key, value]) => [key, typeof value === "string" ? value : JSON.stringify(value)]);
     return h("details", { "data-key": `${span.span} ${span.start_s}`, style: { marginLeft: `${Math.min(span.depth, 12) * 16}px` } },
       h("summary", null, stage(span.name)), facts([...own, ...attributes]));
@@ -43,7 +43,7 @@ function waterfall(attempt, spans) {
     ["span", details],
     ["took", (span) => seconds(span.duration_s), "number"],
     [`0 to ${seconds(attempt.end_s - attempt.start_s)}`, track, "wide"],
-    ["outcome", (span) => outcomeBadge(span.status === "aborted" ? "aborted" : span.outcome)],
-    ["where", place],
+    ["outcome", (span) => outcomeBadge(span.ending)],
+    ["where", processName],
   ], spans));
 }

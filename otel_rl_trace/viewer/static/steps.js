@@ -1,8 +1,8 @@
 import { h } from "viewer/dom.js";
-import { bar, card, colour, columnChart, empty, findings, legend, rolloutLink, stage, table } from "viewer/parts.js";
+import { bar, card, colour, columnChart, diagnoses, empty, legend, rolloutLink, stage, table } from "viewer/parts.js";
 import { href } from "viewer/route.js";
 import { Timeline } from "viewer/timeline.js";
-import { seconds, whole } from "viewer/words.js";
+import { seconds, whole } from "viewer/format.js";
 
 // One for the page's whole life, so that a refresh keeps its zoom.
 const timeline = new Timeline();
@@ -12,7 +12,7 @@ export default function steps(view) {
   if (!view.steps.length) return empty("No span has a train step", "Wrap each step in trace_step(n), or pass train_step=n.");
   if (step) timeline.show(view.timeline, step);
   return [
-    findings(view.findings),
+    diagnoses(view.diagnoses),
     acrossTheRun(view.steps, step),
     !step && empty("This step is not in the files", "Choose one of the steps above."),
     step && card(`Step ${step.step}${step.open ? " (open)" : ""}`, `${seconds(step.duration_s)}, ${whole(step.rollouts)} rollouts in the order in which they finished`,

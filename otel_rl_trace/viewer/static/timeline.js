@@ -5,7 +5,7 @@ import { h } from "viewer/dom.js";
 import { draw, LAYOUT } from "viewer/drawing.js";
 import { rolloutLink } from "viewer/parts.js";
 import { config, href, route } from "viewer/route.js";
-import { seconds, whole } from "viewer/words.js";
+import { seconds, whole } from "viewer/format.js";
 
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 

@@ -1,0 +1,48 @@
+"""Every diagnosis, in one list. Each is a function that takes a model and yields what it finds."""
+
+from collections.abc import Callable, Iterable
+from typing import Literal, NamedTuple
+
+from otel_rl_trace.analysis.diagnoses import failures, open_work, refits, stages, steps
+from otel_rl_trace.analysis.model.trace_model import TraceModel
+from otel_rl_trace.analysis.results.finding import Diagnosed, Finding, by_importance
+
+# `report` asks about all but "steps". `stuck` asks about "open", and `steps` and `refit` about their own.
+Topic = Literal["open", "failures", "stages", "steps", "refit"]
+
+
+class Diagnosis(NamedTuple):
+    find: Callable[[TraceModel], Iterable[Finding]]
+    topic: Topic
+    sentences: int | None = None  # the most that it adds to an answer's `findings`
+
+
+# `findings` keeps this order.
+DIAGNOSES = [
+    Diagnosis(open_work.overdue_work, "open", sentences=3),
+    Diagnosis(open_work.silent_run, "open", sentences=0),
+    Diagnosis(failures.failed_jobs, "failures"),
+    Diagnosis(failures.unfinished_rollouts, "failures"),
+    Diagnosis(stages.commonest_error, "stages"),
+    Diagnosis(stages.heaviest_stage, "stages"),
+    Diagnosis(stages.slow_worker, "stages"),
+    Diagnosis(steps.exposed_stage, "steps"),
+    Diagnosis(steps.long_tail, "steps"),
+    Diagnosis(steps.slowest_step, "steps"),
+    Diagnosis(steps.aborted_by_refits, "steps"),
+    Diagnosis(refits.slow_rank, "refit"),
+    Diagnosis(refits.long_drain, "refit"),
+    Diagnosis(refits.failed_cycles, "refit"),
+]
+
+
+def diagnose(model: TraceModel, *topics: Topic) -> Diagnosed:
+    """Run the diagnoses of these topics."""
+    sentences: list[str] = []
+    findings: list[Finding] = []
+    for diagnosis in DIAGNOSES:
+        if diagnosis.topic in topics:
+            found = list(diagnosis.find(model))
+            sentences += [finding.text for finding in found[: diagnosis.sentences]]
+            findings += found
+    return Diagnosed(sentences, by_importance(findings))

@@ -1,0 +1,29 @@
+-- What each writer last said of itself, and when it was last heard from. XTuner's writers say nothing.
+CREATE OR REPLACE TABLE writers AS
+WITH said AS (
+    SELECT writer,
+        arg_max(data, seq) FILTER (kind = 'resource') AS resource,
+        arg_max(data, seq) FILTER (kind IN ('heartbeat', 'close')) AS counts,
+        arg_max(data, seq) FILTER (kind = 'mode') AS mode,
+        min(at_s) FILTER (kind = 'close') AS closed_s
+    FROM records WHERE kind <> 'heartbeat' OR row_id IN (
+        SELECT arg_max(row_id, seq) FROM records WHERE kind = 'heartbeat' GROUP BY writer)
+    GROUP BY writer
+), clocks AS (
+    -- As `collect` measured them. An offset within its own error is left alone.
+    SELECT attr(data, 'node_id') AS node, arg_max(
+        CASE WHEN abs(number(data, 'offset_s')) > number(data, 'error_s') THEN number(data, 'offset_s')
+            ELSE 0 END,
+        at_s) AS offset_s
+    FROM records WHERE kind = 'clock' GROUP BY node
+), heard AS (
+    SELECT writer, min(first_s) AS first_s, max(last_s) AS last_s FROM activity GROUP BY writer
+)
+SELECT writer, attr(attrs, 'rl.run.id') AS run, attr(attrs, 'rl.launch.id') AS launch,
+    attr(attrs, 'host.name') AS host, try_cast(attr(attrs, 'process.pid') AS BIGINT) AS pid,
+    attr(attrs, 'ray.actor.class') AS actor, attr(attrs, 'ray.actor.id') AS actor_id,
+    attr(attrs, 'ray.role') AS ray_role, number(resource, 'heartbeat_interval_s') AS beat_s,
+    coalesce(offset_s, 0) AS ahead_s, first_s - ahead_s AS first_s, last_s - ahead_s AS last_s,
+    closed_s IS NOT NULL AS closed, closed_s - ahead_s AS closed_s, counts, mode, attrs
+FROM heard LEFT JOIN (SELECT *, json_extract(resource, '/attrs')::VARCHAR AS attrs FROM said) USING (writer)
+LEFT JOIN clocks ON node = attr(attrs, 'ray.node.id');

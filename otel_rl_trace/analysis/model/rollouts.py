@@ -1,0 +1,69 @@
+"""How many rollouts stand how, and what is open."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from otel_rl_trace.analysis.model.trace_model import TraceModel, once
+from otel_rl_trace.analysis.results.report import Staleness
+from otel_rl_trace.analysis.results.stuck import OpenItem, OpenStage
+
+STATES = ("completed", "failed", "aborted", "cancelled", "running", "lost")
+_MOST_STALENESSES = 100
+_MOST_OPEN_STAGES = 30
+
+
+class _Tally(NamedTuple):
+    state: str
+    train_step: int | None
+    staleness: float | None
+    rollouts: int
+
+
+def totals(model: TraceModel, step: int | None = None) -> dict[str, int]:
+    """How many rollouts are in each state. With `step`, only those that were last seen in it."""
+    counts = dict.fromkeys(STATES, 0)
+    for tally in _tallies(model):
+        if step is None or tally.train_step == step:
+            counts[tally.state] += tally.rollouts
+    return counts
+
+
+def staleness(model: TraceModel) -> list[Staleness]:
+    """How many rollouts had each staleness, the freshest first."""
+    counts: Counter[float] = Counter()
+    for tally in _tallies(model):
+        if tally.staleness is not None:
+            counts[tally.staleness] += tally.rollouts
+    return [Staleness(*pair) for pair in sorted(counts.items())[:_MOST_STALENESSES]]
+
+
+@once
+def _tallies(model: TraceModel) -> list[_Tally]:
+    query = "SELECT state, train_step, staleness, count(*) AS rollouts FROM rollouts GROUP BY ALL"
+    return model.need("rollouts").fetch(_Tally, query)
+
+
+@once
+def open_items(model: TraceModel) -> list[OpenItem]:
+    """All that is open. What can hold the run up comes first, and of that the longest idle."""
+    return model.need("stuck").fetch(
+        OpenItem,
+        """SELECT subject AS kind, rollout, attr(attrs, 'rl.refit.version') AS version, trial,
+            coalesce(worker_rank, try_cast(
+                coalesce(number(attrs, 'rl.refit.rank'), number(attrs, 'rl.worker.rank')) AS BIGINT)) AS rank,
+            train_step, name AS stage, age_s, idle_s, usual_s, longest_s,
+            age_s / nullif(usual_s, 0) AS times_usual, actor, host, pid,
+            overdue, blamed, lost, retried, left_behind,
+            waits_for, queued_for, after_stage, blocked_s, blocked_at,
+            hex_trace(trace) AS trace_id, life, now_s - heard_s AS unheard_s
+        FROM stuck ORDER BY blamed DESC, overdue DESC, idle_s DESC, rollout, rank""",
+    )
+
+
+def open_by_stage(model: TraceModel) -> list[OpenStage]:
+    """How many sit in each stage."""
+    return model.need("stuck").fetch(
+        OpenStage,
+        f"""SELECT name AS stage, count(*) AS count, max(age_s) AS oldest_s, any_value(usual_s) AS usual_s
+        FROM stuck WHERE NOT lost GROUP BY name ORDER BY count DESC, name LIMIT {_MOST_OPEN_STAGES}""",
+    )

@@ -1,0 +1,33 @@
+-- Rules about one span. `selected_spans` and `selected_events` are those that the filters let through.
+
+-- A sampler inside a step is both a phase and a span of each rollout that it returned. Count it once.
+CREATE VIEW stage_spans AS FROM selected_spans WHERE rollout IS NOT NULL OR call IS NULL;
+
+-- The spans that Tune's and Train's callbacks make. Others in their traces are the user's phases.
+CREATE MACRO is_job(name) AS name IN ('tune.experiment', 'tune.trial', 'train.run', 'train.attempt');
+
+-- Ray's word to a caller that the process it called is dead.
+CREATE MACRO reports_death(error) AS
+    coalesce(regexp_matches(error, '^\w*(ActorDied|WorkerCrashed|NodeDied|RayActor|OutOfMemory)'), false);
+
+-- What a sample's status says of its rollout. Any other status says that it is not done.
+CREATE MACRO final_status(status) AS CASE
+    WHEN status IN ('completed', 'filtered', 'truncated') THEN 'completed'
+    WHEN status IN ('aborted', 'expired') THEN 'aborted'
+    WHEN status = 'failed' THEN 'failed'
+END;
+
+CREATE MACRO given_role(attrs) AS CASE WHEN contains(attrs, '"rl.role"') THEN
+    CASE WHEN attr(attrs, 'rl.role') IN ('queue', 'generation', 'tool', 'reward', 'training', 'weight_sync')
+        THEN attr(attrs, 'rl.role') END
+END;
+
+-- The first that fits counts, since a tool or a judge may well call an engine. An agent that uses tools is none.
+CREATE MACRO role_of(name, attrs) AS coalesce(given_role(attrs), CASE
+    WHEN regexp_matches(name, '(?i)queue|pending|acquire|wait') THEN 'queue'
+    WHEN regexp_matches(regexp_replace(name, '(?i)tool_?agent', ''), '(?i)tool|sandbox') THEN 'tool'
+    WHEN regexp_matches(name, '(?i)reward|judge|verif|score|grader') THEN 'reward'
+    WHEN regexp_matches(name, '(?i)refit|weight') THEN 'weight_sync'
+    WHEN regexp_matches(name, '(?i)generat|engine|llm|decod|prefill|infer') THEN 'generation'
+    WHEN regexp_matches(name, '(?i)update|optimi|backward|learn|train(ing|_step|_batch)?$') THEN 'training'
+END);

@@ -1,0 +1,89 @@
+-- Needs: rollouts
+-- What is known of each row of `innermost`: how long it has been idle, and what it waits for.
+CREATE TABLE stuck AS
+WITH done_inside AS MATERIALIZED (
+    SELECT coalesce("within", parent) AS span, count(*) AS kids, max(end_s) AS last_end_s,
+        arg_max(status, end_s) AS status, arg_max(name, end_s) AS after_stage
+    FROM all_spans WHERE end_s IS NOT NULL AND coalesce("within", parent) IN (SELECT span FROM innermost)
+    GROUP BY 1
+), sibling_keys AS MATERIALIZED (
+    -- Siblings share the call over their list, or failing that their group.
+    SELECT o.span, o.name, o.rollout, o.call IS NOT NULL AS by_call,
+        coalesce(o.call, CASE WHEN g.name IS NOT NULL THEN hash(o.launch, g.name) END) AS sibling_key,
+        o.span IN (SELECT span FROM innermost) AS is_innermost, coalesce(kids, 0) AS kids,
+        final_status(coalesce(done_inside.status, o.status)) IS NOT NULL AS finished
+    FROM open_spans o LEFT JOIN done_inside USING (span) LEFT JOIN groups_of('open_spans') g USING (rollout_key)
+    WHERE o.rollout IS NOT NULL AND NOT o.retried
+), groups AS (
+    SELECT sibling_key, name,
+        min(rollout) FILTER (NOT is_innermost) AS deeper,
+        min(rollout) FILTER (is_innermost AND NOT finished) AS unfinished,
+        min(rollout) FILTER (is_innermost AND kids = 0) AS unstarted
+    FROM sibling_keys WHERE sibling_key IS NOT NULL GROUP BY ALL
+), waiting AS (
+    SELECT span, CASE
+        WHEN finished AND kids > 0 THEN coalesce(deeper, unfinished)
+        WHEN by_call AND kids > 0 THEN coalesce(deeper, unstarted)
+        WHEN by_call AND finished THEN deeper
+    END AS waits_for
+    FROM sibling_keys JOIN groups USING (sibling_key, name) WHERE is_innermost
+), finished AS MATERIALIZED (
+    SELECT span, name, duration_s, writer, start_s FROM all_spans
+    WHERE outcome = 'ok' AND name IN (SELECT name FROM innermost)
+), usual AS (
+    SELECT name, count(*) AS seen, quantile_cont(duration_s, [0.5, 0.95]) AS times, max(duration_s) AS longest_s
+    FROM finished GROUP BY name
+), examples AS MATERIALIZED (
+    SELECT unnest(max_by({span: span, name: name, writer: writer}, start_s, 200), recursive := true)
+    FROM finished GROUP BY name
+), usual_next AS (
+    -- What a span of this name usually starts next, and whether in another process.
+    SELECT name, kids, mode(next_stage) AS next_stage FROM (
+        SELECT examples.name, kid.name AS next_stage, kid.writer <> examples.writer AS remote,
+            row_number() OVER (PARTITION BY examples.span ORDER BY kid.start_s) - 1 AS kids
+        FROM examples JOIN paired kid ON coalesce(kid."within", kid.parent) = examples.span
+    ) JOIN (SELECT name, count(*) AS cases FROM examples GROUP BY name) USING (name)
+    GROUP BY name, kids HAVING count(*) FILTER (remote) >= 0.8 * any_value(cases)
+), blocked AS (
+    SELECT writer, number(loop, 'loop') AS loop, number(loop, 'lag_s') AS lag_s,
+        from_json(json_extract(loop, '/at'), '["VARCHAR"]') AS stack
+    FROM (SELECT writer, unnest(json_extract(counts, '$.blocked[*]')) AS loop FROM processes)
+), step_activity AS (
+    SELECT launch, train_step, max(at_s) AS active_s FROM selected_events
+    WHERE train_step IN (SELECT train_step FROM innermost WHERE subject = 'step') GROUP BY ALL
+), phase_activity AS (
+    -- A phase may hold steps and rollouts, which are in other traces. What other ranks do is not its progress.
+    SELECT span, max(at_s) AS active_s FROM innermost i JOIN (
+        SELECT launch, writer, rollout IS NOT NULL AS of_rollouts, max(at_s) AS at_s FROM selected_events
+        WHERE launch IN (SELECT launch FROM innermost WHERE is_job_phase) GROUP BY ALL
+    ) e USING (launch)
+    WHERE is_job_phase AND (e.writer = i.writer OR of_rollouts OR subject = 'trial') GROUP BY span
+), explained AS (
+    -- A step or a phase is only listed when nothing inside it explains the wait.
+    SELECT i.span FROM innermost i JOIN innermost inside ON inside.launch IS NOT DISTINCT FROM i.launch
+    WHERE i.subject = 'step' AND inside.subject IN ('rollout', 'refit')
+        AND NOT (inside.retried OR inside.left_behind) AND coalesce(inside.train_step = i.train_step, true)
+    UNION ALL SELECT i.span FROM innermost i JOIN open_spans inside USING (launch)
+    WHERE i.is_job_phase AND inside.start_s >= i.start_s AND NOT (inside.retried OR inside.left_behind)
+        AND (inside.subject IN ('rollout', 'refit') OR inside.subject = 'step' AND inside.writer = i.writer)
+), facts AS (
+    SELECT i.*, d.after_stage, waits_for, longest_s,
+        greatest(now_s - start_s, 0) AS age_s,
+        greatest(now_s - greatest(start_s, d.last_end_s, a.active_s, p.active_s), 0) AS idle_s,
+        CASE WHEN seen >= 3 THEN times[1] END AS usual_s, CASE WHEN seen >= 3 THEN times[2] END AS usual_p95_s,
+        CASE WHEN waits_for IS NULL AND NOT lost THEN n.next_stage END AS queued_for,
+        b.lag_s AS blocked_s, b.stack AS blocked_at
+    FROM innermost i LEFT JOIN done_inside d USING (span) LEFT JOIN waiting USING (span)
+    LEFT JOIN usual USING (name) LEFT JOIN phase_activity p USING (span)
+    LEFT JOIN usual_next n ON n.name = i.name AND n.kids = coalesce(d.kids, 0)
+    LEFT JOIN blocked b ON b.writer = i.writer AND b.loop = i.loop
+    LEFT JOIN step_activity a ON i.subject = 'step'
+        AND a.launch IS NOT DISTINCT FROM i.launch AND a.train_step = i.train_step
+    WHERE i.span NOT IN (FROM explained)
+)
+SELECT *,
+    -- Whether it can be what holds the run up.
+    NOT (retried OR left_behind) AND (lost OR blocked_s IS NOT NULL OR waits_for IS NULL) AS blamed,
+    coalesce(lost OR blocked_s IS NOT NULL OR idle_s > greatest(3 * usual_p95_s, 1) AND usual_p95_s IS NOT NULL
+        OR usual_p95_s IS NULL AND idle_s > 600, false) AS overdue
+FROM facts;

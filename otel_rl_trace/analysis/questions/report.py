@@ -1,0 +1,41 @@
+"""The whole run on one page, opening with what matters."""
+
+from otel_rl_trace.analysis.diagnoses import diagnose
+from otel_rl_trace.analysis.model import jobs, rollouts, stages
+from otel_rl_trace.analysis.model.health import health
+from otel_rl_trace.analysis.model.trace_model import TraceModel
+from otel_rl_trace.analysis.results.report import Report, RunLaunches
+
+
+def report(model: TraceModel) -> Report:
+    found = diagnose(model, "open", "failures", "stages", "refit")
+    totals = rollouts.totals(model)
+    trace_health = health(model)
+    (extent,) = model.db.dicts(
+        """SELECT count(*) AS events, count(rollout) AS rollout_events,
+            min(at_s) AS start_s, max(at_s) AS end_s,
+            min(train_step) AS first_step, max(train_step) AS last_step
+        FROM selected_events""",
+    )
+    runs = model.db.fetch(
+        RunLaunches,
+        """SELECT run, count(DISTINCT launch) AS launches FROM selected_writers WHERE run IS NOT NULL
+        GROUP BY run ORDER BY min(first_s)""",
+    )
+    return Report(
+        findings=found.findings,
+        diagnoses=found.diagnoses,
+        **extent,
+        rollouts=sum(totals.values()),
+        skipped_lines=trace_health.skipped_lines,
+        runs=runs,
+        run=model.liveness,
+        totals=totals,
+        stages=stages.stages(model),
+        errors=stages.errors(model),
+        workers=stages.slowest_workers(model),
+        staleness=rollouts.staleness(model),
+        health=trace_health,
+        trials=jobs.trials(model),
+        train_attempts=jobs.train_attempts(model),
+    )

@@ -1,0 +1,18 @@
+"""What held up the steps."""
+
+from otel_rl_trace.analysis.diagnoses import diagnose
+from otel_rl_trace.analysis.model.steps import refit_overlaps, steps
+from otel_rl_trace.analysis.model.trace_model import TraceModel
+from otel_rl_trace.analysis.results.steps import StepsReport
+
+
+def steps_report(model: TraceModel) -> StepsReport:
+    notes = []
+    if not steps(model):
+        notes.append("No span has a train step. Use trace_step(n), or pass train_step=n.")
+    elif model.need("steps").value("SELECT bool_and(trace IS NULL) FROM step_windows"):
+        notes.append(
+            "There are no trace_step spans, so a step here lasts from its first rollout to its last."
+        )
+    found = diagnose(model, "steps")
+    return StepsReport(found.findings, found.diagnoses, steps(model), refit_overlaps(model), notes)

@@ -1,0 +1,13 @@
+"""The types of every answer. Times are in seconds, and a field's name is its key in `--json`."""
+
+from typing import Any
+
+import msgspec
+
+Data = dict[str, Any]  # only where a result leaves the package, or in a format that is not ours
+
+
+def as_data(result: msgspec.Struct) -> Data:
+    """A result as plain dicts and lists, which the caller may keep and change."""
+    data: Data = msgspec.to_builtins(result)
+    return data

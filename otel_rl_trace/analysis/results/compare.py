@@ -1,0 +1,26 @@
+"""How stages differ between two selections, A and B."""
+
+from msgspec import Struct
+
+
+class StageChange(Struct):
+    stage: str
+    change: str  # slower, faster, same, too few, new or gone
+    ratio: float | None
+    difference_s: float | None
+    of_rollouts: bool
+    count_a: int
+    errors_a: int
+    p50_a_s: float | None
+    p95_a_s: float | None
+    self_a_s: float | None
+    count_b: int
+    errors_b: int
+    p50_b_s: float | None
+    p95_b_s: float | None
+    self_b_s: float | None
+
+
+class Comparison(Struct):
+    findings: list[str]
+    stages: list[StageChange]

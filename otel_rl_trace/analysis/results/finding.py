@@ -1,0 +1,46 @@
+"""What a diagnosis returns."""
+
+from collections.abc import Iterable
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+Severity = Literal["critical", "warning", "info"]
+MOST_SHOWN = 12  # on a terminal or a page
+
+
+class Culprit(Struct, kw_only=True, omit_defaults=True):
+    """Where a cause lies, by whichever of these apply. Never something that only suffers from it."""
+
+    rollout: str | None = None
+    stage: str | None = None
+    rank: int | None = None
+    host: str | None = None
+    pid: int | None = None
+    step: int | None = None
+    version: str | None = None
+
+
+class Finding(Struct, kw_only=True):
+    """One thing that a diagnosis found."""
+
+    code: str
+    severity: Severity
+    text: str
+    advice: str
+    seconds: float | None = None  # the wall time that it cost
+    evidence: dict[str, object] = {}
+    culprits: list[Culprit] = []
+
+
+class Diagnosed(Struct):
+    """How an answer opens: with plain sentences, and with the findings as data, most important first."""
+
+    findings: list[str]
+    diagnoses: list[Finding]
+
+
+def by_importance(findings: Iterable[Finding]) -> list[Finding]:
+    """The most severe first, and among those the costliest."""
+    severities = get_args(Severity)
+    return sorted(findings, key=lambda finding: (severities.index(finding.severity), -(finding.seconds or 0)))

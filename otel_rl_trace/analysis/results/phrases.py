@@ -1,0 +1,70 @@
+"""Numbers and processes as people read them."""
+
+
+def seconds(value: float) -> str:
+    size = abs(value)
+    if size == 0:
+        return "0"
+    if size < 0.001:
+        return f"{value * 1e6:.0f} us"
+    if size < 0.00995:
+        return f"{value * 1e3:.1f} ms"
+    if size < 0.9995:
+        return f"{value * 1e3:.0f} ms"
+    if size < 9.995:
+        return f"{value:.2f} s"
+    if size < 120:
+        return f"{value:.1f} s"
+    if size < 7200:
+        return f"{value / 60:.1f} min"
+    return f"{value / 3600:.1f} h"
+
+
+def whole(value: float) -> str:
+    return f"{value:,.0f}"
+
+
+def percent(share: float) -> str:
+    return f"{share * 100:.0f}%" if share >= 0.01 or share == 0 else "<1%"
+
+
+def count_of(count: int, noun: str, plural: str | None = None) -> str:
+    """Such as `1 span` or `1,200 spans`."""
+    if count != 1:
+        noun = plural or f"{noun}s"
+    return f"{count:,} {noun}"
+
+
+def size(count: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:.1f}x" if ratio < 100 else f"{ratio:,.0f}x"
+
+
+def labelled(label: str, value: object) -> str:
+    """Such as `rank 3`, or nothing if the value is not known."""
+    return "" if value is None else f"{label} {value}"
+
+
+def joined(separator: str, *parts: str | None) -> str:
+    """The parts that say something, with `separator` between them."""
+    return separator.join(filter(None, parts))
+
+
+def process_name(actor: str | None, host: str | None, pid: int | None) -> str:
+    """Such as `RolloutWorker (node7, pid 41)`, from whatever is known."""
+    process = joined(", ", host, labelled("pid", pid))
+    if actor and process:
+        return f"{actor} ({process})"
+    return actor or process
+
+
+def brief(text: str | None, limit: int = 140) -> str:
+    """A message on one line."""
+    line = " ".join((text or "no message").split())
+    return line if len(line) <= limit else line[: limit - 3] + "..."

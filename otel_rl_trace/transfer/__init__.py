@@ -1,0 +1,1 @@
+"""Moves traces in and out: `ship`, `export`, `import` and `collect`."""

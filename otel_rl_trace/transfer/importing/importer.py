@@ -1,0 +1,102 @@
+"""Adds what logs hold to a trace folder, and nothing that is there already."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from msgspec import Struct
+
+from otel_rl_trace.analysis.errors import InputError
+from otel_rl_trace.analysis.ingest.selection import Selection
+from otel_rl_trace.analysis.ingest.source import Source
+from otel_rl_trace.analysis.ingest.storage import LocalFiles
+from otel_rl_trace.analysis.model.trace_model import TraceModel
+from otel_rl_trace.analysis.results.health import MOST_LOCATED, Problem
+from otel_rl_trace.refit.stages import MX_REFIT_TIMING_PREFIX
+from otel_rl_trace.tracing.config import TraceConfig
+from otel_rl_trace.tracing.pipeline import Pipeline
+from otel_rl_trace.transfer.importing.refit_logs import new_cycles, read_refit_log, write_cycle
+from otel_rl_trace.transfer.importing.train_events import read_train_events, write_train_spans
+
+DEFAULT_RUN_ID = "imported"
+
+
+class ImportedTrain(Struct):
+    events: int
+    spans: int
+    never_ended: int
+
+
+class Imported(Struct):
+    """The counts outside `train` are of refit records."""
+
+    train: ImportedTrain
+    read: int
+    added: int
+    already_there: int
+    skipped: int
+    problems: list[Problem]
+    hidden_by_ray: int
+    time_estimated: int
+
+
+def import_logs(paths: Sequence[Path], folder: Path, run_id: str = DEFAULT_RUN_ID) -> Imported:
+    """Write the logs' refit records and Ray Train events as spans of a run in `folder`, which must exist."""
+    logs = [read_refit_log(path) for path in paths]
+    cycles = [cycle for log in logs for cycle in log.cycles]
+    train = read_train_events(paths)
+    problems = [problem for log in logs for problem in log.problems] + train.problems
+    if not cycles and not train.read:
+        why = f" ({problems[0].file}, line {problems[0].line}: {problems[0].reason})" if problems else ""
+        raise InputError(
+            f"no {MX_REFIT_TIMING_PREFIX} records or Ray Train events in {', '.join(map(str, paths))}{why}"
+        )
+    with closing(Source(LocalFiles(folder))) as source:
+        source.read_new()
+        db = TraceModel(source, Selection()).need("refits")
+        # A live cycle names its host, and a log line its address, so only the pids can be compared.
+        known = db.tuples("SELECT digest, CASE WHEN imported THEN host END, pid FROM cycles")
+        ended = db.tuples(
+            """SELECT coalesce(attr(attrs, 'rl.train.attempt.id'), attr(attrs, 'rl.train.run.id')),
+                bool_or(end_s IS NOT NULL OR attr(attrs, 'rl.train.imported') IS NULL)
+            FROM selected_spans WHERE name IN ('train.run', 'train.attempt') GROUP BY 1"""
+        )
+    added = list(new_cycles(cycles, known))
+    with _writing(folder, run_id) as pipeline:
+        for cycle in added:
+            write_cycle(pipeline, cycle)
+        train_spans = write_train_spans(pipeline, train, dict(ended))
+    return Imported(
+        train=ImportedTrain(train.read, train_spans, train.never_ended()),
+        read=len(cycles),
+        added=len(added),
+        already_there=len(cycles) - len(added),
+        skipped=len(problems),
+        problems=problems[:MOST_LOCATED],
+        hidden_by_ray=sum(cycle.hidden for cycle in cycles),
+        time_estimated=sum(cycle.estimated for cycle in added),
+    )
+
+
+@contextmanager
+def _writing(folder: Path, run_id: str) -> Iterator[Pipeline]:
+    try:
+        config = TraceConfig(
+            enabled=True,
+            output_dir=folder,
+            run_id=run_id,
+            launch_id="imported",  # the same each time, so that a version's ranks meet in one trace
+            write_mode="direct",
+            min_free_mb=0,
+            otlp_enabled=False,
+            otlp_sample_ratio=1,
+        )
+    except ValueError:
+        raise InputError(f"{run_id!r} cannot be a run id") from None
+    pipeline = Pipeline(config)
+    try:
+        yield pipeline
+    finally:
+        pipeline.close()
+    if pipeline.writer is not None and (dropped := sum(pipeline.writer.dropped.values())):
+        raise InputError(f"{dropped} events could not be written to {folder}; mend that and import again")

@@ -1,0 +1,62 @@
+"""Reads a log's lines, and what their prefixes say of when and where each was written."""
+
+import io
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime, timedelta
+from pathlib import Path
+
+from otel_rl_trace.analysis.errors import InputError
+from otel_rl_trace.analysis.ingest.shards import MAX_LINE_BYTES, READ_ERRORS, UTF16_MARKS, unzipped
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_RAY_PREFIX = re.compile(r"\([^()]*?\bpid=(\d{1,9})(?:, ip=([^(),\s]+))?[^()]*\)")
+_STAMP = re.compile(
+    r"(?<![\d-])(?:(\d{4})[-/])?(\d\d)[-/](\d\d)[ T](\d\d:\d\d:\d\d)(?:[.,](\d{1,9}))?"
+    r"(?: ?(Z\b|[+-]\d\d:?\d\d\b))?",
+    re.ASCII,
+)
+
+
+def lines_of(path: Path) -> Iterator[tuple[int, str]]:
+    """Numbered lines without colour codes, from a plain, gzipped or UTF-16 file."""
+    try:
+        with unzipped(path.open("rb")) as raw:
+            wide = raw.peek(2)[:2] in UTF16_MARKS  # type: ignore[attr-defined]
+            text = io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig", "replace")
+            number = 1
+            while line := text.readline(MAX_LINE_BYTES):
+                yield number, _COLOUR.sub("", line)
+                number += line.endswith("\n")
+    except READ_ERRORS as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def process_in(prefix: str) -> tuple[str | None, int | None]:
+    """The address and pid in Ray's prefix. Ray leaves the address out on the driver's own node."""
+    match = _RAY_PREFIX.search(prefix)
+    return (match[2], int(match[1])) if match else (None, None)
+
+
+def time_in(prefix: str, near_s: float) -> float | None:
+    """A stamp with no zone is local time. One with no year, as vLLM's, takes it from `near_s`."""
+    match = _STAMP.search(prefix)
+    if match is None:
+        return None
+    year, month, day, clock, fraction, zone = match.groups()
+    offset = ""
+    if zone == "Z":
+        offset = "+00:00"
+    elif zone:
+        offset = f"{zone[:3]}:{zone[-2:]}"
+    near = datetime.fromtimestamp(near_s).year
+    years = [int(year)] if year else [near - 1, near, near + 1]
+    moments = []
+    for candidate in years:
+        with suppress(ValueError, OverflowError):
+            moment = datetime.fromisoformat(f"{candidate:04}-{month}-{day}T{clock}{offset}")
+            moments.append((moment + timedelta(seconds=float(f"0.{fraction or 0}"))).timestamp())
+    # A log's lines are not later than the log, so a stamp well past `near_s` is the year before's.
+    usable = [at for at in moments if 0 < at < 9e9 and (year or at < near_s + 90 * 86400)]
+    return max(usable, default=None)

@@ -1,0 +1,166 @@
+"""Reads Ray Train's export events, and writes the spans that the callback would have made."""
+
+import base64
+import glob
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from otel_rl_exporters import attributes as names
+from otel_rl_exporters.lines import Details
+from otel_rl_exporters.schema import BAD_JSON
+from otel_rl_exporters.values import clean_attributes, clean_error
+from otel_rl_trace.analysis.results.health import Problem
+from otel_rl_trace.integrations.ray import train_shape as shape
+from otel_rl_trace.integrations.ray.settings import last_lines, public
+from otel_rl_trace.tracing.pipeline import Pipeline
+from otel_rl_trace.tracing.span import RlSpan
+from otel_rl_trace.transfer.importing.logs import lines_of
+
+_FINAL = ("FINISHED", "ERRORED", "ABORTED")
+_Nanoseconds = Annotated[int, msgspec.Meta(ge=0, le=9 * 10**18)]
+
+
+class _State(msgspec.Struct):
+    """A snapshot of a run, which has `id`, or of an attempt."""
+
+    start_time_ns: _Nanoseconds
+    end_time_ns: _Nanoseconds | None = None
+    id: str = ""
+    run_id: str = ""
+    attempt_id: str = ""
+    name: str | None = None
+    status: str = "UNKNOWN"
+    status_detail: str | None = None
+    job_id: str | None = None
+    resources: list[Any] = []
+    workers: list[Any] = []
+    run_settings: dict[str, Any] = {}
+
+
+class _Event(msgspec.Struct):
+    event_data: _State
+    timestamp: Annotated[float, msgspec.Meta(ge=0, le=9e9)] = 0
+
+
+@dataclass
+class TrainEvents:
+    """The last word on each run and attempt."""
+
+    read: int = 0
+    latest: dict[tuple[str, str], _Event] = field(default_factory=dict)  # by run and attempt
+    problems: list[Problem] = field(default_factory=list)
+
+    def never_ended(self) -> int:
+        return sum(event.event_data.status not in _FINAL for event in self.latest.values())
+
+
+def read_train_events(paths: Sequence[Path]) -> TrainEvents:
+    """Read these files, and those that Ray rotated away from them."""
+    found = TrainEvents()
+    for path in dict.fromkeys(each for given in paths for each in _with_rotated(given)):
+        for number, line in lines_of(path):
+            if '"EXPORT_TRAIN_RUN' not in line:
+                continue
+            try:
+                event = msgspec.json.decode(line, type=_Event, strict=False)
+            except BAD_JSON as error:
+                found.problems.append(Problem(str(path), number, f"not a whole Ray Train event: {error}"))
+                continue
+            found.read += 1
+            state = event.event_data
+            key = state.id or state.run_id, state.attempt_id
+            # Snapshots repeat and come out of order, and their times are whole seconds. A final one stands.
+            known = found.latest.setdefault(key, event)
+            found.latest[key] = max(
+                event, known, key=lambda each: (each.event_data.status in _FINAL, each.timestamp)
+            )
+    return found
+
+
+def write_train_spans(pipeline: Pipeline, events: TrainEvents, known: Mapping[str, bool]) -> int:
+    """`known` says, of each run or attempt in the folder, whether it is whole. Returns how many grew."""
+    written = 0
+    ordered = sorted(
+        events.latest.items(),
+        key=lambda item: (item[0][0], bool(item[0][1]), item[1].event_data.start_time_ns),
+    )
+    run: RlSpan | None = None
+    number = 0
+    last_run = name = None
+    for (run_id, attempt_id), event in ordered:
+        state = event.event_data
+        if run_id != last_run:  # its own snapshots may have been rotated away
+            run = None
+            number = 0
+            last_run = run_id
+            name = state.name
+        if attempt_id:
+            number += 1
+            attributes = shape.attempt_attributes(
+                run_id, name, attempt_id, number, len(state.resources or state.workers)
+            )
+        else:
+            attributes = _run_attributes(state)
+        attributes |= {shape.STATUS: state.status, "rl.train.imported": True}
+        details = Details(
+            shape.ATTEMPT_SPAN if attempt_id else shape.RUN_SPAN,
+            None,
+            clean_attributes(attributes),
+            subject=shape.SUBJECT,
+        )
+        # Derived, so that a later import can end a span that this one left open.
+        span_id = pipeline.trace_ids.of("train span", f"{run_id} {attempt_id}") >> 64
+        span = pipeline.new_span(
+            details,
+            pipeline.trace_ids.of(shape.SUBJECT, run_id),
+            True,
+            None if run is None else run.context,
+            span_id=span_id,
+        )
+        if not attempt_id:
+            run = span
+        whole = known.get(attempt_id or run_id)
+        ended = state.status in _FINAL
+        if whole or (whole is not None and not ended):
+            continue
+        details.kind = "span" if whole is None else "end"
+        span.start(state.start_time_ns)
+        if state.status == "ERRORED":
+            span.fail("error", clean_error(last_lines(state.status_detail or "failed")))
+        if ended:
+            span.end(max(state.end_time_ns or round(event.timestamp * 1e9), state.start_time_ns))
+        written += 1
+    return written
+
+
+def _run_attributes(state: _State) -> dict[str, Any]:
+    def section(holder: Any, key: str) -> dict[str, Any]:
+        value = holder.get(key)
+        return value if isinstance(value, dict) else {}
+
+    settings = state.run_settings
+    scaling = dict(section(settings, "scaling_config"))
+    for name, variants in (("num_workers", ("fixed", "range")), ("label_selector", ("single", "list"))):
+        for variant in variants:
+            if f"{name}_{variant}" in scaling:
+                scaling[name] = scaling.pop(f"{name}_{variant}")
+    failures = section(section(settings, "run_config"), "failure_config")
+    found = shape.run_attributes(
+        state.id, state.name, loop=settings.get("train_loop_config"), scaling=scaling, failures=failures
+    )
+    with suppress(ValueError):
+        found |= public(names.RAY_JOB_ID, base64.b64decode(state.job_id or "").hex() or None)
+    return found
+
+
+def _with_rotated(path: Path) -> Iterator[Path]:
+    yield path
+    if "EXPORT_TRAIN" in path.name:
+        rotated = path.parent.glob(glob.escape(path.stem) + "*")
+        yield from sorted(other for other in rotated if re.search(r"\.log\.\d+$|\.\d+\.log$", other.name))
