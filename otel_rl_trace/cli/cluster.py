@@ -2,6 +2,7 @@
 
 import time
 from contextlib import ExitStack, suppress
+from operator import itemgetter
 from pathlib import Path
 from typing import Annotated
 
@@ -11,11 +12,11 @@ from otel_rl_trace.analysis import InputError
 from otel_rl_trace.analysis.results.phrases import seconds, size, whole
 from otel_rl_trace.cli.options import FINDING, FOLLOW_INTERVAL_S, AsJson, writable_folder
 from otel_rl_trace.cli.output import Column, print_json, print_notes, print_table, say
-from otel_rl_trace.cluster import doctor as checks
-from otel_rl_trace.cluster.collect import collector
+from otel_rl_trace.cluster.doctor import Checkup, examine
 from otel_rl_trace.cluster.nodes import connected, nodes
 from otel_rl_trace.integrations import attach
 from otel_rl_trace.tracing import environment
+from otel_rl_trace.transfer.collect import Collected, Collector, collector
 
 Address = Annotated[
     str | None, typer.Option(help="The Ray cluster. By default RAY_ADDRESS, else the one on this host.")
@@ -38,31 +39,37 @@ def collect(
     if folder is None:
         raise InputError("give the trace folder on the nodes, or set OTEL_RL_TRACE_OUTPUT_DIR")
     with collector(str(folder), writable_folder(output_dir)) as collecting, connected(address):
-        rows = collecting.collect()
-        told: set[str] = set()
-        with suppress(KeyboardInterrupt):
-            while follow:
-                for row in rows:
-                    if row["problem"] and row["node"] not in told:
-                        told.add(row["node"])
-                        say(f"Could not reach {row['node']}: {row['problem']}", stderr=True)
-                time.sleep(FOLLOW_INTERVAL_S)
-                rows = collecting.collect()
+        collected = collecting.collect()
+        if follow:
+            collected = _follow(collecting, collected)
+    unreachable = [each.node for each in collected if each.problem]
     if as_json:
-        print_json({"nodes": rows, "unreachable": [row["node"] for row in rows if row["problem"]]})
+        print_json({"nodes": collected, "unreachable": unreachable})
     else:
         columns = [
             Column("node", "node"),
             Column("shards", "shards", whole),
             Column("fetched", "bytes", size),
-        ]
-        columns += [
             Column("clock ahead by", "clock_offset_s", seconds),
             Column("could not be reached", "problem"),
         ]
-        print_table(f"From {folder} to {output_dir}", columns, rows)
-    if any(row["problem"] for row in rows):
+        print_table(f"From {folder} to {output_dir}", columns, collected)
+    if unreachable:
         raise typer.Exit(FINDING)
+
+
+def _follow(collecting: Collector, collected: list[Collected]) -> list[Collected]:
+    """Collect until interrupted, and return the last whole pass."""
+    told: set[str] = set()
+    with suppress(KeyboardInterrupt):
+        while True:
+            for each in collected:
+                if each.problem and each.node not in told:
+                    told.add(each.node)
+                    say(f"Could not reach {each.node}: {each.problem}", stderr=True)
+            time.sleep(FOLLOW_INTERVAL_S)
+            collected = collecting.collect()
+    return collected
 
 
 def doctor(
@@ -72,41 +79,43 @@ def doctor(
 ) -> None:
     """Show the effective config, and check from every node that tracing would work."""
     config = environment.resolve(None)
-    result = {"config": checks.settings(config), "functions": attach.status(import_modules=True)}
-    notes = []
+    functions = attach.status(import_modules=True)
+    cluster = None
     with ExitStack() as stack:
-        try:
-            cluster = None if local else (stack.enter_context(connected(address)), nodes())[1]
-        except InputError:
-            if address is not None:
-                raise
-            cluster, notes = None, ["No Ray cluster was found, so only this host was checked."]
-        result |= checks.examine(config, cluster)
-    result["problems"] += checks.function_problems(result["functions"])
+        if not local:
+            try:
+                stack.enter_context(connected(address))
+                cluster = nodes()
+            except InputError:
+                if address is not None:
+                    raise
+        checkup = examine(config, functions, cluster)
     if as_json:
-        print_json(result)
+        print_json(checkup)
     else:
-        print_table("Config", [Column(key, key) for key in ("setting", "value", "source")], result["config"])
-        columns = [
-            Column("node", "node"),
-            Column("version", "version"),
-            Column("free MiB", "free_mb", whole),
-            Column("folder shared", "shared"),
-        ]
-        print_table(
-            "Nodes",
-            columns,
-            (dict.fromkeys(("version", "free_mb", "shared")) | row for row in result["nodes"]),
-        )
-        if result["functions"]:
-            columns = [Column(key, key) for key in ("name", "stage", "state", "detail")]
-            print_table("Named functions", columns, result["functions"])
-        print_notes([*notes, *map(str, result["notes"])])
-        say()
-        for problem in result["problems"]:
-            say(problem["finding"], "bold red")
-            say(f"  {problem['mend']}")
-        if not result["problems"]:
-            say("No problem found.")
-    if result["problems"]:
+        if cluster is None and not local:
+            checkup.notes.insert(0, "No Ray cluster was found, so only this host was checked.")
+        _print_checkup(checkup)
+    if checkup.problems:
         raise typer.Exit(FINDING)
+
+
+def _print_checkup(checkup: Checkup) -> None:
+    print_table("Config", [Column(key, key) for key in ("setting", "value", "source")], checkup.config)
+    columns = [
+        Column("node", lambda node: node["node"]),
+        Column("version", lambda node: node.get("version")),
+        Column("free MiB", lambda node: node.get("free_mb"), whole),
+        Column("folder shared", lambda node: node.get("shared")),
+    ]
+    print_table("Nodes", columns, checkup.nodes)
+    if checkup.functions:
+        columns = [Column(key, itemgetter(key)) for key in ("name", "stage", "state", "detail")]
+        print_table("Named functions", columns, checkup.functions)
+    print_notes(checkup.notes)
+    say()
+    for problem in checkup.problems:
+        say(problem.finding, "bold red")
+        say(f"  {problem.mend}")
+    if not checkup.problems:
+        say("No problem found.")

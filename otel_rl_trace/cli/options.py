@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 from rich.progress import DownloadColumn, Progress
 
+from otel_rl_exporters.folders import require_local
 from otel_rl_trace.analysis import InputError, Run
 from otel_rl_trace.cli.output import console
 
@@ -32,9 +33,8 @@ def amount(help: str, *names: str, most: float | None = None) -> typer.models.Op
     return option
 
 
-_WHERE = "A trace file, a folder of them, or a folder above that."
-TracePath = Annotated[Path, typer.Argument(help=_WHERE)]
-Location = Annotated[str, typer.Argument(help=_WHERE)]  # as text, since a `Path` would spoil a URL
+# As text, since a `Path` would spoil a URL.
+Location = Annotated[str, typer.Argument(help="A trace file, a folder of them, or a folder above that.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 RunId = Annotated[str | None, typer.Option("--run", help="Only this run id.")]
 Steps = Annotated[
@@ -75,6 +75,10 @@ def opened(
 
 
 def writable_folder(folder: Path) -> Path:
+    try:
+        require_local(folder)
+    except ValueError as error:
+        raise InputError(str(error)) from None
     folder = Path(os.path.abspath(folder.expanduser()))
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -4,16 +4,15 @@ import json
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import msgspec
 from msgspec import Struct
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from otel_rl_trace.analysis.results import as_data
 from otel_rl_trace.analysis.results.finding import MOST_SHOWN, Finding
 from otel_rl_trace.analysis.results.health import Liveness
 
@@ -43,7 +42,8 @@ def print_json(result: object) -> None:
 
 
 def _as_json(value: object) -> object:
-    return as_data(value) if isinstance(value, Struct) else str(value)
+    """A result as its fields. What JSON has no form for, such as a path or a date, as text."""
+    return msgspec.to_builtins(value, enc_hook=str) if isinstance(value, Struct) else str(value)
 
 
 class Column(NamedTuple):
@@ -52,8 +52,6 @@ class Column(NamedTuple):
     number: Callable[[Any], str] | None = None  # how to show it, if it is one
 
     def cell(self, row: object) -> str:
-        if isinstance(row, dict) and isinstance(self.value, str):
-            row = SimpleNamespace(**row)
         value = getattr(row, self.value) if isinstance(self.value, str) else self.value(row)
         if value is None:
             return "-"

@@ -1,1 +1,1 @@
-"""Commands that reach every node of a running Ray cluster."""
+"""Reaches every node of a running Ray cluster, for `doctor` and `collect`."""

@@ -17,11 +17,13 @@ _PATIENCE_S = 30.0
 
 
 class Unreachable(Exception):
-    pass
+    """A node did not run a task. The message says why."""
 
 
 @dataclass(frozen=True)
 class Node:
+    """A machine of the cluster, as Ray lists it."""
+
     id: str
     host: str
     address: str
@@ -31,6 +33,7 @@ class Node:
         return f"{self.host} ({self.address}, node {self.id[:8]})"
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Run a function of `probes` there, and return its result."""
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -76,6 +79,7 @@ def connected(address: str | None) -> Iterator[None]:
 
 
 def nodes() -> list[Node]:
+    """Those that are dead too."""
     import ray
 
     return [

@@ -19,13 +19,18 @@ from otel_rl_trace.tracing.spans import trace_span
 _ENGINE_SLOTS = 16
 _SECONDS_A_TOKEN = 0.002
 _MOST_TOKENS = 800
-_SLOW_LINK_S, _SLOW_JUDGE_S = 0.6, 3.0
+_SLOW_LINK_S = 0.6
+_SLOW_JUDGE_S = 3.0
 
 
 class RolloutWorker:
+    """Holds a copy of the policy, generates with it, and takes new weights after each step."""
+
     def __init__(self, rank: int, slow_link: bool) -> None:
         self._slow_link = slow_link
-        self._rank, self._policy, self._version = rank, Policy(), 0
+        self._rank = rank
+        self._policy = Policy()
+        self._version = 0
         self._in_flight = 0
         self._slots = asyncio.Semaphore(_ENGINE_SLOTS)
 
@@ -73,7 +78,8 @@ class Controller:
     """Sends each sample to the worker with the fewest in flight."""
 
     def __init__(self, workers: list[Any]) -> None:
-        self._workers, self._in_flight = workers, [0] * len(workers)
+        self._workers = workers
+        self._in_flight = [0] * len(workers)
 
     @trace_function("controller.generate")
     async def generate(self, sample: Sample) -> Sample:
@@ -87,16 +93,21 @@ class Controller:
 
 
 class Judger:
+    """Gives each sample its reward."""
+
     @trace_function("judger.judge")
     async def judge(self, sample: Sample) -> Sample:
         await asyncio.sleep(random.Random(sample.uid).uniform(0.005, 0.02))
         await asyncio.sleep(_SLOW_JUDGE_S if sample.fault == Fault.SLOW_JUDGE else 0)
-        sample.reward, sample.status = score(sample), "completed"
+        sample.reward = score(sample)
+        sample.status = "completed"
         current_span().set(reward=sample.reward)
         return sample
 
 
 class Learner:
+    """Holds the policy that is trained."""
+
     def __init__(self) -> None:
         self._policy = Policy()
 
@@ -109,4 +120,5 @@ class Learner:
 
 
 def start(cls: type, *args: Any) -> Any:
+    """An actor that reserves no CPU, so that all fit on a small machine."""
     return ray.remote(num_cpus=0)(cls).remote(*args)

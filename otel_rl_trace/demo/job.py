@@ -19,7 +19,9 @@ from otel_rl_trace.tracing.decorator import trace_function
 from otel_rl_trace.tracing.handle import current_span
 from otel_rl_trace.tracing.spans import trace_span, trace_step
 
-GROUPS, GROUP_SIZE, WORKERS = 6, 8, 2
+GROUPS = 6
+GROUP_SIZE = 8
+WORKERS = 2
 _PATIENCE_S = 8.0
 
 T = TypeVar("T")
@@ -34,20 +36,26 @@ class StepResult:
 
 
 class Job:
+    """Starts the actors, and trains with them. Ray must be running."""
+
     def __init__(self, seed: int, fault: Fault | None = None) -> None:
-        self._chance, self._fault, self._victim = random.Random(seed), fault, False
+        self._chance = random.Random(seed)
+        self._fault = fault
+        self._plant_fault = False  # in the next group that is sampled
         self._workers = [
             actors.start(actors.RolloutWorker, rank, fault == Fault.SLOW_RANK and rank == 1)
             for rank in range(WORKERS)
         ]
         self._controller = actors.start(actors.Controller, self._workers)
-        self._judger, self._learner = actors.start(actors.Judger), actors.start(actors.Learner)
+        self._judger = actors.start(actors.Judger)
+        self._learner = actors.start(actors.Learner)
         everyone = [*self._workers, self._controller, self._judger, self._learner]
         ray.get([actor.__ray_ready__.remote() for actor in everyone])
 
     def run(self, steps: int, report: Callable[[StepResult], None]) -> str | None:
         """Train, and return why the job stopped early, if it did. It is then left as it stands."""
-        loop, last_report = asyncio.new_event_loop(), time.monotonic()
+        loop = asyncio.new_event_loop()
+        last_report = time.monotonic()
 
         def note(result: StepResult) -> None:
             nonlocal last_report
@@ -68,8 +76,9 @@ class Job:
 
     async def _train(self, steps: int, report: Callable[[StepResult], None]) -> None:
         for step in range(steps):
-            began, fatal = time.monotonic(), self._fault in (Fault.HANG, Fault.CRASH)
-            self._victim = self._fault == Fault.SLOW_JUDGE or (fatal and step == steps - 1)
+            began = time.monotonic()
+            fatal = self._fault in (Fault.HANG, Fault.CRASH)
+            self._plant_fault = self._fault == Fault.SLOW_JUDGE or (fatal and step == steps - 1)
             with trace_step(step) as span:
                 with trace_span(None, "step.rollouts"):
                     groups = await _all(self._group(step * GROUPS + n) for n in range(GROUPS))
@@ -91,8 +100,9 @@ class Job:
     def _sample(self, group_id: int) -> list[Sample]:
         prompt = self._chance.choices(range(VOCABULARY), k=PROMPT_TOKENS)
         samples = [Sample(self._chance.getrandbits(128), group_id, prompt) for _ in range(GROUP_SIZE)]
-        if self._victim:
-            samples[-1].fault, self._victim = self._fault, False
+        if self._plant_fault:
+            samples[-1].fault = self._fault
+            self._plant_fault = False
         return samples
 
     @trace_function("rollout")

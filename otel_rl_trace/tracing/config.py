@@ -7,8 +7,10 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator
 
+from otel_rl_exporters.folders import require_local
 from otel_rl_exporters.modes import WriteMode
 from otel_rl_exporters.otlp import Protocol
+from otel_rl_exporters.otlp.outlook import EXIT_WAIT_S
 from otel_rl_exporters.writer import HEARTBEAT_INTERVAL_S
 
 TraceViewerScope = Literal["latest-produce-batch", "all"]
@@ -66,6 +68,7 @@ class TraceConfig(BaseModel):
     otlp_protocol: Protocol | None = None
     otlp_headers: dict[str, SecretStr] | None = None
     otlp_sample_ratio: float | None = Field(default=None, ge=0, le=1)
+    otlp_exit_wait_s: float = Field(default=EXIT_WAIT_S, ge=0, le=86400)
     forward_otlp_headers: bool = False
     forward_to_global_provider: bool = False
 
@@ -95,6 +98,8 @@ class TraceConfig(BaseModel):
     def _check_folder(cls, folder: str | Path | None) -> str | Path | None:
         if folder == "" or "\0" in str(folder):
             raise ValueError("must be a folder's path, or None for no files")
+        if folder is not None:
+            require_local(folder)
         return folder
 
     def plain_headers(self) -> dict[str, str]:

@@ -10,13 +10,13 @@ from typing import Literal
 import duckdb
 import msgspec
 
-from otel_rl_exporters.otlp_json import otlp_json_line
+from otel_rl_exporters.otlp.json_lines import otlp_json_line
 from otel_rl_exporters.perfetto import Slice, write_chrome_trace
 from otel_rl_trace.analysis.errors import InputError
 from otel_rl_trace.analysis.ingest.database import script
 from otel_rl_trace.analysis.ingest.storage import Storage
 from otel_rl_trace.analysis.model.trace_model import TraceModel
-from otel_rl_trace.analysis.outgoing import batches
+from otel_rl_trace.transfer.sdk_spans import batches
 
 Format = Literal["perfetto", "otlp-json", "parquet", "csv"]
 BY_SUFFIX: dict[str, Format] = {
@@ -42,8 +42,10 @@ def replacing(output: Path, inputs: Storage | None) -> Iterator[Path]:
         raise InputError(f"{output} is one of the trace files")
     partial = output.parent / f".{output.name}.{os.getpid()}.part"
     try:
-        partial.touch()
-        yield partial
+        # DuckDB ignores an error at close. A descriptor that was open all along is told of it at `fsync`.
+        with partial.open("wb") as witness:
+            yield partial
+            os.fsync(witness.fileno())
         partial.replace(output)
     except (OSError, duckdb.IOException) as error:
         raise InputError(f"cannot write {output}: {getattr(error, 'strerror', error)}") from None
@@ -70,7 +72,7 @@ def _write_table(model: TraceModel, file: Path, kind: Format) -> int:
 
 def _write_trace(model: TraceModel, file: Path, kind: Format) -> int:
     db = model.need("open_spans")
-    db.execute(script("otel_rl_trace.analysis", "outgoing"))
+    db.execute(script(__package__, "exportable"))
     db.execute("CREATE OR REPLACE TABLE exported AS FROM all_ended")
     with file.open("wb") as opened:
         if kind == "perfetto":

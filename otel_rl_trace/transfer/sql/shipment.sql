@@ -1,10 +1,10 @@
--- Each outgoing span with its fate. Tempo keeps the first copy of a span, so an open one waits until it
+-- Each exportable span with its fate. Tempo keeps the first copy of a span, so an open one waits until it
 -- cannot end; meanwhile a marker with an id of its own shows that its rollout is stuck.
 CREATE OR REPLACE TABLE shipment AS
 WITH markers AS MATERIALIZED (
     SELECT o.* REPLACE (md5_number_lower('stuck ' || o.span) AS span, NULL AS parent, now_s AS end_s,
         age_s AS duration_s, 'stuck' AS outcome)
-    FROM stuck s JOIN outgoing o USING (span)
+    FROM stuck s JOIN exportable o USING (span)
     WHERE blamed AND idle_s >= $stuck_s AND NOT $over AND (NOT lost OR life = 'silent')
 ), spans AS MATERIALIZED (
     SELECT * EXCLUDE (open) REPLACE (

@@ -7,7 +7,7 @@ CREATE OR REPLACE VIEW derived_points AS
             WHERE s.rollout = p.rollout AND p.at_s BETWEEN s.start_s AND coalesce(s.end_s, 1e18)) AS parent
     FROM selected_events p WHERE edge = '' AND (p.span IS NULL OR p.trace IS NULL) AND p.rollout IS NOT NULL;
 
-CREATE OR REPLACE VIEW outgoing AS
+CREATE OR REPLACE VIEW exportable AS
     -- A point of ours that is named like a start or an end goes out as the point that it is.
     SELECT row_id, trace, span, parent, rollout_key, rollout, name, start_s, end_s, duration_s, outcome,
         false AS point
@@ -24,4 +24,4 @@ CREATE OR REPLACE VIEW all_ended AS
         coalesce(end_s, until_s) AS end_s, coalesce(duration_s, until_s - o.start_s) AS duration_s,
         coalesce(outcome, 'unfinished') AS outcome
     ), o.end_s IS NULL AS open
-    FROM outgoing o LEFT JOIN open_spans USING (span);
+    FROM exportable o LEFT JOIN open_spans USING (span);
