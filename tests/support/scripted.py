@@ -19,6 +19,8 @@ class Made:
     trace: str
     span: str
     subject: str | None
+    task: str
+    trial: str | None
 
 
 class Script:
@@ -64,14 +66,15 @@ class Process:
         )
 
     def span(self, name, start, end=None, parent=None, *, uid=None, step=None, group=None, **more):
-        """`more` may have outcome, error, status, call, rank, model_step, attrs, subject and key."""
+        """`more`: outcome, error, status, call, rank, model_step, attrs, subject, key, task and trial."""
         if parent is not None:
             uid, group = parent.uid, parent.group
-            step, more = parent.step if step is None else step, {"subject": parent.subject} | more
-        subject = more.get("subject")
+            step = parent.step if step is None else step
+            more = {"subject": parent.subject, "task": parent.task, "trial": parent.trial} | more
+        subject, task = more.get("subject"), more.get("task", "t")
         key = f"{self.script.run} {self.launch} {subject} {more.get('key', uid)}"
         trace = parent.trace if parent else md5(key.encode()).hexdigest()
-        made = Made(uid, step, group, trace, f"{next(_ids):016x}", subject)
+        made = Made(uid, step, group, trace, f"{next(_ids):016x}", subject, task, more.get("trial"))
         outcome = more.get("outcome", "error" if "error" in more else "ok")
         ending = ".end" if outcome == "ok" else ".error"
         for kind, stage, at in (("start", ".start", start), ("end", ending, end))[: 1 if end is None else 2]:
@@ -82,6 +85,7 @@ class Process:
                 more.get("attrs"),
                 None if done else 1,
             )
+            otel.trial = made.trial
             otel.call = more.get("call") and f"{more['call']:016x}"
             otel.group = None if group is None else str(group)
             common = {"stage": name + stage, "timestamp_s": self._time(at), "train_step": step, "otel": otel}
@@ -97,7 +101,7 @@ class Process:
                 "model_step": more.get("model_step"),
                 "produce_batch_id": build_produce_batch_id(step, None, None),
             }
-            self.lines.append(RolloutLine(trace_id=f"t:{uid}", task_name="t", uid=uid, **common))
+            self.lines.append(RolloutLine(trace_id=f"{task}:{uid}", task_name=task, uid=uid, **common))
         return made
 
     def step(self, number, start, end=None):
