@@ -20,6 +20,8 @@ class _Entry(NamedTuple):
 
 
 class Cache:
+    """Values by key, each kept for its `Lifetime`."""
+
     def __init__(self, refresh_interval_s: float) -> None:
         self._refresh_interval_s = refresh_interval_s
         self._entries: dict[Hashable, _Entry] = {}
@@ -47,9 +49,8 @@ class Cache:
     def files_were_read(self) -> None:
         """Forget what has run out."""
         for key, entry in list(self._entries.items()):
-            if entry.lifetime == "read" or (
-                entry.lifetime == "watched" and not self._is_worth_serving(entry)
-            ):
+            is_unwatched = entry.lifetime == "watched" and not self._is_worth_serving(entry)
+            if entry.lifetime == "read" or is_unwatched:
                 self._entries.pop(key, None)
 
     def _is_worth_serving(self, entry: _Entry) -> bool:

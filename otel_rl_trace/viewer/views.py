@@ -100,21 +100,21 @@ def _steps(request: _Request) -> results.Steps:
     sources = request.sources
     source = sources.holding(None) if request.scope == "all" else sources.live
     known = _steps_so_far(sources, source)
-    columns = {
-        step: results.StepColumn(step, took_s) for step, took_s in source.summary.skipped_steps.items()
-    }
-    for step in known:
-        columns[step.step] = results.StepColumn(step.step, step.duration_s, step.open, step.path_totals)
     across = TraceModel(source, sources.recent().selection)
     across.answers[steps.steps] = known  # so that the diagnoses do not work every step out again
     found = diagnose(across, "steps")
-    view = results.Steps(
-        found.findings, found.diagnoses, [columns[n] for n in sorted(columns)][-_MOST_STEPS:]
-    )
+    view = results.Steps(found.findings, found.diagnoses, _columns(known, source.summary.skipped_steps))
     if chosen := _one_step(sources, request.one_step()):
         view.step = replace(chosen, critical_path=chosen.critical_path[:_MOST_PIECES])
         view.timeline = timeline.timeline(sources.of_step(chosen.step), chosen)
     return view
+
+
+def _columns(known: list[Step], skipped: dict[int, float]) -> list[results.StepColumn]:
+    columns = {number: results.StepColumn(number, length_s) for number, length_s in skipped.items()}
+    for step in known:
+        columns[step.step] = results.StepColumn(step.step, step.duration_s, step.open, step.path_totals)
+    return [columns[number] for number in sorted(columns)][-_MOST_STEPS:]
 
 
 def _steps_so_far(sources: Sources, source: Source) -> list[Step]:

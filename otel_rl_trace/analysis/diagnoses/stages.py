@@ -83,8 +83,7 @@ def slow_worker(model: TraceModel) -> Iterator[Finding]:
 
 def _work_shares(model: TraceModel) -> dict[str, float]:
     """Spans over a list are mostly siblings waiting, which is not work."""
-    work = {
-        stage.stage: stage.work_s for stage in stages(model) if stage.subject == "rollout" and stage.work_s
-    }
+    of_rollouts = [stage for stage in stages(model) if stage.subject == "rollout"]
+    work = {stage.stage: stage.work_s for stage in of_rollouts if stage.work_s}
     all_s = sum(work.values())
     return {name: work_s / all_s for name, work_s in work.items()}

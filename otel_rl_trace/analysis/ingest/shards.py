@@ -21,9 +21,9 @@ from otel_rl_trace.analysis.ingest.storage import Storage, StoredShard
 from otel_rl_trace.analysis.results.health import Problem
 
 MAX_LINE_BYTES = 8 * 2**20
-STILL_WRITING_S = 2.0
 UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 READ_ERRORS = (OSError, EOFError, zlib.error)
+_STILL_WRITING_S = 2.0
 _BLOCK_BYTES = 2**19
 _FINGERPRINT_BYTES = 1024
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -77,6 +77,7 @@ class Shard:
     def __init__(self, storage: Storage, stored: StoredShard) -> None:
         self._storage = storage
         self.stored = stored  # as it was last listed
+        self._listed_at_s = time.time()
         self.name = stored.name.encode(errors="backslashreplace").decode()
         self.offset = 0
         self.lines = 0
@@ -84,6 +85,15 @@ class Shard:
         self.size_seen = -1
         self.problems: list[Problem] = []
         self.torn: Problem | None = None  # a last line that its writer may yet finish
+
+    def listed_again(self, stored: StoredShard) -> None:
+        self.stored = stored
+        self._listed_at_s = time.time()
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether its writer had left it alone for a while when it was listed."""
+        return self._listed_at_s - self.stored.changed_s > _STILL_WRITING_S
 
     def open(self) -> AbstractContextManager[IO[bytes]]:
         return unzipped(self._storage.open(self.stored.name))
@@ -134,8 +144,7 @@ class Shard:
     def _is_settled(self) -> bool:
         is_large = _BLOCK_BYTES <= self.size_seen <= 2 * SHARD_BYTES
         is_pattern = re.search(r"[*?[\\]", self.name)
-        is_quiet = time.time() - self.stored.changed_s > STILL_WRITING_S
-        return self.stored.local_path is not None and is_large and is_quiet and not is_pattern
+        return self.stored.local_path is not None and is_large and self.is_quiet and not is_pattern
 
     def _pieces(self, file: IO[bytes]) -> Iterator[Piece]:
         file.seek(self.offset)

@@ -9,7 +9,7 @@ from otel_rl_trace.analysis.errors import InputError
 from otel_rl_trace.analysis.ingest.database import Database, script
 from otel_rl_trace.analysis.ingest.loader import Loader
 from otel_rl_trace.analysis.ingest.selection import Selection
-from otel_rl_trace.analysis.ingest.shards import STILL_WRITING_S, Piece, Shard, expected_bytes
+from otel_rl_trace.analysis.ingest.shards import Piece, Shard, expected_bytes
 from otel_rl_trace.analysis.ingest.storage import Storage
 from otel_rl_trace.analysis.ingest.summaries import Summary, summary_file
 from otel_rl_trace.analysis.results.health import MOST_LOCATED, Problem
@@ -98,8 +98,7 @@ class Source:
             problems = self.db.fetch(_problem, first)
         unread = [problem for shard in self.shards.values() for problem in shard.problems]
         for shard in self.shards.values():
-            may_go_on = self.following and shard.stored.changed_s >= self.read_at_s - STILL_WRITING_S
-            if shard.torn and not may_go_on:
+            if shard.torn and (shard.is_quiet or not self.following):
                 unread.append(shard.torn)
         return count + len(unread), (problems + unread)[:MOST_LOCATED]
 
@@ -125,7 +124,7 @@ class Source:
         try:
             for stored in self.storage.shards():
                 shard = Shard(self.storage, stored)
-                self.shards.setdefault(shard.name, shard).stored = stored
+                self.shards.setdefault(shard.name, shard).listed_again(stored)
         except InputError:
             if not self.following:  # a folder that was removed under a live view may come back
                 raise

@@ -1,6 +1,6 @@
 """Tune trials and Train attempts."""
 
-from otel_rl_trace.analysis.model.trace_model import TraceModel, once
+from otel_rl_trace.analysis.model.trace_model import TraceModel, once, subjects
 from otel_rl_trace.analysis.results.report import TrainAttempt, Trial
 
 _MOST = 1000
@@ -8,6 +8,9 @@ _MOST = 1000
 
 @once
 def trials(model: TraceModel) -> list[Trial]:
+    """In the order in which they began."""
+    if "trial" not in subjects(model):
+        return []
     return model.db.fetch(
         Trial,
         f"""SELECT trial, coalesce(attr(attrs, 'rl.trial.name'), trial) AS name,
@@ -27,6 +30,9 @@ def trials(model: TraceModel) -> list[Trial]:
 
 @once
 def train_attempts(model: TraceModel) -> list[TrainAttempt]:
+    """In the order in which they began."""
+    if "train" not in subjects(model):
+        return []
     return model.db.fetch(
         TrainAttempt,
         f"""SELECT attr(attrs, 'rl.train.run.name') AS name,

@@ -1,6 +1,6 @@
 """Which rank and which stage cost a refit its time."""
 
-from otel_rl_trace.analysis.model.trace_model import TraceModel, once
+from otel_rl_trace.analysis.model.trace_model import TraceModel, once, subjects
 from otel_rl_trace.analysis.results.refits import RefitCycle, RefitStage, RefitVersion
 from otel_rl_trace.refit.stages import REFIT_TIMING_STAGES
 
@@ -8,7 +8,7 @@ from otel_rl_trace.refit.stages import REFIT_TIMING_STAGES
 @once
 def versions(model: TraceModel) -> list[RefitVersion]:
     """In the order in which they began."""
-    if not model.db.value("SELECT 1 FROM selected_events WHERE subject = 'refit' LIMIT 1"):
+    if "refit" not in subjects(model):
         return []
     return model.need("refits").fetch(
         RefitVersion,

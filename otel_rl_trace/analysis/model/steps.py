@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from otel_rl_trace.analysis.ingest.database import Queries
 from otel_rl_trace.analysis.model.critical_path import PathSpan, critical_path, time_by_stage
-from otel_rl_trace.analysis.model.trace_model import TraceModel, once
+from otel_rl_trace.analysis.model.trace_model import TraceModel, once, subjects
 from otel_rl_trace.analysis.results.steps import PathPiece, RefitOverlap, Step, Straggler
 
 _ABORT_LEAD_S = 1.0  # requests are aborted just before a refit's first span
@@ -63,6 +63,8 @@ def latest_step(model: TraceModel) -> int | None:
 @once
 def refit_overlaps(model: TraceModel) -> list[RefitOverlap]:
     """For each refit, what became of the rollouts around it."""
+    if "refit" not in subjects(model):
+        return []
     return model.db.fetch(
         RefitOverlap,
         f"""WITH windows AS MATERIALIZED (

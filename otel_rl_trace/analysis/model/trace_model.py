@@ -100,3 +100,9 @@ def once(compute: Callable[[TraceModel], T]) -> Callable[[TraceModel], T]:
         return answer
 
     return remembered
+
+
+@once
+def subjects(model: TraceModel) -> list[str]:
+    """What the selected spans belong to, other than rollouts. It spares queries that would find nothing."""
+    return model.db.column("SELECT DISTINCT subject FROM selected_events WHERE subject IS NOT NULL")

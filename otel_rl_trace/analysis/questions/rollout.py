@@ -68,7 +68,9 @@ def details(model: TraceModel, match: Match, limit: int = _MOST_SPANS) -> Rollou
     cut = len(spans) > limit
     del spans[limit:]
     (about,) = db.dicts(
-        """WITH own AS MATERIALIZED (FROM all_events WHERE rollout_key = $key)
+        """WITH own AS MATERIALIZED (
+            SELECT task, uid, grp, trial, launch, writer, at_s FROM all_events WHERE rollout_key = $key
+        )
         SELECT arg_max(task, at_s) AS task, arg_max(uid, at_s) AS uid, arg_min(grp, at_s) AS "group",
             max(trial) AS trial, (SELECT state FROM rollouts WHERE rollout_key = $key) AS state,
             (SELECT CASE WHEN count(*) = 1 THEN any_value(
