@@ -80,10 +80,11 @@ def _now(request: _Request) -> results.Now:
     model = request.sources.recent()
     open_now = stuck(model, limit=_MOST_LISTED)
     of_refits = diagnose(model, "refit")
+    diagnoses = open_now.diagnoses + diagnose(model, "failures").diagnoses + of_refits.diagnoses
     notes = health(model, clocks=False).notes
     return results.Now(
         findings=open_now.findings,
-        diagnoses=by_importance(open_now.diagnoses + of_refits.diagnoses)[:MOST_SHOWN],
+        diagnoses=by_importance(diagnoses)[:MOST_SHOWN],
         notes=notes,
         remarks=of_refits.findings + notes,
         totals=rollouts.totals(request.wide_model(), request.step()),

@@ -8,6 +8,7 @@ from otel_rl_trace.analysis.model.trace_model import TraceModel
 from otel_rl_trace.analysis.results.finding import Diagnosed, Finding, by_importance
 
 # `report` asks about all but "steps". `stuck` asks about "open", and `steps` and `refit` about their own.
+# The viewer has "open", "failures" and "refit" on its Now page, "stages" on Hotspots, and "steps" on Steps.
 Topic = Literal["open", "failures", "stages", "steps", "refit"]
 
 

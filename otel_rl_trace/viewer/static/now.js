@@ -6,13 +6,13 @@ const TONES = { failed: "bad", lost: "bad", aborted: "warn", cancelled: "warn" }
 
 export default function now(view) {
   const { totals, counts, open } = view;
-  const isCalm = counts.overdue === 0 && view.diagnoses.every(({ severity }) => severity === "info");
+  const isWell = view.diagnoses.every(({ severity }) => severity === "info");
   const calm = counts.open ? "Nothing is overdue." : "Nothing is open.";
   const scope = view.step == null ? "" : ` in step ${view.step}`;
   const states = ["running", "completed", "failed", "aborted", "cancelled", "lost"];
   return [
-    isCalm && findings([calm], "good"),
     diagnoses(view.diagnoses),
+    counts.overdue === 0 && findings([calm], isWell ? "good" : "plain"),
     findings(view.notes, "warn"),
     tiles(states.map((state) => [state + scope, whole(totals[state]), totals[state] ? TONES[state] : null])),
     view.stages.length > 0 && card("Where they are", "the innermost open stage of each", stages(view.stages)),
