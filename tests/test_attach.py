@@ -218,6 +218,7 @@ def test_a_file_says_where_each_sample_keeps_its_fields(package, toml, configure
         ('[[function]]\nname = "a.b"', "function 1: name must be like"),
         ('[[function]]\nname = "a:b"\ngroup = "x"', "near matches: group_id"),
         ('[[function]]\nname = "a:b"\nuid = "open(x)"', "uid must be a dotted path"),
+        ('[[function]]\nname = "a:b"\nrole = "judge"', "role must be one of queue, generation"),
         ('[[function]]\nname = "a:b"\nuid = 3', "uid must be a string"),
         ('[[function]]\nname = "a:b"\nuid = "result.id"', "cannot come from the result"),
         ('[[function]]\nname = "a:b"\nkind = "step"', "a step takes train_step"),
@@ -229,6 +230,14 @@ def test_a_bad_file_is_refused_with_its_cause(toml, cli, configure, warnings_giv
     configure(functions_file=toml(text))
     (warning,) = warnings_given()
     assert said in warning and "functions.toml" in warning
+
+
+@pytest.mark.parametrize("more", ["", 'uid = "sample.uid"'])
+@pytest.mark.parametrize(("written", "role"), [("tool", "tool"), ("Weight sync", "weight_sync")])
+def test_a_file_gives_a_function_its_role(package, toml, configure, folder, more, written, role):
+    configure(functions_file=toml(f'[[function]]\nname = "theirs.library:plain"\nrole = "{written}"\n{more}'))
+    library().plain({"uid": 1})
+    assert [line["otel"]["attrs"]["rl.role"] for line in ends(folder)] == [role]
 
 
 def test_a_path_from_no_parameter_is_not_found(package, toml, configure):
@@ -297,10 +306,12 @@ def test_the_config_joins_a_job_configs_runtime_env_unless_that_is_turned_off():
 def test_a_function_is_traced_again_after_its_module_is_reloaded(package, configure, folder):
     configure(functions="theirs.library:plain")
     theirs = library()
-    importlib.reload(theirs)
-    attach.imported("theirs.library")
-    theirs.plain({"uid": 1})
-    assert stages(folder) == ["plain"]
+    for uid in (1, 2):
+        before = inspect.unwrap(theirs.plain)
+        importlib.reload(theirs)
+        assert inspect.unwrap(theirs.plain) is not before
+        theirs.plain({"uid": uid})
+    assert [(name_of(line), line["uid"]) for line in ends(folder)] == [("plain", 1), ("plain", 2)]
 
 
 def test_a_process_that_imports_no_named_module_does_not_load_us(package, folder):
@@ -319,6 +330,17 @@ def test_run_refuses_bad_input(cli, folder):
     assert "cannot run no-such" in cli("run", "--output-dir", folder, "--", "no-such-program", code=2)
     assert "--functions: 'a.b' is not like" in cli("run", "--functions", "a.b", "--", "true", code=2)
     assert "cannot read" in cli("run", "--functions-file", folder / "none", "--", "true", code=2)
+
+
+@pytest.mark.parametrize("source", ["--output-dir", "OTEL_RL_TRACE_OUTPUT_DIR", "XTUNER_TRACE_OUTPUT_DIR"])
+def test_run_refuses_a_url_as_its_folder(cli, tmp_path, monkeypatch, source):
+    monkeypatch.chdir(tmp_path)
+    options = [source, "s3://bucket/traces"]
+    if not source.startswith("--"):
+        monkeypatch.setenv(*options)
+        options = []
+    assert "s3:// is a URL" in cli("run", *options, "--", "touch", "ran", code=2)
+    assert list(tmp_path.iterdir()) == []
 
 
 LISTENER = """

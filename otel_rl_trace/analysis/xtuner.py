@@ -10,8 +10,8 @@ from typing import get_args
 
 import msgspec
 
+from otel_rl_exporters.format.schema import encode_line
 from otel_rl_exporters.guard import logger
-from otel_rl_exporters.schema import encode_line
 from otel_rl_trace.analysis.errors import InputError
 from otel_rl_trace.analysis.ingest.database import Queries, script
 from otel_rl_trace.analysis.ingest.selection import Selection
@@ -20,7 +20,7 @@ from otel_rl_trace.analysis.ingest.source import Source
 from otel_rl_trace.analysis.ingest.storage import storage_at
 from otel_rl_trace.analysis.model.trace_model import TraceModel
 from otel_rl_trace.analysis.results import Data
-from otel_rl_trace.tracing.config import (
+from otel_rl_trace.config.settings import (
     TRACE_VIEWER_SCOPE_ALL,
     TRACE_VIEWER_SCOPE_LATEST_PRODUCE_BATCH,
     TraceViewerScope,

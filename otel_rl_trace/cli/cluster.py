@@ -14,8 +14,8 @@ from otel_rl_trace.cli.options import FINDING, FOLLOW_INTERVAL_S, AsJson, writab
 from otel_rl_trace.cli.output import Column, print_json, print_notes, print_table, say
 from otel_rl_trace.cluster.doctor import Checkup, examine
 from otel_rl_trace.cluster.nodes import connected, nodes
-from otel_rl_trace.integrations import attach
-from otel_rl_trace.tracing import environment
+from otel_rl_trace.config import environment
+from otel_rl_trace.integrations import functions
 from otel_rl_trace.transfer.collect import Collected, Collector, collector
 
 Address = Annotated[
@@ -79,7 +79,7 @@ def doctor(
 ) -> None:
     """Show the effective config, and check from every node that tracing would work."""
     config = environment.resolve(None)
-    functions = attach.status(import_modules=True)
+    named_functions = functions.status(import_modules=True)
     cluster = None
     with ExitStack() as stack:
         if not local:
@@ -89,7 +89,7 @@ def doctor(
             except InputError:
                 if address is not None:
                     raise
-        checkup = examine(config, functions, cluster)
+        checkup = examine(config, named_functions, cluster)
     if as_json:
         print_json(checkup)
     else:

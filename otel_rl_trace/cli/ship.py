@@ -24,7 +24,7 @@ from otel_rl_trace.cli.options import (
     opened,
 )
 from otel_rl_trace.cli.output import print_json, say
-from otel_rl_trace.tracing import environment
+from otel_rl_trace.config import environment
 from otel_rl_trace.transfer.ledger import find_ledger
 from otel_rl_trace.transfer.ship import Policy, Shipment, Shipper
 

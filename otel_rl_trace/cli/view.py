@@ -12,8 +12,8 @@ from otel_rl_trace.analysis.ingest.storage import Storage, storage_at
 from otel_rl_trace.analysis.results.phrases import size
 from otel_rl_trace.cli.options import DEFAULT_LOCATION, Location, RunId
 from otel_rl_trace.cli.output import say
-from otel_rl_trace.tracing import environment
-from otel_rl_trace.tracing.config import TraceConfig
+from otel_rl_trace.config import environment
+from otel_rl_trace.config.settings import TraceConfig
 from otel_rl_trace.transfer.export import replacing
 from otel_rl_trace.viewer.settings import Settings, listen
 

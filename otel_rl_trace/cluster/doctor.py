@@ -11,14 +11,14 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
+from otel_rl_exporters.jsonl.shards import default_floor_bytes
 from otel_rl_exporters.otlp import Destination, find_destination, variables
-from otel_rl_exporters.shards import default_floor_bytes
 from otel_rl_trace.analysis.results import Data
 from otel_rl_trace.cluster import probes
 from otel_rl_trace.cluster.nodes import Node, Unreachable
-from otel_rl_trace.tracing import environment
-from otel_rl_trace.tracing.config import TraceConfig
-from otel_rl_trace.tracing.pipeline import version
+from otel_rl_trace.config import environment
+from otel_rl_trace.config.settings import TraceConfig
+from otel_rl_trace.tracing.resource import version
 
 _Call = Callable[..., Any]
 
@@ -38,7 +38,7 @@ class Fault(Struct):
 
 class Checkup(Struct):
     config: list[Setting]
-    functions: list[Data]  # as `attach.status` gives them
+    functions: list[Data]  # as `functions.status` gives them
     nodes: list[Data]  # as `probes.inspect` gives them, with `node` and perhaps `shared` or `unreachable`
     problems: list[Fault]
     notes: list[str]

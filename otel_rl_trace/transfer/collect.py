@@ -10,8 +10,8 @@ from threading import Lock
 
 from msgspec import Struct
 
+from otel_rl_exporters.format.schema import FORMAT_VERSION, Otel, OtherLine, encode_line
 from otel_rl_exporters.format.shard_names import OTHER_PREFIX, parse_shard_name, shard_name
-from otel_rl_exporters.schema import FORMAT_VERSION, Otel, OtherLine, encode_line
 from otel_rl_trace.analysis.errors import InputError
 from otel_rl_trace.cluster import probes
 from otel_rl_trace.cluster.nodes import Node, Unreachable, nodes

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import duckdb
 
-from otel_rl_exporters.schema import FORMAT_VERSION
+from otel_rl_exporters.format.schema import FORMAT_VERSION
 from otel_rl_trace.analysis.errors import InputError
 from otel_rl_trace.analysis.ingest.database import Database, script
 from otel_rl_trace.analysis.ingest.shards import Piece, is_json_object, writer_of

@@ -14,9 +14,9 @@ from typing import IO, Any, NamedTuple, cast
 
 import msgspec
 
+from otel_rl_exporters.format.schema import BAD_JSON
 from otel_rl_exporters.format.shard_names import parse_shard_name
-from otel_rl_exporters.schema import BAD_JSON
-from otel_rl_exporters.shards import SHARD_BYTES
+from otel_rl_exporters.jsonl.shards import SHARD_BYTES
 from otel_rl_trace.analysis.ingest.storage import Storage, StoredShard
 from otel_rl_trace.analysis.results.health import Problem
 

@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 
+from otel_rl_exporters.format.schema import FORMAT_VERSION
 from otel_rl_exporters.format.shard_names import OTHER_PREFIX, ROLLOUT_PREFIX
-from otel_rl_exporters.schema import FORMAT_VERSION
 from otel_rl_trace.analysis.errors import InputError
 from otel_rl_trace.analysis.ingest.database import Database, script
 from otel_rl_trace.analysis.ingest.loader import Loader

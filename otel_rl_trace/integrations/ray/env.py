@@ -1,13 +1,12 @@
 """Puts the trace config into Ray runtime envs."""
 
-import json
-import os
 from collections.abc import Mapping
 from typing import Any
 
-from otel_rl_exporters.guard import warn_once
+from otel_rl_trace.config import environment, notices
+from otel_rl_trace.integrations.ray import private
 from otel_rl_trace.integrations.ray.nsight import checked
-from otel_rl_trace.tracing import environment, runtime
+from otel_rl_trace.tracing import runtime
 
 
 def trace_runtime_env(
@@ -18,12 +17,11 @@ def trace_runtime_env(
     `nsight` is Ray's setting of that name: "default", or options for `nsys profile`.
     """
     if nsight is not None:
-        # A RuntimeEnv object keeps it under the second name.
-        base = {key: value for key, value in (base or {}).items() if key != "_nsight"} | {
-            "nsight": checked(nsight)
-        }
+        base = dict(base or {})
+        base.pop(private.NSIGHT_KEY, None)
+        base["nsight"] = checked(nsight)
     # Ray refuses a variable that both the submitted job and `ray.init` set, even to the same value.
-    taken = _variables_of_the_job()
+    taken = private.variables_of_the_submitted_job()
     return _merged(base, {name: value for name, value in _variables().items() if name not in taken})
 
 
@@ -42,11 +40,11 @@ def _merged(base: Mapping[str, Any] | None, variables: dict[str, str]) -> dict[s
 
 
 def _variables() -> dict[str, str]:
-    pipeline = runtime.get_tracer().pipeline
+    pipeline = runtime.current()
     if pipeline is None:
         return {}
     if pipeline.sender is not None and (secrets := environment.withheld(pipeline.config)):
-        warn_once(
+        notices.warn(
             f"{', '.join(secrets)} is not passed to Ray workers, since Ray's dashboard shows runtime envs. "
             "Set it on every node, or set forward_otlp_headers."
         )
@@ -57,11 +55,6 @@ def _escaped(name: str, value: str) -> str:
     """Keep Ray from expanding `$NAME`."""
     if name.startswith(environment.PREFIX):
         return value.replace("$", environment.DOLLAR)
-    return value.replace("$", "%24") if name.endswith(("_HEADERS", "_ATTRIBUTES", "_ENDPOINT")) else value
-
-
-def _variables_of_the_job() -> set[str]:
-    try:
-        return set(json.loads(os.environ["RAY_JOB_CONFIG_JSON_ENV_VAR"])["runtime_env"]["env_vars"])
-    except (KeyError, TypeError, ValueError):
-        return set()
+    if name.endswith(("_HEADERS", "_ATTRIBUTES", "_ENDPOINT")):
+        return value.replace("$", "%24")
+    return value

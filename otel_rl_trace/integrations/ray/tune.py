@@ -1,13 +1,15 @@
 """A Ray Tune callback that gives the experiment and each trial a span."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from opentelemetry.context import Context, get_current
 
 from otel_rl_exporters.guard import Guard
+from otel_rl_exporters.interruptions import ignoring
+from otel_rl_trace.integrations import signatures
+from otel_rl_trace.integrations.ray import private
 from otel_rl_trace.integrations.ray import trials as trial_scopes
 from otel_rl_trace.integrations.ray.settings import last_lines, public
 from otel_rl_trace.tracing import ids, runtime
@@ -50,8 +52,10 @@ class TraceCallback(Callback):  # type: ignore[misc]
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
         # There is no hook for a pause.
-        for trial in [trial for trial in self._running.values() if trial.status == "PAUSED"]:
-            self._stopped_running(trial, "tune.pause", {})
+        with _guard:
+            for trial in list(self._running.values()):
+                if trial.status == "PAUSED":
+                    self._stopped_running(trial, "tune.pause", {})
 
     def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         with _guard:
@@ -91,30 +95,28 @@ class TraceCallback(Callback):  # type: ignore[misc]
         self._end(trial, "ERROR")
 
     def on_experiment_end(self, trials: list[Any], **info: Any) -> None:
-        for trial in trials:
-            if trial.trial_id in self._trials:
-                self._end(trial, trial.status)
         with _guard:
-            experiment, self._experiment = self._experiment, None
+            for trial in trials:
+                if trial.trial_id in self._trials:
+                    self._end(trial, trial.status)
+        with _guard:
+            experiment = self._experiment
+            self._experiment = None
             if experiment is not None:
                 name = next((trial.storage.experiment_dir_name for trial in trials), None)
                 experiment.note({"rl.experiment.name": name, "rl.experiment.trials": len(trials)})
                 experiment.end()
 
     def _span(self, trial: Any) -> Call | None:
+        """The trial's span, begun now if it is new. None once it has ended."""
         pipeline = runtime.active()
-        if (
-            trial.trial_id not in self._trials
-            and trial.trial_id not in self._finished
-            and pipeline is not None
-        ):
+        is_known = trial.trial_id in self._trials or trial.trial_id in self._finished
+        if pipeline is not None and not is_known:
             settings = {"rl.trial.name": str(trial)} | public("rl.trial.config", trial.config)
-            call = Call(
-                pipeline,
-                "tune.trial",
-                settings,
-                self._experiment.context() if self._experiment else Context(),
-            )
+            parent = Context()
+            if self._experiment is not None:
+                parent = self._experiment.context()
+            call = Call(pipeline, "tune.trial", settings, parent)
             call.start_trace("trial", trial.trial_id)
             self._trials[trial.trial_id] = call
             trial_scopes.publish(trial.trial_id, call.scope)
@@ -140,8 +142,13 @@ class TraceCallback(Callback):  # type: ignore[misc]
                 trial_scopes.publish(trial.trial_id, None)
 
 
+signatures.check_overrides(
+    TraceCallback, f"Ray Tune {private.VERSIONS}", "its experiments and trials have no spans"
+)
+
+
 def _failure(trial: Any) -> str:
     # The local copy, since `get_error` reads one that has not been uploaded yet.
-    with suppress(OSError, TypeError):
+    with ignoring(OSError, TypeError):
         return last_lines(Path(trial.error_file).read_text(errors="replace"))
     return "the trial failed"

@@ -12,8 +12,8 @@ from otel_rl_trace.analysis.ingest.source import Source
 from otel_rl_trace.analysis.ingest.storage import LocalFiles
 from otel_rl_trace.analysis.model.trace_model import TraceModel
 from otel_rl_trace.analysis.results.health import MOST_LOCATED, Problem
+from otel_rl_trace.config.settings import TraceConfig
 from otel_rl_trace.refit.stages import MX_REFIT_TIMING_PREFIX
-from otel_rl_trace.tracing.config import TraceConfig
 from otel_rl_trace.tracing.pipeline import Pipeline
 from otel_rl_trace.transfer.importing.refit_logs import new_cycles, read_refit_log, write_cycle
 from otel_rl_trace.transfer.importing.train_events import read_train_events, write_train_spans

@@ -1,0 +1,85 @@
+"""XTuner's store: queries over the latest events of this process."""
+
+import msgspec
+
+from otel_rl_exporters.guard import Guard
+from otel_rl_trace.config.settings import TraceConfig
+from otel_rl_trace.tracing.event import TraceEvent, line_of
+from otel_rl_trace.tracing.pipeline import Pipeline
+from otel_rl_trace.tracing.runtime import FLUSH_TIMEOUT_S
+from otel_rl_trace.xtuner.timelines import Timelines
+
+_guard = Guard("storing an event")
+
+
+class InMemoryTraceStore:
+    """Keeps rollout events for queries, and writes them to the config's folder if it has one.
+
+    The two limits of the config bound memory, oldest event first. They never thin the files.
+    """
+
+    def __init__(self, config: TraceConfig | None = None) -> None:
+        self._stand_on(Pipeline(config or TraceConfig()))
+        self.pipeline.sinks.append(self.timelines)
+
+    def append(self, event: TraceEvent) -> None:
+        """Record an event that you built yourself."""
+        if self.config.enabled:
+            with _guard:
+                self.pipeline.emit(line_of(event))
+
+    def get_timeline(self, trace_id: str) -> list[TraceEvent]:
+        """The events of one rollout, named `task:uid`, oldest first."""
+        return [_decode(line) for line in self.timelines.lines_of(trace_id)]
+
+    def get_all_timelines(self) -> dict[str, list[TraceEvent]]:
+        """The events of each rollout."""
+        timelines = {trace_id: self.get_timeline(trace_id) for trace_id in self.timelines.rollouts()}
+        return {trace_id: events for trace_id, events in timelines.items() if events}
+
+    def get_latest(self, trace_id: str) -> TraceEvent | None:
+        """The last event of one rollout."""
+        lines = self.timelines.lines_of(trace_id)
+        return _decode(lines[-1]) if lines else None
+
+    def query_latest(self) -> dict[str, TraceEvent]:
+        """The last event of each rollout."""
+        latest = {trace_id: self.get_latest(trace_id) for trace_id in self.timelines.rollouts()}
+        return {trace_id: event for trace_id, event in latest.items() if event is not None}
+
+    def has_stage(self, trace_id: str, stage: str) -> bool:
+        """Whether the rollout has an event of this name, such as `judge.end`."""
+        return any(event.stage == stage for event in self.get_timeline(trace_id))
+
+    def events(self) -> list[TraceEvent]:
+        """All that are kept, oldest first."""
+        return [_decode(line) for line in self.timelines.all_lines()]
+
+    def flush_jsonl(self) -> bool:
+        """Wait briefly for the files. False if they are late."""
+        writer = self.pipeline.writer
+        return writer is None or writer.flush(FLUSH_TIMEOUT_S)
+
+    def close(self) -> bool:
+        """Close the files and OTLP. Queries go on working."""
+        return self.pipeline.close()
+
+    def after_fork(self) -> None:
+        """Forget the parent's lock. A fork does this by itself."""
+        self.timelines.after_fork()
+
+    def _stand_on(self, pipeline: Pipeline) -> None:
+        self.config = pipeline.config
+        self.pipeline = pipeline
+        self.timelines = Timelines(self.config.max_events, self.config.max_events_per_trace)
+
+
+def store_for(pipeline: Pipeline) -> InMemoryTraceStore:
+    """A store over a pipeline that the runtime owns. Its `timelines` are not yet among the sinks."""
+    store = object.__new__(InMemoryTraceStore)
+    store._stand_on(pipeline)
+    return store
+
+
+def _decode(line: bytes) -> TraceEvent:
+    return TraceEvent.from_dict(msgspec.json.decode(line))
