@@ -1,6 +1,12 @@
 """Where the modules of release 0.1.0 are now."""
 
 HOMES = {
+    "otel_rl_trace.analysis.export": ["otel_rl_trace.transfer.export"],
+    "otel_rl_trace.analysis.selection": ["otel_rl_trace.analysis.ingest.selection"],
+    "otel_rl_trace.analysis.ship": ["otel_rl_trace.transfer.ship"],
+    "otel_rl_trace.importing": ["otel_rl_trace.transfer.importing"],
+    "otel_rl_trace.importing.refit_logs": ["otel_rl_trace.transfer.importing.refit_logs"],
+    "otel_rl_trace.importing.train_events": ["otel_rl_trace.transfer.importing.train_events"],
     "otel_rl_trace.tracing.config": ["otel_rl_trace.config.settings"],
     "otel_rl_trace.tracing.environment": ["otel_rl_trace.config.environment"],
     "otel_rl_trace.tracing.fields": ["otel_rl_trace.samples.fields"],

@@ -19,6 +19,7 @@ IMPORT_PATHS = [
     "otel_rl_trace.cli:main",
     "otel_rl_trace.cluster",
     "otel_rl_trace.demo",
+    "otel_rl_trace.importing.refit_logs:read_refit_log",
     "otel_rl_trace.integrations.attach.instrumentor:RlInstrumentor",
     "otel_rl_trace.integrations.ray.train:TraceCallback",
     "otel_rl_trace.integrations.ray.tune:TraceCallback",
