@@ -8,8 +8,8 @@ import time
 
 import pytest
 
-from otel_rl_trace.analysis.locks import locked
-from otel_rl_trace.cluster.collect import CHUNK_BYTES
+from otel_rl_trace.transfer.collect import CHUNK_BYTES
+from otel_rl_trace.transfer.locks import locked
 from support.common import DATA, ROOT, XTUNER_FILES, python
 from support.programs import program
 

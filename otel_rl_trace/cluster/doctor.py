@@ -3,15 +3,17 @@
 import ipaddress
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
+from msgspec import Struct
+
 from otel_rl_exporters.jsonl.shards import default_floor_bytes
 from otel_rl_exporters.otlp import Destination, find_destination, variables
-from otel_rl_trace.analysis.database import Row
+from otel_rl_trace.analysis.results import Data
 from otel_rl_trace.cluster import probes
 from otel_rl_trace.cluster.nodes import Node, Unreachable
 from otel_rl_trace.config import environment
@@ -21,140 +23,136 @@ from otel_rl_trace.tracing.resource import version
 _Call = Callable[..., Any]
 
 
-def settings(config: TraceConfig) -> list[Row]:
-    rows = []
+class Setting(Struct):
+    setting: str
+    value: object
+    source: str
+
+
+class Fault(Struct):
+    """Something that would keep tracing from working, and what to do about it."""
+
+    finding: str
+    mend: str
+
+
+class Checkup(Struct):
+    config: list[Setting]
+    functions: list[Data]  # as `functions.status` gives them
+    nodes: list[Data]  # as `probes.inspect` gives them, with `node` and perhaps `shared` or `unreachable`
+    problems: list[Fault]
+    notes: list[str]
+
+
+def examine(config: TraceConfig, functions: list[Data], cluster: list[Node] | None) -> Checkup:
+    """Check each live node of the cluster, or with none this host alone."""
+    destination = None
+    if config.otlp_enabled:
+        destination = find_destination(config.otlp_endpoint, config.otlp_protocol, config.plain_headers())
+    callers: dict[str, _Call] = {socket.gethostname(): lambda function, *args: function(*args)}
+    if cluster is not None:
+        callers = {str(node): node.call for node in cluster if node.alive}
+    folder = str(config.output_dir) if config.output_dir else None
+    nodes = _inspect_nodes(callers, folder, destination)
+
+    problems = list(_config_faults(config, destination, len(nodes)))
+    for node in nodes:
+        problems += _node_faults(node, config, destination)
+    for function in functions:
+        if function["state"] == "not found":
+            finding = f"{function['name']} was not found. {function['detail']}"
+            problems.append(Fault(finding, "Correct its name."))
+    notes = []
+    if any(node.get("shared") is False for node in nodes):
+        notes.append(
+            f"The nodes do not share {folder}. Bring their files together with `otel-rl-trace collect`."
+        )
+    return Checkup(list(_settings(config, destination)), functions, nodes, problems, notes)
+
+
+def _settings(config: TraceConfig, destination: Destination | None) -> Iterator[Setting]:
+    """Each with where its value came from, and with no secret."""
     for field in TraceConfig.model_fields:
         value = getattr(config, field)
         if field == "otlp_headers" and value:
             value = ", ".join(f"{name}=***" for name in value)
         elif field == "otlp_endpoint" and value:
             value = Destination(value, "grpc").address
-        rows.append({"setting": field, "value": value, "source": environment.source_of(field)})
-    if (destination := _destination(config)) is not None:
+        yield Setting(field, value, environment.source_of(field))
+    if destination is not None:
         source = next((name for name, _ in variables.given("ENDPOINT")), "default")
         if config.otlp_endpoint:
             source = environment.source_of("otlp_endpoint")
-        rows.append({"setting": "(OTLP goes to)", "value": str(destination), "source": source})
-    return rows
+        yield Setting("(OTLP goes to)", str(destination), source)
 
 
-def examine(config: TraceConfig, cluster: list[Node] | None) -> Row:
-    """With no cluster, this host alone."""
-    folder, destination = config.output_dir and str(config.output_dir), _destination(config)
-    places: dict[str, _Call] = {socket.gethostname(): lambda function, *args: function(*args)}
-    if cluster is not None:
-        places = {str(node): node.call for node in cluster if node.alive}
-    markers = {name: f".doctor-{os.urandom(6).hex()}" for name in places}
+def _inspect_nodes(
+    callers: dict[str, _Call], folder: str | None, destination: Destination | None
+) -> list[Data]:
+    """Each node leaves a marker in the folder. One that then sees all the markers shares it."""
+    markers = {name: f".doctor-{os.urandom(6).hex()}" for name in callers}
     plain = destination and (destination.endpoint, destination.protocol, dict(destination.headers))
 
-    def inspect(name: str) -> Row:
+    def inspect(name: str) -> Data:
         try:
-            return {"node": name, **places[name](probes.inspect, folder, markers[name], plain)}
+            return {"node": name, **callers[name](probes.inspect, folder, markers[name], plain)}
         except Unreachable as error:
             return {"node": name, "unreachable": str(error)}
 
     with ThreadPoolExecutor(16) as pool:
-        rows = list(pool.map(inspect, places))
-    writable = [row for row in rows if "free_mb" in row]
-    for row in writable:
+        nodes = list(pool.map(inspect, callers))
+    writable = {node["node"]: node for node in nodes if "free_mb" in node}
+    for name, node in writable.items():
         with suppress(Unreachable):
-            seen = places[row["node"]](probes.sizes, folder)
-            row["shared"] = all(markers[other["node"]] in seen for other in writable)
-    for row in writable:
+            seen = callers[name](probes.sizes, folder)
+            node["shared"] = all(markers[other] in seen for other in writable)
+    for name in writable:
         with suppress(Unreachable):
-            places[row["node"]](probes.remove, folder, markers[row["node"]])
-    problems = _config_problems(config, destination, len(rows)) + [
-        p for row in rows for p in _node_problems(row, config, destination)
-    ]
-    notes = []
-    if any(row.get("shared") is False for row in rows):
-        notes.append(
-            f"The nodes do not share {folder}. Bring their files together with `otel-rl-trace collect`."
-        )
-    return {"nodes": rows, "problems": problems, "notes": notes}
+            callers[name](probes.remove, folder, markers[name])
+    return nodes
 
 
-def function_problems(functions: list[Row]) -> list[Row]:
-    missing = (row for row in functions if row["state"] == "not found")
-    return [_problem(f"{row['name']} was not found. {row['detail']}", "Correct its name.") for row in missing]
-
-
-def _destination(config: TraceConfig) -> Destination | None:
-    return (
-        find_destination(config.otlp_endpoint, config.otlp_protocol, config.plain_headers())
-        if config.otlp_enabled
-        else None
-    )
-
-
-def _config_problems(config: TraceConfig, destination: Destination | None, nodes: int) -> list[Row]:
-    found = []
+def _config_faults(config: TraceConfig, destination: Destination | None, nodes: int) -> Iterator[Fault]:
     if not config.enabled:
-        found.append(
-            _problem(
-                "Tracing is not turned on by this environment.",
-                "Set OTEL_RL_TRACE_ENABLED=1, unless your code calls configure_trace, and unset "
-                "OTEL_SDK_DISABLED.",
-            )
+        yield Fault(
+            "Tracing is not turned on by this environment.",
+            "Set OTEL_RL_TRACE_ENABLED=1, unless your code calls configure_trace, and unset "
+            "OTEL_SDK_DISABLED.",
         )
     elif config.output_dir is None and destination is None:
-        found.append(
-            _problem(
-                "Spans would stay in memory.", "Set OTEL_RL_TRACE_OUTPUT_DIR or OTEL_EXPORTER_OTLP_ENDPOINT."
-            )
+        yield Fault(
+            "Spans would stay in memory.", "Set OTEL_RL_TRACE_OUTPUT_DIR or OTEL_EXPORTER_OTLP_ENDPOINT."
         )
     if nodes > 1 and destination is not None and _is_loopback(destination.endpoint):
-        found.append(
-            _problem(
-                f"The collector's address is loopback, "
-                f"which on each of {nodes} nodes means that node itself.",
-                "Use an address that all nodes can reach, unless each runs its own collector.",
-            )
+        yield Fault(
+            f"The collector's address is loopback, which on each of {nodes} nodes means that node itself.",
+            "Use an address that all nodes can reach, unless each runs its own collector.",
         )
-    return found
 
 
-def _node_problems(row: Row, config: TraceConfig, destination: Destination | None) -> list[Row]:
-    mends = {
-        "unreachable": ("cannot run a task", "Look at it in `ray status`."),
-        "import_error": (
-            "cannot import otel_rl_trace",
-            "Install it in that node's image, or in the runtime env.",
-        ),
-        "folder_error": (
-            f"cannot write to {config.output_dir}",
-            "Mount that folder there, or choose another.",
-        ),
-        "collector_error": (
-            f"cannot send spans to {destination}",
-            "Start the collector, or check its port, protocol and headers.",
-        ),
-    }
-    found = [
-        _problem(f"{row['node']} {what}: {row[key]}", mend)
-        for key, (what, mend) in mends.items()
-        if row.get(key)
-    ]
-    if row.get("version", version()) != version():
-        found.append(
-            _problem(
-                f"{row['node']} has otel-rl-trace {row['version']}, not {version()}.",
-                "Install one version everywhere.",
-            )
-        )
-    disk_mb = row.get("disk_mb", 0)
-    floor_mb = default_floor_bytes(disk_mb << 20) >> 20 if config.min_free_mb is None else config.min_free_mb
-    if disk_mb and row["free_mb"] < floor_mb:
-        found.append(
-            _problem(
-                f"{row['node']} has only {row['free_mb']} MiB free.", "Free some space, or lower min_free_mb."
-            )
-        )
-    return found
-
-
-def _problem(finding: str, mend: str) -> Row:
-    return {"finding": finding, "mend": mend}
+def _node_faults(node: Data, config: TraceConfig, destination: Destination | None) -> Iterator[Fault]:
+    name = node["node"]
+    if error := node.get("unreachable"):
+        yield Fault(f"{name} cannot run a task: {error}", "Look at it in `ray status`.")
+    if error := node.get("import_error"):
+        mend = "Install it in that node's image, or in the runtime env."
+        yield Fault(f"{name} cannot import otel_rl_trace: {error}", mend)
+    if error := node.get("folder_error"):
+        mend = "Mount that folder there, or choose another."
+        yield Fault(f"{name} cannot write to {config.output_dir}: {error}", mend)
+    if error := node.get("collector_error"):
+        mend = "Start the collector, or check its port, protocol and headers."
+        yield Fault(f"{name} cannot send spans to {destination}: {error}", mend)
+    if node.get("version", version()) != version():
+        finding = f"{name} has otel-rl-trace {node['version']}, not {version()}."
+        yield Fault(finding, "Install one version everywhere.")
+    if disk_mb := node.get("disk_mb"):
+        floor_mb = config.min_free_mb
+        if floor_mb is None:
+            floor_mb = default_floor_bytes(disk_mb << 20) >> 20
+        if node["free_mb"] < floor_mb:
+            finding = f"{name} has only {node['free_mb']} MiB free."
+            yield Fault(finding, "Free some space, or lower min_free_mb.")
 
 
 def _is_loopback(endpoint: str) -> bool:

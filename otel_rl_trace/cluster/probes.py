@@ -14,6 +14,7 @@ def clock() -> float:
 
 
 def sizes(folder: str) -> dict[str, int]:
+    """The size of each file in a folder, which may be missing."""
     if not os.path.isdir(folder):
         return {}
     found = {}
@@ -52,7 +53,8 @@ def inspect(
             with open(os.path.join(folder, marker), "w") as file:
                 file.write("x")
             disk = shutil.disk_usage(folder)
-            found["free_mb"], found["disk_mb"] = disk.free >> 20, disk.total >> 20
+            found["free_mb"] = disk.free >> 20
+            found["disk_mb"] = disk.total >> 20
         except OSError as error:
             found["folder_error"] = error.strerror
     try:

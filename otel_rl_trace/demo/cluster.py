@@ -30,7 +30,8 @@ def loopback_environment(home: Path) -> dict[str, str]:
 
 def short_temporary_folder() -> "tempfile.TemporaryDirectory[str]":
     parent = tempfile.gettempdir()
-    parent = parent if len(parent) <= _LONGEST_TEMP_PATH else "/tmp"
+    if len(parent) > _LONGEST_TEMP_PATH:
+        parent = "/tmp"
     return tempfile.TemporaryDirectory(prefix="ray", dir=parent, ignore_cleanup_errors=True)
 
 

@@ -55,7 +55,8 @@ class Policy:
         before = [self.probabilities(token) for token in range(VOCABULARY)]
         for group in filter(None, groups):
             rewards = [sample.reward for sample in group]
-            mean, spread = statistics.fmean(rewards), statistics.pstdev(rewards) + 1e-6
+            mean = statistics.fmean(rewards)
+            spread = statistics.pstdev(rewards) + 1e-6
             for sample in group:
                 step = _LEARNING_RATE * (sample.reward - mean) / spread / math.sqrt(len(group))
                 for token, answer in zip(sample.prompt, sample.response, strict=True):
