@@ -1,15 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test lint tools
+.PHONY: compiled demo lint test test-all tools
 
 demo: .venv/.runtime
 	$(BIN)/otel-rl-trace demo $(ARGS)
 
-# Compiled first, since the tests start hundreds of processes, which may not be allowed to keep bytecode.
-test: .venv/.dev
+test: compiled
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-all: test
+	$(PYTEST) -m slow $(ARGS)
+
+# The tests start hundreds of processes, which may not be allowed to keep bytecode.
+compiled: .venv/.dev
 	$(BIN)/python -m compileall -q otel_rl_trace exporters
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

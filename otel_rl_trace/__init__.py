@@ -101,5 +101,5 @@ if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-_redirect(_moved.HOMES)
+_redirect(__path__[0], _moved.HOMES)
 _integrations.register()

@@ -3,6 +3,7 @@ import importlib.util
 import json
 import logging
 import os
+import signal
 
 import pytest
 
@@ -23,6 +24,13 @@ os.environ["no_proxy"] = "127.0.0.1"
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail where a test would be skipped")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name == "system" and not item.get_closest_marker("quick"):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -128,3 +136,19 @@ def cluster():
     # The Jobs API needs ray[default], which the run on the oldest versions does without.
     with ray_cluster(dashboard=importlib.util.find_spec("aiohttp_cors") is not None) as running:
         yield running
+
+
+@pytest.fixture
+def raising():
+    """Has a signal's handler raise the given class."""
+    before = {}
+
+    def install(number, kind):
+        def handler(signum, frame):
+            raise kind("time is up")
+
+        before.setdefault(number, signal.signal(number, handler))
+
+    yield install
+    for number, handler in before.items():
+        signal.signal(number, handler)

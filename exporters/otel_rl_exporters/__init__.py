@@ -6,6 +6,7 @@ from otel_rl_exporters.jsonl import JsonlSpanExporter, JsonlSpanProcessor
 __all__ = ["JsonlSpanExporter", "JsonlSpanProcessor"]
 
 _moved.redirect(
+    __path__[0],
     {
         "otel_rl_exporters.attributes": ["otel_rl_exporters.format.attributes"],
         "otel_rl_exporters.budget": ["otel_rl_exporters.jsonl.budget"],
@@ -23,5 +24,5 @@ _moved.redirect(
         "otel_rl_exporters.shards": ["otel_rl_exporters.jsonl.shards"],
         "otel_rl_exporters.values": ["otel_rl_exporters.format.values"],
         "otel_rl_exporters.writer": ["otel_rl_exporters.jsonl.writer", "otel_rl_exporters.jsonl.monitor"],
-    }
+    },
 )

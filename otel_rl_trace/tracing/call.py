@@ -6,7 +6,7 @@ from typing import Any
 from opentelemetry.context import Context
 
 from otel_rl_exporters.format import attributes as names
-from otel_rl_exporters.format.lines import Details
+from otel_rl_exporters.format.lines import Details, Origin
 from otel_rl_exporters.format.schema import Rollout
 from otel_rl_exporters.format.values import MAX_NAME_BYTES, clean_error, clean_text, describe_error
 from otel_rl_exporters.guard import Guard
@@ -161,7 +161,7 @@ class Call:
         self._start(by_rollout, self._frame)
 
     def _start_phase(self, frame: AnySpan, kind: str) -> None:
-        details = self._frame_details(frame.details.subject, kind)
+        details = self._frame_details(frame.details.origin.subject, kind)
         span = lineage.child_of(frame, details, self._pipeline, self._context)
         span.anchor = frame.anchor
         self._start_frame(span)
@@ -181,7 +181,7 @@ class Call:
         step = None
         if frame is not None:
             step = frame.details.train_step
-            details.trial = frame.details.trial
+            details.origin.trial = frame.details.origin.trial
             if frame.fields and "worker_rank" not in fields and rollout.worker_rank is None:
                 fields = fields | frame.fields
                 rollout.worker_rank = frame.fields["worker_rank"]
@@ -191,7 +191,7 @@ class Call:
             span = lineage.first_of_rollout(frame, details, self._pipeline, self._context)
         else:
             samples.complete(rollout, parent.details.rollout, step)
-            details.trial = parent.details.trial
+            details.origin.trial = parent.details.origin.trial
             span = lineage.child_of(parent, details, self._pipeline, self._context)
         span.sample = sample
         span.fields = fields
@@ -204,7 +204,7 @@ class Call:
         self.spans.append(span)
 
     def _details(self, rollout: Rollout | None, kind: str) -> Details:
-        details = Details(self._name, rollout, self._attrs, kind, self._id)
+        details = Details(self._name, rollout, self._attrs, Origin(call=self._id), kind)
         if self._given:
             details.error_msg = self._given.get("error_msg")
             details.elapsed_s = self._given.get("elapsed_s")
@@ -215,10 +215,10 @@ class Call:
         details = self._details(None, kind)
         fields = self._fields
         if self._frame is not None:
-            details.trial = self._frame.details.trial
+            details.origin.trial = self._frame.details.origin.trial
             details.train_step = self._frame.details.train_step
             fields = self._frame.fields | fields
-        details.subject = subject
+        details.origin.subject = subject
         details.attrs = as_attributes(fields) | self._attrs
         details.train_step = self._fields.get("train_step", details.train_step)
         return details
@@ -257,7 +257,7 @@ class Call:
         ]
         if early and early[0].details.rollout is None:
             # A sampler inside a step: tell readers that the phase and these are one call, to count it once.
-            early[0].details.call = self._id
+            early[0].details.origin.call = self._id
             for span in late:
                 span.add_attributes(early[0].details.attrs)
         self._pipeline.start_spans(late, self._start_ns, self._context)

@@ -15,7 +15,7 @@ def child_of(ours: AnySpan, details: Details, pipeline: Pipeline, current: Conte
     context = ours.get_span_context()
     parent = None if current.get(SPAN_KEY) is ours else _foreign_parent(current, context.trace_id)
     if parent is not None:
-        details.within = context[1]
+        details.origin.within = context[1]
     elif context[1]:  # a trial with no callback has a trace but no span
         parent = context
     return pipeline.new_span(details, context[0], bool(context[3] & 1), parent)
@@ -39,13 +39,13 @@ def first_of_rollout(frame: AnySpan | None, details: Details, pipeline: Pipeline
 
 def first_of_frame(frame: AnySpan | None, details: Details, pipeline: Pipeline, key: object) -> RlSpan | None:
     """The root of the trace of a step, a refit or a trial. None if `frame` is already in that trace."""
-    trace_id = pipeline.trace_ids.of(details.subject or "", _within_trial(frame, key))
+    trace_id = pipeline.trace_ids.of(details.origin.subject or "", _within_trial(frame, key))
     if frame is not None and frame.get_span_context().trace_id == trace_id:
         return None
     span = pipeline.new_span(details, trace_id, pipeline.sample_ratio > 0)
     span.anchor = span.context
-    if details.subject == "trial":
-        details.trial = Trial(str(key), trace_id, span.context.span_id)
+    if details.origin.subject == "trial":
+        details.origin.trial = Trial(str(key), trace_id, span.context.span_id)
     if frame is not None:
         _link(span, frame)
     return span
@@ -60,14 +60,14 @@ def _foreign_parent(current: Context, trace_id: int) -> SpanContext | None:
 
 
 def _within_trial(frame: AnySpan | None, key: object) -> object:
-    trial = None if frame is None else frame.details.trial
+    trial = None if frame is None else frame.details.origin.trial
     return key if trial is None else f"{trial.id}\0{key}"
 
 
 def _link(root: RlSpan, frame: AnySpan) -> None:
     """A root links to the step, refit or attempt that it began in, and to its trial."""
     anchor = frame.anchor
-    trial = frame.details.trial
+    trial = frame.details.origin.trial
     if anchor is not None:
         root.link_to(anchor)
     if trial is not None and trial.span_id and not (anchor and anchor.span_id == trial.span_id):

@@ -11,7 +11,7 @@ from opentelemetry.context import Context, get_current
 from opentelemetry.trace import SpanContext
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from otel_rl_exporters.format.lines import Details, Trial
+from otel_rl_exporters.format.lines import Details, Origin, Trial
 from otel_rl_exporters.format.schema import BAD_JSON, Rollout
 from otel_rl_exporters.format.values import clean_integer, clean_text
 from otel_rl_exporters.guard import Guard, warn_once
@@ -151,10 +151,10 @@ def _about(span: AnySpan) -> _About:
     details = span.details
     return _About(
         details.rollout,
-        details.subject,
+        details.origin.subject,
         details.train_step,
         span.anchor and span.anchor.span_id,
-        details.trial,
+        details.origin.trial,
     )
 
 
@@ -177,9 +177,9 @@ def _read_baggage(text: object) -> _About:
 def _remote(context: SpanContext, about: _About) -> RemoteSpan:
     if about.rollout is not None:
         about.rollout.worker_rank = None  # it is the sender's
-        return RemoteSpan(context, Details("", about.rollout, {}, trial=about.trial))
+        return RemoteSpan(context, Details("", about.rollout, {}, Origin(trial=about.trial)))
     anchor = about.anchor and SpanContext(context.trace_id, about.anchor, True, context.trace_flags)
-    details = Details("", None, {}, subject=about.subject, train_step=about.train_step, trial=about.trial)
+    details = Details("", None, {}, Origin(about.subject, about.trial), train_step=about.train_step)
     return RemoteSpan(context, details, anchor or None)
 
 

@@ -56,11 +56,11 @@ class RlSpan(BareSpan):
     def link_to(self, context: SpanContext) -> None:
         """Add a link before the start, so that the start line has it too."""
         self.append_link(Link(context))
-        self.details.links = [*(self.details.links or ()), line_link(context)]
+        self.details.origin.links = [*(self.details.origin.links or ()), line_link(context)]
 
     def current_attributes(self) -> dict[str, Any]:
         details = self.details
-        trial_id = None if details.trial is None else details.trial.id
+        trial_id = None if details.origin.trial is None else details.origin.trial.id
         found = span_attributes(details.rollout, details.train_step, details.attrs, details.outcome, trial_id)
         return {key: tuple(value) if type(value) is list else value for key, value in found.items()}
 

@@ -41,6 +41,18 @@ class Trial(Struct, array_like=True, frozen=True, gc=False):
     span_id: int = 0
 
 
+class Origin(Struct, gc=False):
+    """Where a span belongs, beyond its trace and its parent. It is settled as the span starts."""
+
+    subject: str | None = None  # what a span that is not a rollout's belongs to: "step", "refit", "other"
+    trial: Trial | None = None
+    call: int | None = None  # shared by the spans of one call over several samples
+    within: int | None = None  # our nearest span, where the parent is another library's
+    links: list[Link] | None = None
+    library: str | None = None
+    ids: tuple[str, str, str | None, bool] | None = None  # trace, span, parent and unsampled, once encoded
+
+
 class Details(Struct, gc=False):
     """What a line needs beyond the SDK's fields, already cleaned.
 
@@ -50,20 +62,14 @@ class Details(Struct, gc=False):
     name: str
     rollout: Rollout | None
     attrs: Attributes  # replaced, never changed: the spans of one call share it
+    origin: Origin
     kind: str = "span"  # or "point", or "end" for a span whose rollout was unknown until it ended
-    call: int | None = None
-    subject: str | None = None  # what a span that is not a rollout's belongs to: "step", "refit", "other"
-    train_step: int | None = None  # of such a span
-    within: int | None = None  # our nearest span, where the parent is another library's
+    train_step: int | None = None  # of a span that is not a rollout's
     outcome: str | None = None
     error_msg: str | None = None
     timestamp_s: float | None = None  # these two are given by the user, for a point
     elapsed_s: float | None = None
-    library: str | None = None
-    trial: Trial | None = None
-    links: list[Link] | None = None
     plain: bool = True  # no events, status, span kind or other links: the usual case, with no SDK locks
-    identity: tuple[str, str, str | None, bool] | None = None  # trace, span, parent and unsampled
 
 
 def details_of(span: ReadableSpan) -> Details:
@@ -72,14 +78,17 @@ def details_of(span: ReadableSpan) -> Details:
         return details
     attrs = dict(span.attributes or {})
     rollout = _take_rollout(attrs)
-    scope = span.instrumentation_scope
+    origin = Origin()
+    if rollout is None:
+        origin.subject = "other"
+    if span.instrumentation_scope is not None:
+        origin.library = clean_text(span.instrumentation_scope.name, MAX_NAME_BYTES)
     return Details(
         clean_text(span.name, MAX_NAME_BYTES),
         rollout,
         clean_attributes(attrs),
-        subject=None if rollout else "other",
+        origin,
         train_step=clean_integer(attrs.get(names.TRAIN_STEP)),
-        library=clean_text(scope.name, MAX_NAME_BYTES) if scope else None,
         plain=False,
     )
 
@@ -121,24 +130,24 @@ def _line(
     elapsed_s: float | None = None,
     error_msg: str | None = None,
 ) -> Line:
-    if details.identity is None:
-        details.identity = _identity(span)
-    otel.trace, otel.span, otel.parent, otel.unsampled = details.identity
-    if details.links is not None:
-        otel.links = details.links
-    if details.trial is not None:
-        otel.trial = details.trial.id
-    if details.within is not None:
-        otel.within = _hex(details.within)
-    if details.call is not None:
-        otel.call = _hex(details.call)
+    origin = details.origin
+    if origin.ids is None:
+        origin.ids = _encode_ids(span)
+    otel.trace, otel.span, otel.parent, otel.unsampled = origin.ids
+    otel.links = origin.links
+    if origin.trial is not None:
+        otel.trial = origin.trial.id
+    if origin.within is not None:
+        otel.within = _hex(origin.within)
+    if origin.call is not None:
+        otel.call = _hex(origin.call)
     if details.attrs:
         otel.attrs = details.attrs
     if not details.plain:
         _add_rare_parts(otel, span, details)
     rollout = details.rollout
     if rollout is None:
-        otel.subject = details.subject
+        otel.subject = details.origin.subject
         return OtherLine(
             stage=stage,
             timestamp_s=timestamp_s,
@@ -187,7 +196,7 @@ def _hex(span_id: int) -> str:
     return span_id.to_bytes(8, "big").hex()  # three times as fast as a format string
 
 
-def _identity(span: ReadableSpan) -> tuple[str, str, str | None, bool]:
+def _encode_ids(span: ReadableSpan) -> tuple[str, str, str | None, bool]:
     context = span.context
     parent = span.parent
     return (
@@ -208,7 +217,7 @@ def _add_rare_parts(otel: Otel, span: ReadableSpan, details: Details) -> None:
         allowance -= len(cleaned)
         return cleaned or None
 
-    otel.library = details.library
+    otel.library = details.origin.library
     if span.kind is not SpanKind.INTERNAL:
         otel.span_kind = span.kind.name.lower()
     otel.links = [line_link(link.context, attrs(link.attributes)) for link in span.links[:MAX_ITEMS]] or None

@@ -7,7 +7,7 @@ from typing import Any
 from opentelemetry.context import Context, attach, get_current
 from opentelemetry.trace import SpanContext
 
-from otel_rl_exporters.format.lines import Details, Trial
+from otel_rl_exporters.format.lines import Details, Origin, Trial
 from otel_rl_exporters.format.values import clean_text
 from otel_rl_exporters.guard import Guard
 from otel_rl_trace.integrations.ray import job
@@ -59,5 +59,5 @@ def _context_of(trial_id: str, pipeline: Pipeline) -> Context:
     if worker is not None and (packed := job.Board(worker).get(_key(trial_id))):
         return propagation.unpack(packed)
     no_span = SpanContext(pipeline.trace_ids.of("trial", trial_id), 0, True, FLAGS[pipeline.sample_ratio > 0])
-    frame = RemoteSpan(no_span, Details("", None, {}, subject="trial", trial=Trial(trial_id)))
+    frame = RemoteSpan(no_span, Details("", None, {}, Origin("trial", Trial(trial_id))))
     return context_with(Scope({}, frame, None), Context())

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import msgspec
 
 from otel_rl_exporters.format import attributes as names
-from otel_rl_exporters.format.lines import Details
+from otel_rl_exporters.format.lines import Details, Origin
 from otel_rl_exporters.format.schema import BAD_JSON
 from otel_rl_exporters.format.values import clean_attributes, clean_error
 from otel_rl_trace.analysis.results.health import Problem
@@ -112,7 +112,7 @@ def write_train_spans(pipeline: Pipeline, events: TrainEvents, known: Mapping[st
             shape.ATTEMPT_SPAN if attempt_id else shape.RUN_SPAN,
             None,
             clean_attributes(attributes),
-            subject=shape.SUBJECT,
+            Origin(shape.SUBJECT),
         )
         # Derived, so that a later import can end a span that this one left open.
         span_id = pipeline.trace_ids.of("train span", f"{run_id} {attempt_id}") >> 64

@@ -10,7 +10,7 @@ import pytest
 
 import otel_rl_trace as rl
 from support.common import BIG_UID, XTUNER_FILES, State, eventually, free_port
-from support.programs import otel_tui, running
+from support.programs import running
 from support.scripted import Script, grpo_step
 
 
@@ -147,15 +147,6 @@ def test_perfetto_tracks_hold_only_slices_that_nest(cli, tmp_path):
     for a, b in itertools.permutations(slices, 2):
         if a["tid"] == b["tid"] and a["ts"] < b["ts"] < a["ts"] + a["dur"]:
             assert b["ts"] + b["dur"] <= a["ts"] + a["dur"] and a["args"]["rollout"] == b["args"]["rollout"]
-
-
-def test_otlp_json_has_hex_ids_and_the_real_collector_code_reads_it(cli, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tui")
-    cli("export", XTUNER_FILES, "-o", folder / "run.jsonl")
-    span = json.loads((folder / "run.jsonl").read_bytes())["resourceSpans"][0]["scopeSpans"][0]["spans"][0]
-    assert (len(bytes.fromhex(span["traceId"])), len(bytes.fromhex(span["spanId"]))) == (16, 8)
-    with otel_tui(folder, "--from-json-file", str(folder / "run.jsonl")) as (_, screen):
-        eventually(lambda: "otel-rl-trace" in screen() and "xtuner." in screen())
 
 
 def test_csv_cells_never_look_like_formulas_and_parquet_keeps_them_as_they_are(

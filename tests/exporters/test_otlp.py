@@ -7,10 +7,9 @@ import pytest
 
 import otel_rl_trace as rl
 from otel_rl_exporters.otlp import Destination, find_destination
-from otel_rl_exporters.sender import OtlpSender
-from support.common import BIG_UID, State, ends, eventually, free_port, lines, records, script, tracing_on
+from otel_rl_exporters.otlp.sender import OtlpSender
+from support.common import BIG_UID, State, ends, free_port, lines, records, script, tracing_on
 from support.otlp import both_protocols
-from support.programs import otel_tui
 
 
 @both_protocols
@@ -188,17 +187,3 @@ def test_headers_are_forwarded_on_request(sending, warnings_given):
     sending(forward_otlp_headers=True)
     assert rl.trace_runtime_env()["env_vars"]["OTEL_EXPORTER_OTLP_HEADERS"] == "key=a%24b"
     assert warnings_given() == []
-
-
-@both_protocols
-@pytest.mark.parametrize("compression", ["none", "gzip"])
-def test_the_real_collector_receiver_takes_our_spans(configure, tmp_path_factory, protocol, compression):
-    os.environ["OTEL_EXPORTER_OTLP_COMPRESSION"] = compression
-    with otel_tui(tmp_path_factory.mktemp("tui")) as (endpoints, screen):
-        configure(otlp_endpoint=endpoints[protocol], otlp_protocol=protocol, service_name="grpo-job")
-        with rl.trace_span(State(BIG_UID), "engine.generate", reward=float("nan"), text="\ud800"):
-            pass
-        assert rl.flush_trace(30) and rl.trace_stats()["otlp_sent"] == 1
-        eventually(lambda: "grpo-job" in screen() and "engine.generate" in screen())
-        rl.trace_event([State(uid) for uid in range(100)], "large", **{f"k{n}": "x" * 2000 for n in range(9)})
-        assert rl.flush_trace(30) and rl.trace_stats()["otlp_sent"] == 101

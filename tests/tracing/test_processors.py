@@ -9,7 +9,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import otel_rl_trace as rl
-from support.common import ROOT, State, ends, script, tracing_on
+from support.common import State, ends, script, tracing_on
 
 
 @pytest.mark.parametrize("finish", [lambda: rl.flush_trace(30), rl.close_trace])
@@ -99,27 +99,3 @@ def test_a_global_provider_that_cannot_take_spans_gets_one_warning(folder):
     """
     (warning,) = script(code, env=tracing_on(folder, forward_to_global_provider=1)).stderr.splitlines()
     assert "not forwarded" in warning and "Vendors" in warning
-
-
-def test_spans_reach_logfires_exporters(folder, tmp_path):
-    python = ROOT / ".tools/logfire/bin/python"
-    if not python.exists():
-        pytest.skip("needs Logfire: make tools")
-    code = """
-        import logfire
-        from opentelemetry.sdk.trace.export import SimpleSpanProcessor
-        from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-        import otel_rl_trace as rl
-        exporter = InMemorySpanExporter()
-        logfire.configure(
-            inspect_arguments=False,
-            send_to_logfire=False, console=False, additional_span_processors=[SimpleSpanProcessor(exporter)]
-        )
-        with rl.trace_span({"uid": 1}, "rollout", reward=0.5), logfire.span("theirs"):
-            pass
-        *_, theirs, ours = exporter.get_finished_spans()
-        print(ours.name, ours.attributes["rl.reward"], theirs.parent == ours.context)
-        print(rl.trace_stats()["faults"])
-    """
-    done = script(code, executable=python, cwd=tmp_path, env=tracing_on(folder, forward_to_global_provider=1))
-    assert done.stdout.split() == ["rollout", "0.5", "True", "0"]

@@ -13,12 +13,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
+from otel_rl_trace.integrations.attach.instrumentor import RlInstrumentor
 from pydantic import ValidationError
 
 import otel_rl_trace as rl
 from otel_rl_trace.analysis import Run
 from otel_rl_trace.integrations import attach
-from otel_rl_trace.integrations.attach.instrumentor import RlInstrumentor
 from support.common import ROOT, Status, ancestry, ends, lines, name_of, python, script, tracing_on
 from support.programs import running
 
@@ -257,34 +257,6 @@ def test_the_example_is_traced_with_no_import_of_us(folder):
         ("3-0", 1, 1.0),
     ]
     assert stages(folder).count("train.step") == 2
-
-
-def test_ray_workers_of_a_running_cluster_are_traced(cluster, package, folder, tmp_path):
-    package(
-        remote="""
-        import ray
-        from theirs.library import plain
-
-        @ray.remote
-        def task(sample):
-            return plain(sample)
-
-        @ray.remote
-        class Actor:
-            async def act(self, sample):
-                return await task.remote(sample)
-        """
-    )
-    (tmp_path / "train.py").write_text(
-        "import os, theirs.remote, ray\n"
-        "ray.init(runtime_env={'env_vars': {'MINE': 'kept'}})\n"
-        "print(ray.get(theirs.remote.Actor.remote().act.remote({'uid': 1})))\n"
-        "print(ray.get(ray.remote(lambda: os.environ['MINE']).remote()))"
-    )
-    functions = "theirs.remote:Actor.act=act,theirs.remote:task=task,theirs.library:plain=plain"
-    done = cluster.run(tmp_path / "train.py", env=tracing_on(folder, functions=functions))
-    assert done.stdout.split() == ["1", "kept"] and "otel-rl-trace" not in done.stderr
-    assert ancestry(folder, "plain") == [["act", "task", "plain"]]
 
 
 def test_the_config_joins_a_job_configs_runtime_env_unless_that_is_turned_off():

@@ -11,12 +11,9 @@ import pytest
 from opentelemetry.context import get_current
 
 import otel_rl_trace as rl
-import test_interruptions
 from otel_rl_trace.integrations import attach
 from support.common import script, tracing_on
-from test_interruptions import assert_consistent, interrupt_at
-
-raising = test_interruptions.raising
+from support.interrupting import assert_consistent, interrupt_at
 
 THEIRS = """
 def score(request):
