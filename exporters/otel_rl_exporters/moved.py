@@ -22,7 +22,7 @@ def redirect(package_folder: str, homes: Homes) -> None:
         folder = os.path.join(package_folder, *name.split(".")[1:-1])
         finder = pkgutil.get_importer(folder)
         if not isinstance(finder, _FolderFinder):
-            sys.path_importer_cache[folder] = _FolderFinder(folder, finder, homes)  # type: ignore[assignment]
+            sys.path_importer_cache[folder] = _FolderFinder(folder, finder, homes)
 
 
 class _FolderFinder:
@@ -43,7 +43,7 @@ class _FolderFinder:
 
     def iter_modules(self, prefix: str = "") -> Iterator[tuple[str, bool]]:
         """For `pkgutil`, which lists only today's modules."""
-        return iter(pkgutil.iter_importer_modules(self._usual, prefix))  # type: ignore[attr-defined]
+        yield from pkgutil.iter_importer_modules(self._usual, prefix)  # type: ignore[attr-defined]
 
     def invalidate_caches(self) -> None:
         if hasattr(self._usual, "invalidate_caches"):

@@ -1,5 +1,6 @@
 """Keeps background workers right across `fork` and at exit."""
 
+import _thread
 import atexit
 import os
 import queue
@@ -48,16 +49,25 @@ def adopt(resident: Resident, *, closes_last: bool = False) -> None:
     _residents[resident] = closes_last
 
 
-def start_thread(name: str, target: Callable[[], None]) -> threading.Thread | None:
-    """A daemon thread, or None where none can be made (at interpreter exit, or over a limit)."""
+def start_thread(name: str, target: Callable[[], None]) -> bool:
+    """Run `target` in a daemon thread. False where none can be made: at interpreter exit, or over a limit.
+
+    `Thread.start` can turn an interruption into an error of its own, so a bare thread calls it for us.
+    """
     _close_at_child_exit()
-    thread = threading.Thread(target=target, name=name, daemon=True)
     try:
-        thread.start()
+        _thread.start_new_thread(_start_named_thread, (name, target))
     except RuntimeError as error:
         raise_interruption(error)
-        return None
-    return thread
+        return False
+    return True
+
+
+def _start_named_thread(name: str, target: Callable[[], None]) -> None:
+    try:
+        threading.Thread(target=target, name=name, daemon=True).start()
+    except RuntimeError:  # there was room for only one more
+        target()
 
 
 def _close_at_child_exit() -> None:

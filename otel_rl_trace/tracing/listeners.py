@@ -1,7 +1,6 @@
 """Hands our spans to the application's own span processors and providers."""
 
 import threading
-from collections.abc import Callable
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -48,19 +47,22 @@ class Listeners(Processor):
         flushable = [p for p in self.processors if _can_flush(p)]
         if not flushable:
             return True
-        if self._flushing is not None:
-            # One that is still stuck gets no second thread beside it.
-            self._flushing.join(max(timeout_s, 0))
-            if self._flushing.is_alive():
-                return False
         flushed: list[bool] = []
+        done = process.Bell()
+        # After one that is still stuck, no second thread is left to pile up behind it.
+        flushing = self._flushing
 
         def flush_all() -> None:
-            for processor in flushable:
-                with _guard:
-                    flushed.append(processor.force_flush(max(int(timeout_s * 1000), 1)) is not False)
+            if flushing.acquire(timeout=max(timeout_s, 0)):
+                for processor in flushable:
+                    with _guard:
+                        flushed.append(processor.force_flush(max(int(timeout_s * 1000), 1)) is not False)
+                flushing.release()
+            done.ring()
 
-        self._run(flush_all, timeout_s)
+        if not process.start_thread("otel-rl-trace-flush", flush_all):
+            flush_all()
+        done.wait(max(timeout_s, 0))
         return flushed.count(True) == len(flushable)
 
     def close(self) -> bool:
@@ -81,14 +83,7 @@ class Listeners(Processor):
                 processor.shutdown()
 
     def after_fork(self) -> None:
-        self._flushing: threading.Thread | None = None
-
-    def _run(self, work: Callable[[], None], timeout_s: float) -> None:
-        self._flushing = process.start_thread("otel-rl-trace-flush", work)
-        if self._flushing is None:
-            work()
-        else:
-            self._flushing.join(max(timeout_s, 0))
+        self._flushing = threading.Lock()
 
 
 class Forwarder(Processor):

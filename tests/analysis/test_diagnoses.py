@@ -202,6 +202,7 @@ def test_a_healthy_run_gets_no_warning(folder, seed, ended):
     assert "slow_worker" in findings and ("slow_but_alive" in findings) == (not ended)
 
 
+@pytest.mark.slow
 def test_commands_and_views_give_the_same_findings_as_data_and_in_order(cli):
     path = DATA / "released" / "shards"
     answers = {command: cli(command, path, "--json") for command in ("report", "stuck", "steps", "refit")}

@@ -50,6 +50,7 @@ def test_the_diagnosis_reaches_the_json_the_terminal_and_the_viewer(run_example,
     assert Views(Settings(str(folder))).get("hotspots")["view"]["diagnoses"][0] == first
 
 
+@pytest.mark.slow
 def test_the_storage_serves_commands_summaries_and_the_viewer(
     run_example, folder, cli, tmp_path, receiver, monkeypatch
 ):

@@ -71,6 +71,7 @@ def test_equal_group_ids_in_different_tasks_are_different_groups(script):
     assert waits == {"math:1": None, "code:2": "code:3", "code:3": None}
 
 
+@pytest.mark.slow
 def test_the_count_of_others_does_not_depend_on_how_many_are_listed(script, cli):
     process = script.process()
     for uid in range(601):
@@ -121,6 +122,7 @@ class TestPhasesOfJobs:
 
 
 @pytest.mark.parametrize("build", ["build_viewer_payload_from_events", "build_hotspot_payload_from_events"])
+@pytest.mark.slow
 def test_without_batch_ids_xtuners_default_scope_is_the_latest_step(build):
     events = [
         TraceEvent(f"t:{uid}", "x.start", 100.0 - uid, train_step=step, model_step=model_step)
@@ -135,6 +137,7 @@ def test_without_batch_ids_xtuners_default_scope_is_the_latest_step(build):
     assert len(in_scope(events, scope="all")) == 5 and in_scope(events[-1:]) == ["t:4"]
 
 
+@pytest.mark.slow
 def test_one_step_is_measured_from_the_end_of_the_one_before_whoever_asks(script, monkeypatch):
     monkeypatch.setattr(summaries, "WORTH_SAVING_BYTES", 0)
     driver, worker = script.process(until=200, closes=True), script.process("Engine", until=200)

@@ -6,6 +6,7 @@ import json
 import tempfile
 from pathlib import Path
 
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -16,6 +17,8 @@ from otel_rl_trace.testing import capture
 from otel_rl_trace.transfer.importing.refit_logs import read_refit_log
 from otel_rl_trace.transfer.importing.train_events import read_train_events
 from support.common import DATA, XTUNER_FILES, State
+
+pytestmark = pytest.mark.slow
 
 
 def examples(count):

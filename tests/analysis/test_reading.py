@@ -55,6 +55,7 @@ def answers(path):
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.slow
 def test_harmless_changes_change_no_answer(clean, change):
     expected, events = answers(clean), load_trace_jsonl(clean)
     for file in list(clean.iterdir()):
@@ -64,6 +65,7 @@ def test_harmless_changes_change_no_answer(clean, change):
     assert answers(clean) == expected and load_trace_jsonl(clean) == events
 
 
+@pytest.mark.slow
 def test_a_shard_copied_twice_counts_once(clean):
     expected = answers(clean)
     for file in list(clean.iterdir()):
@@ -74,6 +76,7 @@ def test_a_shard_copied_twice_counts_once(clean):
     assert answers(clean) == expected
 
 
+@pytest.mark.slow
 def test_a_file_or_the_experiment_folder_above_will_do(clean):
     file = next(clean.glob("producer*"))
     assert answers(clean.parent) == answers(clean)
@@ -94,6 +97,7 @@ def test_a_file_or_the_experiment_folder_above_will_do(clean):
     ],
     ids=lambda damage: repr(damage[:12]),
 )
+@pytest.mark.slow
 def test_a_damaged_line_is_counted_and_located_and_costs_no_other(clean, damage):
     events, file = load_trace_jsonl(clean), sorted(clean.glob("producer*"))[1]
     good = file.read_bytes().splitlines(keepends=True)
@@ -136,6 +140,7 @@ def test_unusable_input_gets_one_line_with_the_cause(folder, cli, content, cause
     assert cause in cli("report", folder, code=2)
 
 
+@pytest.mark.slow
 def test_unknown_record_kinds_are_passed_over(clean):
     expected = answers(clean)[0]
     (clean / "rl_trace_x_000000.jsonl").write_text(
@@ -144,6 +149,7 @@ def test_unknown_record_kinds_are_passed_over(clean):
     assert answers(clean)[0] == expected
 
 
+@pytest.mark.slow
 def test_a_refresh_reads_only_what_is_new_and_waits_for_half_a_line(clean, tmp_path):
     live = tmp_path / "live"
     live.mkdir()
@@ -177,6 +183,7 @@ class TestSummaries:
             (row["rollout"], row["stage"], row["verdict"], row["usual_s"]) for row in run.stuck()["stuck"]
         ]
 
+    @pytest.mark.slow
     def test_stuck_and_step_filters_skip_the_history_and_answer_alike(self, long_run):
         whole, step = Run.open(long_run), Run.open(long_run, steps=20)
         recent, step_again = Run.open(long_run, recent=True), Run.open(long_run, steps=20)
@@ -185,6 +192,7 @@ class TestSummaries:
         for run in (recent, step_again):
             assert run.model.source.loader.rows < whole.model.source.loader.rows / 7
 
+    @pytest.mark.slow
     def test_an_end_that_comes_after_the_summary_closes_its_span(self, long_run):
         Run.open(long_run, recent=True)
         engine = next(
@@ -198,6 +206,7 @@ class TestSummaries:
             assert self.verdicts(Run.open(long_run, recent=True))[0][:2] == ("t:20015", "rollout")
 
     @pytest.mark.parametrize("trouble", ["garbage", "unwritable", "replaced files"])
+    @pytest.mark.slow
     def test_the_summary_is_disposable_and_nothing_is_written_to_the_folder(
         self, long_run, tmp_path, trouble
     ):

@@ -21,6 +21,7 @@ def close_to(value):
 
 
 @pytest.mark.parametrize("scope", ["latest-produce-batch", "all"])
+@pytest.mark.slow
 def test_xtuners_payloads_have_xtuners_numbers(scope, monkeypatch):
     events = analysis.load_trace_jsonl(XTUNER_FILES)
     monkeypatch.setattr(time, "time", lambda: float(EXPECTED["now_s"]))
@@ -98,6 +99,7 @@ def test_a_slow_worker_drops_and_a_wrong_clock_are_reported(folder, cli):
     ]
 
 
+@pytest.mark.slow
 def test_filters_by_run_step_and_task(folder, cli):
     for run, steps in (("a'; --", 3), ("b", 1)):
         script = Script(folder, run=run)
@@ -122,6 +124,7 @@ def test_filters_by_run_step_and_task(folder, cli):
     assert "choose one with --run" in cli("show", "t:1", folder, code=2)
 
 
+@pytest.mark.slow
 def test_show_gives_the_waterfall_the_attempts_and_the_trace_id(configure, folder, cli):
     configure()
     for step, status in ((1, "aborted"), (2, "completed")):
@@ -173,6 +176,7 @@ def test_sql_has_three_views_and_a_bad_query_is_one_line(cli):
     assert "nope" in cli("sql", XTUNER_FILES, "SELECT nope FROM spans", code=2)
 
 
+@pytest.mark.slow
 def test_control_characters_and_markup_never_reach_the_terminal(configure, folder, cli):
     nasty = "[red]\x1b[2J\x07\x9b\u202e\n"
     configure(run_id="[bold]r")

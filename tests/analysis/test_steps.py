@@ -39,6 +39,7 @@ def test_a_slow_reward_at_the_tail_costs_all_of_its_time(job):
     assert step["straggler"].items() >= {"rollout": "t:6", "group": "1", "stage": "generate"}.items()
 
 
+@pytest.mark.slow
 def test_the_path_fills_the_step_and_siblings_waiting_for_their_group_are_not_stragglers(job, cli):
     step = job.driver.step(0, 0, 60)
     job.driver.span("collect", 0, 41, step)

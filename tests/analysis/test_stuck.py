@@ -31,6 +31,7 @@ def culprits(script):
     return [row for row in script.open().stuck()["stuck"] if row["blamed"]]
 
 
+@pytest.mark.slow
 def test_one_of_64_by_8_never_returns(job, cli):
     job.driver.step(1, 400)
     grpo_step(job.driver, job.worker, 1, 400, groups=64, special=in_the_engine(job))
@@ -118,6 +119,7 @@ def test_a_synchronous_call_that_freezes_a_real_loop_is_named(configure, folder)
 
 
 @pytest.mark.parametrize(("caller_ends", "blamed"), [(401, False), (None, True), (400.15, True)])
+@pytest.mark.slow
 def test_a_span_whose_end_went_with_a_killed_buffer_is_not_blamed_once_its_caller_has_returned(
     job, caller_ends, blamed
 ):
@@ -130,6 +132,7 @@ def test_a_span_whose_end_went_with_a_killed_buffer_is_not_blamed_once_its_calle
     ]
 
 
+@pytest.mark.slow
 def test_an_actor_that_falls_silent_is_dead_or_frozen_and_trips_the_watchdog(job, cli):
     grpo_step(job.driver, job.worker, 1, 400, special=in_the_engine(job, job.process("Engine", until=405)))
     (row,) = culprits(job)
@@ -143,6 +146,7 @@ def test_one_late_heartbeat_is_too_soon_to_tell(job):
     assert [(row["verdict"], row["lost"]) for row in culprits(job)] == [("slow or dead", False)]
 
 
+@pytest.mark.slow
 def test_a_real_killed_process_is_known_to_be_dead(configure, folder):
     configure(heartbeat_interval_s=0.1)
     rl.trace_event(State(1), "the driver lives")

@@ -4,6 +4,7 @@ import importlib
 import inspect
 import json
 
+import pytest
 import typer
 
 from otel_rl_trace import TraceConfig
@@ -59,6 +60,7 @@ def test_every_released_name_parameter_and_flag_is_still_there():
         ), name
 
 
+@pytest.mark.slow
 def test_a_folder_of_format_version_1_reads_whole():
     folder = DATA / "format-1"
     with Run.open(folder) as run:

@@ -105,6 +105,7 @@ def test_the_releases_traces_get_the_releases_answers_and_exit_codes(asked, ques
     assert only_released(asked[1][question], before) == before
 
 
+@pytest.mark.slow
 def test_every_route_and_doctor_keep_their_keys(asked):
     before = released.pinned("keys.json")
     for name, keys in released.other_keys(asked[0]).items():
@@ -112,6 +113,7 @@ def test_every_route_and_doctor_keep_their_keys(asked):
 
 
 @pytest.mark.parametrize("path", IMPORT_PATHS)
+@pytest.mark.slow
 def test_documented_paths_can_be_imported(path):
     found = pkgutil.resolve_name(path)
     assert path.endswith(found.__name__)
@@ -138,6 +140,7 @@ def test_each_variable_still_gives_its_setting(variable, tmp_path):
     assert getattr(config, setting) != getattr(rl.TraceConfig(), setting)
 
 
+@pytest.mark.slow
 def test_exit_codes_are_0_for_an_answer_1_for_a_failure_and_2_for_bad_input(cli, tmp_path, monkeypatch):
     for command in ("report", "stuck", "steps", "refit"):
         cli(command, XTUNER_FILES, code=0)

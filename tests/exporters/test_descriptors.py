@@ -47,6 +47,7 @@ CLOSES_ITS_DESCRIPTORS = """
 
 @pytest.mark.parametrize("mode", ["direct", "buffered"])
 @pytest.mark.parametrize("where", ["itself", "in a child", "and forks"])
+@pytest.mark.slow
 def test_a_process_that_closes_its_descriptors_keeps_its_files_and_its_trace(where, mode, folder, tmp_path):
     theirs = tmp_path / "results.txt"
     script(CLOSES_ITS_DESCRIPTORS, theirs, where, env=tracing_on(folder, write_mode=mode))

@@ -103,6 +103,7 @@ def test_shards_rotate_between_whole_lines(folder):
 
 
 @pytest.mark.parametrize(("at_start", "stages_while_open"), [(True, ["generate.start"]), (False, [])])
+@pytest.mark.slow
 def test_the_exporters_work_on_a_plain_sdk_provider(folder, at_start, stages_while_open):
     options = {"write_mode": "direct", "min_free_mb": 0}
     provider = TracerProvider(resource=Resource({"service.name": "plain"}), shutdown_on_exit=False)
@@ -141,6 +142,7 @@ def test_the_sdk_finds_the_exporter_by_its_name(folder):
 
 
 @pytest.mark.parametrize(("mode", "pause_s"), [("direct", 0), ("buffered", 2)])
+@pytest.mark.slow
 def test_events_survive_sigkill(folder, mode, pause_s):
     code = f"{SPANS}\n    time.sleep({pause_s}); os.kill(os.getpid(), signal.SIGKILL)"
     assert script(code, env=tracing_on(folder, write_mode=mode), check=False).returncode == -signal.SIGKILL
@@ -266,6 +268,7 @@ def test_a_finished_span_whose_end_was_dropped_is_not_shown_as_stuck(configure, 
         assert [row["stage"] for row in Run.open(folder).stuck()["stuck"]] == ["really open"]
 
 
+@pytest.mark.slow
 def test_a_disk_budget_removes_only_this_runs_oldest_shards_and_reports_say_so(configure, folder, cli):
     configure(run_id="other")
     rl.trace_event([State(uid) for uid in range(5000)], "not to be removed")

@@ -50,6 +50,7 @@ def test_the_destination_follows_the_standard_variables(variables, expected):
 
 
 @both_protocols
+@pytest.mark.slow
 def test_a_burst_of_20000_spans_arrives_whole(sending, receiver, protocol):
     sending(protocol)
     with rl.trace_span([State(uid) for uid in range(20_000)], "burst"):
@@ -59,6 +60,7 @@ def test_a_burst_of_20000_spans_arrives_whole(sending, receiver, protocol):
 
 
 @pytest.mark.parametrize("value", ["数" * 5000, [0] * 500, [-1] * 500])
+@pytest.mark.slow
 def test_batches_stay_under_4_mib(sending, receiver, value):
     sending("grpc")
     rl.trace_event([State(uid) for uid in range(24)], "fat", **{f"k{n}": value for n in range(200)})
@@ -93,6 +95,7 @@ def test_a_bad_value_costs_nothing_else(sending, receiver, protocol):
 
 @both_protocols
 @pytest.mark.parametrize("state", ["refusing", "silent"])
+@pytest.mark.slow
 def test_a_dead_collector_lets_the_process_end_and_leaves_the_files_complete(folder, protocol, state):
     code = """
         import otel_rl_trace as rl
@@ -138,6 +141,7 @@ def test_the_queue_is_bounded(configure, folder, receiver):
     assert sender.dropped > 500 and len(receiver.spans) == 1000 - sender.dropped
 
 
+@pytest.mark.slow
 def test_a_ratio_keeps_whole_groups_alike_in_every_process_and_never_thins_the_files(folder, receiver):
     code = """
         import otel_rl_trace as rl

@@ -14,6 +14,8 @@ from otel_rl_trace.cli import main
 from support.common import XTUNER_FILES, State, ends, eventually, records, script, tracing_on
 from support.otlp import Receiver, Reply, both_protocols
 
+pytestmark = pytest.mark.slow
+
 LOGIN_PAGE = b"<!doctype html><html><head><title>Sign in</title></head></html>"
 
 

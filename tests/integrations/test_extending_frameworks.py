@@ -85,6 +85,7 @@ def spans(folder):
 EVERY_SPAN = ["score", "score", "train.step", "train.update"]
 
 
+@pytest.mark.slow
 def test_run_traces_it_with_no_configuration(job, folder):
     assert warnings_in(job(TRAIN)) == [] and spans(folder) == EVERY_SPAN
     scores = [line for line in ends(folder) if name_of(line) == "score"]
@@ -117,12 +118,14 @@ def test_it_is_traced_although_it_loads_us_half_way_through_its_import(job, fold
     assert spans(folder) == EVERY_SPAN
 
 
+@pytest.mark.slow
 def test_a_later_version_loses_only_the_hook_that_does_not_match(job, folder):
     (warning,) = warnings_in(job(TRAIN, FILES["toyrl/__init__.py"].replace("score", "judge")))
     assert "Trainer has no score" in warning and "toyrl >=1,<2" in warning
     assert spans(folder) == ["train.step", "train.update"]
 
 
+@pytest.mark.slow
 def test_a_function_that_the_user_names_replaces_its_hook(job, folder):
     job(TRAIN, options=["--functions", "toyrl:Trainer.update=mine"])
     assert spans(folder) == ["mine", "score", "score", "train.step"]
@@ -132,6 +135,7 @@ def test_a_function_that_the_user_names_replaces_its_hook(job, folder):
     ("code", "said"),
     [("import no_such_module", "no_such_module"), ("INTEGRATION = []", "not an Integration")],
 )
+@pytest.mark.slow
 def test_a_broken_integration_is_one_warning(job, tmp_path, code, said):
     (tmp_path / "toyrl_trace.py").write_text(code)  # it hides the installed one
     (warning,) = warnings_in(job(TRAIN))
@@ -139,6 +143,7 @@ def test_a_broken_integration_is_one_warning(job, tmp_path, code, said):
 
 
 @pytest.mark.parametrize("in_code", [False, True])
+@pytest.mark.slow
 def test_a_child_is_told_what_to_wait_for_and_reads_no_metadata(job, tmp_path, folder, in_code):
     (tmp_path / "child.py").write_text("import sys; print('otel_rl_trace' in sys.modules)" + TRAIN)
     (tmp_path / "env" / "watch.py").write_text(WATCH)

@@ -169,6 +169,7 @@ def test_status_with_tracing_off_says_what_would_attach(package):
         ("train:f", "it is in the script being run"),
     ],
 )
+@pytest.mark.slow
 def test_a_module_that_is_never_imported_is_warned_of_at_exit(package, tmp_path, folder, name, said):
     (tmp_path / "train.py").write_text("import theirs.library")
     done = python(tmp_path / "train.py", env=tracing_on(folder, functions=name))
@@ -245,6 +246,7 @@ def test_a_path_from_no_parameter_is_not_found(package, toml, configure):
     assert attach.status(True)[0]["detail"] == "it has no parameter smaple (near matches: sample)"
 
 
+@pytest.mark.slow
 def test_the_example_is_traced_with_no_import_of_us(folder):
     command = ["--output-dir", folder, "--functions-file", "functions.toml", "--", sys.executable]
     done = python(*RUN[1:], *command, "-m", "unmodified_trainer", cwd=EXAMPLES, env=NO_FLOOR)
@@ -259,6 +261,7 @@ def test_the_example_is_traced_with_no_import_of_us(folder):
     assert stages(folder).count("train.step") == 2
 
 
+@pytest.mark.slow
 def test_the_config_joins_a_job_configs_runtime_env_unless_that_is_turned_off():
     code = """
         import ray
@@ -356,6 +359,7 @@ def test_ctrl_c_in_a_terminal_reaches_the_command_once(folder):
 
 
 @pytest.mark.parametrize("exporter", ["otlp", "console"])
+@pytest.mark.slow
 def test_under_opentelemetry_instrument_each_span_is_sent_once(package, receiver, exporter):
     env = {"OTEL_RL_TRACE_FUNCTIONS": "theirs.library:plain=judge", "OTEL_TRACES_EXPORTER": exporter}
     env |= {"OTEL_METRICS_EXPORTER": "none", "OTEL_LOGS_EXPORTER": "none"}
@@ -419,6 +423,7 @@ def test_slime_samples_of_one_episode_stay_apart(captured):
     ]
 
 
+@pytest.mark.slow
 def test_an_http_engine_joins_the_rollouts_trace(receiver):
     env = {"OTEL_EXPORTER_OTLP_ENDPOINT": receiver.url}
     command = [sys.executable, ROOT / "tests" / "jobs" / "plain_engine.py"]

@@ -1,6 +1,7 @@
 """Looking for samples runs none of the job's code, and finds no rollout where there is none."""
 
 import collections
+import gc
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -78,11 +79,13 @@ def test_a_lazy_sequence_given_as_the_target_is_not_read_and_the_user_is_told(ca
 def calls_made_by(function):
     calls = []
     function()  # fills the caches
+    gc.disable()  # a collection makes calls of its own
     sys.setprofile(lambda frame, event, argument: calls.append(event))
     try:
         function()
     finally:
         sys.setprofile(None)
+        gc.enable()
     return len(calls)
 
 

@@ -44,8 +44,9 @@ def is_beyond_us(frame):
     return is_closing_a_generator
 
 
-def assert_consistent(folder):
-    gc.collect()
+def assert_consistent(folder, collect=True):
+    if collect:  # a refit that was never finished ends when its recorder goes
+        gc.collect()
     assert rl.flush_trace(10)
     stats = rl.trace_stats()
     assert (stats["open_spans"], stats["faults"], stats["events_dropped"]) == (0, 0, 0)

@@ -40,6 +40,7 @@ def test_the_parent_crosses_remote(parents, path):
     assert ancestry(parents[0], path[-1]) == [["root", *path]]
 
 
+@pytest.mark.quick
 def test_a_rollout_is_one_trace_over_several_processes_with_its_step(parents):
     rollout = [line for line in lines(parents[0]) if line["uid"] == 1]
     assert {(line["otel"]["trace"], line["train_step"]) for line in rollout} == {

@@ -205,6 +205,7 @@ def test_partials_and_callable_objects_are_traced_by_their_kind(captured):
     assert captured.stages == ["a.start", "inside", "a.end", "b.start", "inside", "b.end"]
 
 
+@pytest.mark.slow
 def test_mypy_sees_the_types_of_all_four_kinds(tmp_path):
     (tmp_path / "use.py").write_text("""
 from collections.abc import AsyncIterator, Iterator

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from support.common import ROOT, records, script, tracing_on
 
 JOB = """
@@ -30,6 +32,7 @@ def test_the_examples_entry_is_in_the_heartbeats_and_its_sink_gets_the_lines(fol
     assert records(folder, "heartbeat")[-1]["threads"] >= 2
 
 
+@pytest.mark.slow
 def test_an_entry_or_a_sink_that_fails_costs_only_itself(folder):
     broken = """
 import threading

@@ -47,6 +47,7 @@ def test_what_is_loaded_late_is_reached_by_its_usual_name():
     assert done.stdout.splitlines() == ["set()", "True emit False"]
 
 
+@pytest.mark.slow
 def test_random_signals_and_the_global_provider_are_left_alone(folder):
     code = """
         import random, signal, time
@@ -113,6 +114,7 @@ def test_prompts_responses_and_tensors_are_never_recorded(configure, folder):
     assert "SECRET" not in text and lines(folder)[1]["otel"]["attrs"] == {"logits": "<ndarray>"}
 
 
+@pytest.mark.slow
 def test_a_forked_child_writes_its_own_file_and_leaves_the_parents_spans_alone(folder, receiver):
     code = """
         import multiprocessing, os, sys, otel_rl_trace as rl

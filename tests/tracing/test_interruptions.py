@@ -127,6 +127,7 @@ def test_a_signal_at_any_point_reaches_the_job_and_leaves_a_whole_trace(
 
 
 @pytest.mark.parametrize("mode", ["direct", "buffered", "auto"])
+@pytest.mark.slow
 def test_every_time_limit_round_a_short_traced_function_fires(mode, raising, configure, folder):
     configure(write_mode=mode)
     raising(signal.SIGALRM, TimeoutError)
@@ -147,6 +148,22 @@ def test_every_time_limit_round_a_short_traced_function_fires(mode, raising, con
         signal.setitimer(signal.ITIMER_REAL, left_for_pytest)
     assert fired == 200
     assert_consistent(folder)
+
+
+@pytest.mark.slow
+def test_a_signal_in_the_first_span_which_makes_the_thread_and_the_files(raising, configure, tmp_path):
+    raising(signal.SIGUSR1, TimeoutError)
+    for point in itertools.count():
+        folder = tmp_path / str(point)
+        folder.mkdir()
+        configure(output_dir=folder, write_mode="direct")
+        sent, raised = interrupt_at(point, PROGRAMS["function"])
+        if not sent:
+            break
+        assert raised is TimeoutError, sent
+        PROGRAMS["function"]()
+        assert_consistent(folder, collect=False)
+    assert point > 100
 
 
 def test_otlp_gets_each_span_once_wherever_a_signal_comes(raising, configure, folder, receiver):

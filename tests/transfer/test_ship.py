@@ -25,6 +25,7 @@ def has_no_orphan(spans):
     }
 
 
+@pytest.mark.slow
 def test_xtuners_files_get_stable_ids_and_their_nesting(ship, receiver, folder, tmp_path):
     shutil.copytree(XTUNER_FILES, folder)
     assert ship("--run-is-over")["unfinished"] == 14
@@ -40,6 +41,7 @@ def test_xtuners_files_get_stable_ids_and_their_nesting(ship, receiver, folder, 
     }
 
 
+@pytest.mark.slow
 def test_it_resumes_without_resending_and_counts_what_was_not_delivered(ship, receiver, folder, monkeypatch):
     script = Script(folder)
     process = script.process(until=50, closes=True)
@@ -60,6 +62,7 @@ def test_it_resumes_without_resending_and_counts_what_was_not_delivered(ship, re
     assert len({span.span for span in receiver.spans}) == len(receiver.spans) == 1200
 
 
+@pytest.mark.slow
 def test_an_open_span_waits_until_it_cannot_end_and_meanwhile_has_a_marker(ship, receiver, folder):
     script = Script(folder)
     driver, worker = script.process(), script.process("Engine")
@@ -84,6 +87,7 @@ def test_an_open_span_waits_until_it_cannot_end_and_meanwhile_has_a_marker(ship,
     assert len({span.span for span in receiver.spans}) == len(receiver.spans)
 
 
+@pytest.mark.slow
 def test_it_keeps_whole_failed_slow_and_stuck_groups_and_a_share_of_the_rest(ship, receiver, folder):
     script = Script(folder)
     process = script.process(until=500, closes=True)
@@ -97,6 +101,7 @@ def test_it_keeps_whole_failed_slow_and_stuck_groups_and_a_share_of_the_rest(shi
     assert more % 4 == 0 and 120 < more < 280
 
 
+@pytest.mark.slow
 def test_shift_to_now_moves_every_span_by_the_same_amount(ship, receiver, folder):
     script = Script(folder, length_s=10**6)
     process = script.process(until=50, closes=True)
@@ -107,6 +112,7 @@ def test_shift_to_now_moves_every_span_by_the_same_amount(ship, receiver, folder
     assert b.end_ns / 1e9 == pytest.approx(time.time(), abs=60) and b.end_ns - a.start_ns == 40 * 10**9
 
 
+@pytest.mark.slow
 def test_follow_tails_a_live_run_until_it_ends(configure, folder, receiver):
     folder.mkdir()
     command = [
@@ -129,6 +135,7 @@ def test_follow_tails_a_live_run_until_it_ends(configure, folder, receiver):
     assert [span.name for span in receiver.spans] == ["first", "outer"]
 
 
+@pytest.mark.slow
 def test_no_endpoint_or_a_dead_one_is_said_plainly(cli, tmp_path, monkeypatch):
     assert "--endpoint" in cli("ship", XTUNER_FILES, code=2)
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "1")

@@ -8,6 +8,8 @@ import pytest
 from support.otlp import Reply, both_protocols
 from support.scripted import Script, grpo_step
 
+pytestmark = pytest.mark.slow
+
 SPANS = 1200  # three batches
 
 

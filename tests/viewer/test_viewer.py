@@ -42,6 +42,7 @@ def is_gone(pid):
     return not stat.exists() or " Z " in stat.read_text()
 
 
+@pytest.mark.slow
 def test_api_trace_is_xtuners_payload(viewer):
     served = fetch(viewer.url + "/api/trace")
     built = analysis.build_viewer_payload_from_events(
@@ -69,10 +70,12 @@ def test_api_trace_is_xtuners_payload(viewer):
         ("/api/view?name=steps&scope=12345", {}, 200),
     ],
 )
+@pytest.mark.slow
 def test_it_only_reads_and_only_for_its_own_host_names(viewer, path, options, expected):
     assert status(viewer.url, path, **options) == expected
 
 
+@pytest.mark.slow
 def test_off_loopback_the_url_has_a_token_and_nothing_works_without_it(monkeypatch):
     # A stand-in for another interface: the socket stays on loopback, and is only judged not to be.
     monkeypatch.setattr(settings.ipaddress.IPv4Address, "is_loopback", False)
@@ -89,6 +92,7 @@ def test_off_loopback_the_url_has_a_token_and_nothing_works_without_it(monkeypat
         assert token not in " ".join(handle.process.args)
 
 
+@pytest.mark.slow
 def test_a_session_does_what_xtuners_trainer_does_and_cleans_up_on_failure(tmp_path, caplog):
     caplog.set_level("INFO")
     config = rl.TraceConfig(enabled=True, min_free_mb=0)
@@ -116,6 +120,7 @@ def test_no_viewer_on_other_ranks_or_when_it_is_off(tmp_path, settings, rank):
     assert (tmp_path / "producer_trace").exists() == settings.get("enabled", True)
 
 
+@pytest.mark.slow
 def test_a_taken_port_is_a_warning(folder, warnings_given, cli):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
@@ -127,6 +132,7 @@ def test_a_taken_port_is_a_warning(folder, warnings_given, cli):
     assert f"port {port} is taken" in warnings_given()[0] and len(lines(folder)) == 1
 
 
+@pytest.mark.slow
 def test_it_answers_while_its_parent_is_frozen_and_ends_when_that_is_killed():
     code = f"""
 import time
@@ -141,6 +147,7 @@ time.sleep(100)"""
     eventually(lambda: is_gone(pid))
 
 
+@pytest.mark.slow
 def test_the_command_takes_xtuners_flags(cli):
     flags = ["--serve", "--host", "127.0.0.1", "--port", "0", "--refresh-interval", "0.5", "--scope", "all"]
     with running(
@@ -164,6 +171,7 @@ def long_run(folder):
     return script.write()
 
 
+@pytest.mark.slow
 def test_shards_may_vanish_and_the_folder_too(long_run, monkeypatch):
     monkeypatch.setattr(sources, "_FRESH_S", 0)
     views = Views(Settings(str(long_run)))
@@ -174,6 +182,7 @@ def test_shards_may_vanish_and_the_folder_too(long_run, monkeypatch):
     assert views.get("now", "all")["view"]["totals"] == before and before["completed"] == 320
 
 
+@pytest.mark.slow
 def test_a_long_run_lets_go_of_old_steps_and_reads_them_again_on_request(long_run, monkeypatch):
     monkeypatch.setattr(source, "_FOLLOWED_ROWS", 1000)
     views = Views(Settings(str(long_run)))
@@ -191,6 +200,7 @@ def test_a_long_run_lets_go_of_old_steps_and_reads_them_again_on_request(long_ru
     assert views.get("rollout", "all", "t:40001")["view"]["rollout"]["uid"] == "40001"
 
 
+@pytest.mark.slow
 def test_a_static_page_keeps_to_its_bound_and_says_what_it_left_out(long_run, cli, tmp_path, monkeypatch):
     monkeypatch.setattr(page, "STATIC_DATA_BYTES", 100_000)
     said = cli("view", long_run, "-o", tmp_path / "run.html")

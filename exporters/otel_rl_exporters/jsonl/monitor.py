@@ -50,7 +50,7 @@ class Monitor:
 
     def start(self) -> None:
         self.record_mode()
-        self._has_thread = process.start_thread("otel-rl-trace-writer", self._run) is not None
+        self._has_thread = process.start_thread("otel-rl-trace-writer", self._run)
         self.started = True
         if not self._has_thread:
             self._writer.mode = ModeChooser("direct", network_disk=False)

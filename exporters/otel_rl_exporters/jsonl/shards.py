@@ -41,6 +41,16 @@ def default_floor_bytes(disk_bytes: int) -> int:
     return min(_DEFAULT_FLOOR_BYTES, int(disk_bytes * _DEFAULT_FLOOR_SHARE))
 
 
+def _make_folder(folder: Path) -> None:
+    """`Path.mkdir` would swallow any `OSError` if the folder exists, and so a time limit's `TimeoutError`."""
+    with ignoring(FileExistsError):
+        try:
+            os.mkdir(folder)
+        except FileNotFoundError:
+            _make_folder(folder.parent)
+            os.mkdir(folder)
+
+
 class Shards:
     """Appends whole lines. An append that raises `OSError` leaves nothing, and the next opens a new file.
 
@@ -153,7 +163,7 @@ class Shards:
 
     def _open(self) -> Descriptor:
         self._file = None
-        self._folder.mkdir(parents=True, exist_ok=True)
+        _make_folder(self._folder)
         self._check_space()
         file = Descriptor(self._path())
         self._size = file.size()

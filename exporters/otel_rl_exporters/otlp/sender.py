@@ -150,7 +150,7 @@ class OtlpSender:
         self._reset()
 
     def _start(self) -> None:
-        if process.start_thread("otel-rl-trace-otlp", self._run) is None:
+        if not process.start_thread("otel-rl-trace-otlp", self._run):
             self.outlook.give_up("no thread could be started")
         self._has_thread = True
 
