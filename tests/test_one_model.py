@@ -215,3 +215,11 @@ def test_a_shards_name_is_read_as_it_is_made_and_as_people_change_it():
         "rl_trace_a_000000/b.jsonl",
     ):
         assert parse_shard_name(other) is None
+
+
+def test_a_rollout_with_only_a_start_whose_end_was_dropped_is_not_found(script, cli):
+    process = script.process()
+    process.span("engine", 1, uid=1)
+    process.span("engine", 5, 6, uid=2)
+    process._record(3, "open", {"spans": [], "before": 3})
+    assert "no rollout matches" in cli("show", "t:1", script.write(), code=2)

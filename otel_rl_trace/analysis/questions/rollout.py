@@ -25,6 +25,8 @@ def find(model: TraceModel, wanted: str, limit: int = 20) -> list[Match]:
         FROM selected_events WHERE rollout IS NOT NULL AND (starts_with(rollout, $wanted)
             OR starts_with(ltrim(uid, '"'), $wanted) OR ends_with(rollout, ':' || $wanted)
             OR trace = try_cast($wanted AS UUID))
+            -- A start whose end was dropped or skipped is no span, and there would be nothing to show.
+            AND (edge <> '.start' OR row_id IN (SELECT row_id FROM paired WHERE end_s IS NULL))
         GROUP BY ALL ORDER BY exact DESC, max(at_s) DESC LIMIT $limit""",
         wanted=wanted.encode(errors="backslashreplace").decode(),
         limit=limit,
@@ -53,7 +55,7 @@ def details(model: TraceModel, match: Match, limit: int = _MOST_SPANS) -> Rollou
         hex_id(s.span) AS span, hex_id(coalesce("within", s.parent)) AS parent"""
     spans = db.fetch(
         _span,
-        f"""SELECT *, CASE WHEN outcome IN ('ok', 'point') AND final_status(status) = 'aborted'
+        f"""SELECT *, CASE WHEN outcome IN ('ok', 'point') AND fate_of(status) = 'aborted'
             THEN 'aborted' ELSE outcome END AS ending
         FROM (
             SELECT {columns}, start_s, end_s, coalesce(duration_s, until_s - start_s, 0) AS duration_s,

@@ -4,36 +4,37 @@ CREATE VIEW rollouts AS
 WITH seen AS (
     SELECT rollout_key,
         min(at_s - CASE WHEN edge = '' THEN 0 ELSE coalesce(elapsed_s, 0) END) AS start_s, max(at_s) AS end_s,
-        arg_max(coalesce(final_status(status), 'not done'), at_s) FILTER (status IS NOT NULL) AS last_status,
-        min(at_s) FILTER (final_status(status) = 'completed') AS completed_s,
+        arg_max(fate, at_s) AS last_fate, min(at_s) FILTER (fate = 'completed'::fate) AS completed_s,
         max(at_s) FILTER (edge = '.end' AND call IS NULL) AS ok_s,
         max(at_s) FILTER (edge = '.error' AND outcome IS DISTINCT FROM 'cancelled') AS error_s,
         max(at_s) FILTER (outcome = 'cancelled') AS cancelled_s,
         max(train_step) AS train_step,
         max(coalesce(CASE WHEN contains(attrs, 'rl.staleness') THEN number(attrs, 'rl.staleness') END,
             train_step::DOUBLE - model_step)) AS staleness
-    FROM selected_events WHERE rollout IS NOT NULL GROUP BY rollout_key
+    FROM (SELECT *, fate_of(status) AS fate FROM selected_events WHERE rollout IS NOT NULL) GROUP BY rollout_key
 )
 SELECT seen.rollout_key, seen.start_s, end_s, seen.train_step, staleness,
     CASE
         WHEN lost THEN 'lost'
         WHEN NOT lost THEN 'running'
-        WHEN last_status IN ('aborted', 'failed') THEN last_status
+        WHEN last_fate IN ('aborted', 'failed') THEN last_fate::VARCHAR
         WHEN cancelled_s >= greatest(coalesce(ok_s, 0), error_s) THEN 'cancelled'
         WHEN error_s IS NULL THEN 'completed'
         -- An error was caught only if something has said since that the sample came through.
-        WHEN last_status = 'completed' AND greatest(ok_s, completed_s) > error_s THEN 'completed'
-        WHEN last_status IS NULL AND ok_s > error_s THEN 'completed'
+        WHEN last_fate = 'completed' AND greatest(ok_s, completed_s) > error_s THEN 'completed'
+        WHEN last_fate IS NULL AND ok_s > error_s THEN 'completed'
         ELSE 'failed'
     END AS state
 FROM seen LEFT JOIN (FROM innermost WHERE rollout IS NOT NULL AND NOT retried) USING (rollout_key);
 
--- The group of each rollout whose key is in the named table: its group id, which counts within its task;
--- or without one, the smallest call over several samples that it was in. Null if it has neither.
+-- A group id counts within its task.
+CREATE MACRO group_name(task, grp) AS coalesce(task || ':' || grp, grp);
+
+-- The group of each rollout whose key is in the named table. Without a group id, it is the smallest call over
+-- several samples that the rollout was in, if any.
 CREATE MACRO groups_of(wanted) AS TABLE
     SELECT rollout_key,
-        coalesce(max(concat_ws(':', task, grp)) FILTER (grp IS NOT NULL), arg_min(call, (size, call))
-            FILTER (call IS NOT NULL)::VARCHAR) AS name
+        coalesce(max(group_name(task, grp)), arg_min(call, (size, call))::VARCHAR) AS name
     FROM (
         SELECT *, count(*) OVER (PARTITION BY call) AS size FROM (
             SELECT rollout_key, rollout, task, grp, call FROM all_spans

@@ -10,11 +10,13 @@ CREATE MACRO is_job(name) AS name IN ('tune.experiment', 'tune.trial', 'train.ru
 CREATE MACRO reports_death(error) AS
     coalesce(regexp_matches(error, '^\w*(ActorDied|WorkerCrashed|NodeDied|RayActor|OutOfMemory)'), false);
 
--- What a sample's status says of its rollout. Any other status says that it is not done.
-CREATE MACRO final_status(status) AS CASE
-    WHEN status IN ('completed', 'filtered', 'truncated') THEN 'completed'
-    WHEN status IN ('aborted', 'expired') THEN 'aborted'
-    WHEN status = 'failed' THEN 'failed'
+-- What a sample's status says of its rollout. It is an enum for speed.
+CREATE TYPE fate AS ENUM ('not done', 'completed', 'aborted', 'failed');
+CREATE MACRO fate_of(status) AS CASE
+    WHEN status IN ('completed', 'filtered', 'truncated') THEN 'completed'::fate
+    WHEN status IN ('aborted', 'expired') THEN 'aborted'::fate
+    WHEN status = 'failed' THEN 'failed'::fate
+    WHEN status IS NOT NULL THEN 'not done'::fate
 END;
 
 CREATE MACRO given_role(attrs) AS CASE WHEN contains(attrs, '"rl.role"') THEN

@@ -6,13 +6,16 @@ WITH done_inside AS MATERIALIZED (
         arg_max(status, end_s) AS status, arg_max(name, end_s) AS after_stage
     FROM all_spans WHERE end_s IS NOT NULL AND coalesce("within", parent) IN (SELECT span FROM innermost)
     GROUP BY 1
+), ungrouped AS MATERIALIZED (
+    SELECT rollout_key FROM open_spans WHERE rollout IS NOT NULL AND grp IS NULL AND call IS NULL
 ), sibling_keys AS MATERIALIZED (
     -- Siblings share the call over their list, or failing that their group.
     SELECT o.span, o.name, o.rollout, o.call IS NOT NULL AS by_call,
-        coalesce(o.call, CASE WHEN g.name IS NOT NULL THEN hash(o.launch, g.name) END) AS sibling_key,
+        coalesce(group_name(o.task, o.grp), g.name) AS its_group,
+        coalesce(o.call, CASE WHEN its_group IS NOT NULL THEN hash(o.launch, its_group) END) AS sibling_key,
         o.span IN (SELECT span FROM innermost) AS is_innermost, coalesce(kids, 0) AS kids,
-        final_status(coalesce(done_inside.status, o.status)) IS NOT NULL AS finished
-    FROM open_spans o LEFT JOIN done_inside USING (span) LEFT JOIN groups_of('open_spans') g USING (rollout_key)
+        coalesce(fate_of(coalesce(done_inside.status, o.status)) <> 'not done', false) AS finished
+    FROM open_spans o LEFT JOIN done_inside USING (span) LEFT JOIN groups_of('ungrouped') g USING (rollout_key)
     WHERE o.rollout IS NOT NULL AND NOT o.retried
 ), groups AS (
     SELECT sibling_key, name,
