@@ -82,7 +82,9 @@ def variables(config: TraceConfig) -> dict[str, str]:
         value = getattr(config, field)
         if value is None or not (field in config.model_fields_set or field in _XTUNER):
             continue
-        found[variable] = _format_headers(config.plain_headers()) if field == "otlp_headers" else _text(value)
+        if field == "otlp_headers":
+            value = _format_headers(config.plain_headers())
+        found[variable] = _text(value)
         if field in _XTUNER:
             found[_XTUNER[field]] = found[variable]
     return {name: value for name, value in found.items() if config.forward_otlp_headers or not _secret(name)}
@@ -119,13 +121,17 @@ class Exported:
 
 def source_of(field: str) -> str:
     """The variable that sets `field` here, or "default"."""
-    found = [name for name in (_OURS[field], _XTUNER.get(field)) if name and os.getenv(name, "").strip()]
-    return found[0] if found and read(field) is not None else "default"
+    for name in (_OURS[field], _XTUNER.get(field)):
+        if name and os.getenv(name, "").strip() and read(field) is not None:
+            return name
+    return "default"
 
 
 def _absolute(folder: str | Path) -> Path:
     folder = Path(os.path.expanduser(folder))
-    session, in_job, _ = ("" if folder.is_absolute() else os.getcwd()).partition(_RAY_WORKING_FOLDER)
+    if folder.is_absolute():
+        return Path(os.path.abspath(folder))
+    session, in_job, _ = os.getcwd().partition(_RAY_WORKING_FOLDER)
     if in_job:
         folder = Path(session).parent / "otel-rl-trace" / folder
         notices.warn(

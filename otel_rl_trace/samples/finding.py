@@ -91,6 +91,8 @@ def explain_no_rollout(target: Any) -> None:
 
 def _walk(container: Any, is_sample: _Test, depth: int) -> Iterator[Any]:
     """Yield the samples. Without one near the start, the rest is not read, however long it is."""
+    if not depth:
+        return
     has_samples = False
     strangers = 0
     for position, item in enumerate(_opener(type(container))(container)):
@@ -101,7 +103,7 @@ def _walk(container: Any, is_sample: _Test, depth: int) -> Iterator[Any]:
                 yield item
         else:
             is_empty = type(item) is list and not item
-            for sample in _walk(item, is_sample, depth - 1) if depth > 1 else ():
+            for sample in _walk(item, is_sample, depth - 1):
                 has_samples = True
                 yield sample
         if not has_samples:

@@ -13,7 +13,9 @@ from otel_rl_trace.tracing.span import AnySpan, RlSpan
 def child_of(ours: AnySpan, details: Details, pipeline: Pipeline, current: Context) -> RlSpan:
     """A span in the trace of `ours`. If another library's span has come between, that is its parent."""
     context = ours.get_span_context()
-    parent = None if current.get(SPAN_KEY) is ours else _foreign_parent(current, context.trace_id)
+    parent = None
+    if current.get(SPAN_KEY) is not ours:
+        parent = _foreign_parent(current, context.trace_id)
     if parent is not None:
         details.origin.within = context[1]
     elif context[1]:  # a trial with no callback has a trace but no span
@@ -26,8 +28,10 @@ def first_of_rollout(frame: AnySpan | None, details: Details, pipeline: Pipeline
     rollout = details.rollout
     assert rollout is not None
     trace_id = pipeline.trace_ids.of("rollout", _within_trial(frame, rollout.id))
-    parent = _foreign_parent(current, trace_id) if current else None
-    deciding = parent or (None if frame is None else frame.get_span_context())
+    parent = _foreign_parent(current, trace_id)
+    deciding = parent
+    if parent is None and frame is not None:
+        deciding = frame.get_span_context()
     sampled = is_sampled(rollout, pipeline.trace_ids, pipeline.sample_ratio)
     if deciding is not None and not deciding.trace_flags.sampled:
         sampled = False
@@ -60,8 +64,10 @@ def _foreign_parent(current: Context, trace_id: int) -> SpanContext | None:
 
 
 def _within_trial(frame: AnySpan | None, key: object) -> object:
-    trial = None if frame is None else frame.details.origin.trial
-    return key if trial is None else f"{trial.id}\0{key}"
+    """Each trial counts its rollouts and steps from the start, so their keys are its own."""
+    if frame is None or frame.details.origin.trial is None:
+        return key
+    return f"{frame.details.origin.trial.id}\0{key}"
 
 
 def _link(root: RlSpan, frame: AnySpan) -> None:

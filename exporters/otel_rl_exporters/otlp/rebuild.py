@@ -41,20 +41,26 @@ def rebuild_span(line: Line, resource: Resource) -> ReadableSpan:
     if otel is None or otel.trace is None or otel.span is None or line.stage is None:
         raise ValueError("the line has no span ids")
     end = _nanoseconds(line.timestamp_s)
-    is_point = otel.kind == "point"
-    failed = otel.outcome in FAILED_OUTCOMES or (is_point and line.error_msg is not None)
+    if otel.kind == "point":
+        name = line.stage
+        start = end
+        failed = line.error_msg is not None or otel.outcome in FAILED_OUTCOMES
+    else:
+        name = line.stage.rpartition(".")[0]
+        start = max(end - _nanoseconds(line.elapsed_s or 0), 0)
+        failed = otel.outcome in FAILED_OUTCOMES
     rollout = _rollout(line, otel.group) if isinstance(line, RolloutLine) else None
     return ReadableSpan(
-        name=line.stage if is_point else line.stage.rpartition(".")[0],
+        name=name,
         context=_context(otel.trace, otel.span),
         parent=_context(otel.trace, otel.parent) if otel.parent else None,
         resource=resource,
         attributes=span_attributes(rollout, line.train_step, otel.attrs, otel.outcome, otel.trial),
         events=[Event(e.name, e.attrs or {}, _nanoseconds(e.timestamp_s)) for e in otel.events or ()],
         links=[Link(_context(link.trace, link.span), link.attrs) for link in otel.links or ()],
-        kind=SpanKind[otel.span_kind.upper()] if otel.span_kind else SpanKind.INTERNAL,
+        kind=SpanKind[(otel.span_kind or "internal").upper()],
         status=Status(StatusCode.ERROR, line.error_msg) if failed else _UNSET,
-        start_time=end if is_point else max(end - _nanoseconds(line.elapsed_s or 0), 0),
+        start_time=start,
         end_time=end,
         instrumentation_scope=instrumentation_scope(otel.library or LIBRARY),
     )
