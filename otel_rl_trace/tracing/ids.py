@@ -34,10 +34,6 @@ class TraceIds:
         hashed.update(f"{subject}\0{key}".encode())
         return int.from_bytes(hashed.digest(), "big")
 
-    def share(self, subject: str, key: object) -> float:
-        """A number in [0, 1) to sample by."""
-        return (self.of(subject, key) >> 75) / 2**53
-
 
 class PrivateIdGenerator(IdGenerator):
     def generate_span_id(self) -> int:

@@ -32,7 +32,7 @@ def first_of_rollout(frame: AnySpan | None, details: Details, pipeline: Pipeline
     deciding = parent
     if parent is None and frame is not None:
         deciding = frame.get_span_context()
-    sampled = is_sampled(rollout, pipeline.trace_ids, pipeline.sample_ratio)
+    sampled = is_sampled(rollout, pipeline.sample_ratio)
     if deciding is not None and not deciding.trace_flags.sampled:
         sampled = False
     span = pipeline.new_span(details, trace_id, sampled, parent)

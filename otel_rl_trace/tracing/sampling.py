@@ -1,19 +1,25 @@
 """Which rollouts OTLP gets. The files get all."""
 
 import os
+from hashlib import md5
 
 from otel_rl_exporters.format.schema import Rollout
 from otel_rl_exporters.guard import warn_once
-from otel_rl_trace.tracing.ids import TraceIds
 
 
-def is_sampled(rollout: Rollout, trace_ids: TraceIds, ratio: float) -> bool:
-    """A rollout's whole group gets the same answer, in every process."""
+def is_sampled(rollout: Rollout, ratio: float) -> bool:
+    """A rollout's whole group gets the same answer, in every process and from `ship --keep-share`."""
     if ratio >= 1:
         return True
     if rollout.group_id is None:
-        return trace_ids.share("rollout", rollout.id) < ratio
-    return trace_ids.share("group", f"{rollout.task_name}:{rollout.group_id}") < ratio
+        name = rollout.id
+    elif rollout.task_name is None:
+        name = str(rollout.group_id)
+    else:
+        name = f"{rollout.task_name}:{rollout.group_id}"
+    # DuckDB's `md5_number_lower`, with which `ship` draws.
+    digest = md5(name.encode(), usedforsecurity=False).digest()
+    return int.from_bytes(digest[8:], "little") / 2**64 < ratio
 
 
 def standard_ratio() -> float:

@@ -98,6 +98,7 @@ def asked(tmp_path_factory):
 
 
 @pytest.mark.parametrize("question", released.QUESTIONS)
+@pytest.mark.slow
 def test_the_releases_traces_get_the_releases_answers_and_exit_codes(asked, question):
     before = released.pinned("answers.json")[question]
     if question == "show a lost one":  # the release called its attempt open, and in `report` the rollout lost

@@ -22,6 +22,7 @@ def interrupt_at(point, program):
             sent.append(frame.f_code)
             signal.raise_signal(signal.SIGUSR1)
 
+    gc.disable()  # a finalizer of some other test's garbage would swallow the exception
     try:
         sys.setprofile(profile)
         program()
@@ -29,6 +30,8 @@ def interrupt_at(point, program):
     except BaseException as error:
         sys.setprofile(None)
         return sent, type(error)
+    finally:
+        gc.enable()
     return sent, None
 
 

@@ -102,6 +102,20 @@ def test_it_keeps_whole_failed_slow_and_stuck_groups_and_a_share_of_the_rest(shi
 
 
 @pytest.mark.slow
+def test_a_share_draws_the_groups_that_live_sampling_does(ship, configure, receiver):
+    configure(otlp_endpoint=receiver.url, otlp_sample_ratio=0.4)
+    for uid in range(0, 240, 3):
+        rl.trace_event({"uid": uid, "task_name": "math", "group_id": uid // 6}, "event")
+        rl.trace_event({"uid": uid + 1, "group_id": f"g{uid // 6}"}, "event")
+        rl.trace_event({"uid": uid + 2, "task_name": "code"}, "event")
+    rl.close_trace()
+    live = sorted(span.span for span in receiver.spans)
+    ship("--keep-share", 0.4, "--slow-after", 100)
+    assert 60 < len(live) < 130
+    assert sorted(span.span for span in receiver.spans[len(live) :]) == live
+
+
+@pytest.mark.slow
 def test_shift_to_now_moves_every_span_by_the_same_amount(ship, receiver, folder):
     script = Script(folder, length_s=10**6)
     process = script.process(until=50, closes=True)
