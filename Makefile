@@ -10,7 +10,7 @@ demo: .venv/.runtime
 test: compiled
 	$(PYTEST) -m 'not slow' $(ARGS)
 
-test-all: test
+test-all: compiled test
 	$(PYTEST) -m slow $(ARGS)
 
 # The tests start hundreds of processes, which may not be allowed to keep bytecode.

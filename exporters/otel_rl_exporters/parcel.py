@@ -25,8 +25,8 @@ class Sink(Protocol):
     def take(self, parcel: Parcel) -> None:
         """Keep a line. It is called in the job's threads, so it must be quick.
 
-        A sink that adds 1 to `parcel.taken` as it keeps the line, with no call between the two, gets each
-        exactly once: Python runs signal handlers only at calls and loops. Any other may see one twice.
+        A sink that adds 1 to `parcel.taken` as it keeps the line, with no call or branch between the two,
+        gets each exactly once: Python runs signal handlers only at those. Any other may see one twice.
         """
 
     def flush(self, timeout_s: float) -> bool:

@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import inspect
 import itertools
 import signal
 import sys
@@ -39,6 +40,9 @@ def is_beyond_us(frame):
     """Python ignores what is raised in a finalizer, and OpenTelemetry's baggage parser catches everything."""
     if frame.f_code is W3CBaggagePropagator.extract.__code__:
         return True
+    is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
+    if sys.version_info < (3, 11) and is_generator and frame.f_lasti >= 0:
+        return True  # there, an error from a profiler skips the generator's `finally`, as no signal does
     is_closing_a_generator = frame.f_code.co_name == "<genexpr>" and frame.f_lasti > 4
     while frame is not None:
         if frame.f_code.co_filename.endswith(("weakref.py", "_weakrefset.py")):

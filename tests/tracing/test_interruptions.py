@@ -128,11 +128,12 @@ def test_a_signal_at_any_point_reaches_the_job_and_leaves_a_whole_trace(
 
 @pytest.mark.parametrize("mode", ["direct", "buffered", "auto"])
 @pytest.mark.slow
-def test_every_time_limit_round_a_short_traced_function_fires(mode, raising, configure, folder):
-    configure(write_mode=mode)
+def test_every_time_limit_round_a_short_traced_function_fires(mode, raising, configure, folder, receiver):
+    configure(write_mode=mode, otlp_endpoint=receiver.url)
     raising(signal.SIGALRM, TimeoutError)
     left_for_pytest = signal.setitimer(signal.ITIMER_REAL, 0)[0]
     fired = 0
+    gc.collect()
     gc.disable()  # a finalizer of some other test's garbage would swallow the exception
     try:
         for number in range(200):
@@ -148,6 +149,7 @@ def test_every_time_limit_round_a_short_traced_function_fires(mode, raising, con
         signal.setitimer(signal.ITIMER_REAL, left_for_pytest)
     assert fired == 200
     assert_consistent(folder)
+    assert len(receiver.spans) == len(ends(folder))
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
 """Gets one process's lines onto disk, at once or from a bounded queue, and counts those that are lost.
 
-It runs in the job's threads, where a signal handler can raise after any call. So lines stay in the queue
-until they are written, and counters that must agree change with no call between them.
+It runs in the job's threads, where a signal handler can raise after any call, and in Python 3.10 at any
+branch. So lines stay in the queue until they are written, and counters that must agree change in one run.
 """
 
 import itertools
@@ -276,9 +276,10 @@ class JsonlWriter:
             if written:
                 self.written += events
                 self._retry_at = 0.0
+                self.queued_bytes -= size
+                del lane.queue[:count]
             elif refused:
                 self.dropped["disk"] += events
-            if written or refused:
                 self.queued_bytes -= size
                 del lane.queue[:count]
         if written and self.mode.observe(monotonic() - began, size):

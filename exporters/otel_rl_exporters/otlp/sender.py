@@ -111,12 +111,14 @@ class OtlpSender:
         if not self._has_thread and not self.closed:
             self._start()
         size = len(parcel.data)  # not inside the `+=`, where a call would let another thread in
-        self.spans += 1
-        parcel.taken += 1
         if self.closed or self._queued_bytes > self._queue_bytes:
+            self.spans += 1
             self._overflowed += 1
+            parcel.taken += 1
             return
+        self.spans += 1
         self._queued_bytes += size
+        parcel.taken += 1
         try:
             self._queue.append(parcel.data)
             self._arrived.ring()
