@@ -3,11 +3,16 @@
 import fcntl
 import os
 import resource
+import sys
 from pathlib import Path
 
 from otel_rl_exporters.interruptions import ignoring, raise_interruption
 
 _HIGH_NUMBER = 768
+# An open file can name a signal, which is never sent without O_ASYNC. It serves as our mark, since reading
+# it back before each write makes a span a tenth cheaper than `fstat` does.
+_MARK = 59
+_last_opened: dict[int, "Descriptor"] = {}  # by number, since all of ours have that mark
 
 
 class Descriptor:
@@ -19,15 +24,22 @@ class Descriptor:
     def __init__(self, path: Path) -> None:
         self.number = _moved_up(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666))
         self._opened = os.fstat(self.number)
+        self._is_marked = False
+        _last_opened[self.number] = self
+        if sys.platform == "linux":
+            with ignoring(OSError):
+                fcntl.fcntl(self.number, fcntl.F_SETSIG, _MARK)
+                self._is_marked = True
 
     def is_ours(self) -> bool:
         """Whether the number still stands for the file that was opened."""
         try:
-            now = os.fstat(self.number)
+            if sys.platform == "linux" and self._is_marked:
+                return fcntl.fcntl(self.number, fcntl.F_GETSIG) == _MARK and _last_opened[self.number] is self
+            return os.path.samestat(os.fstat(self.number), self._opened)
         except OSError as error:
             raise_interruption(error)
             return False
-        return now.st_ino == self._opened.st_ino and now.st_dev == self._opened.st_dev
 
     def size(self) -> int:
         return os.fstat(self.number).st_size
