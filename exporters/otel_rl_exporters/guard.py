@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import TracebackType
 
 from otel_rl_exporters.format.values import describe_error
-from otel_rl_exporters.interruptions import ignoring, is_interruption, raise_interruption
+from otel_rl_exporters.interruptions import ignoring, is_fault, raise_interruption
 
 # Not `warnings`: under `-W error` that would raise into the training code.
 logger = logging.getLogger("otel_rl_trace")
@@ -56,7 +56,7 @@ class Guard:
         try:
             work(*arguments)
         except BaseException as error:
-            if isinstance(error, Exception) and not is_interruption(error):
+            if is_fault(error):
                 self.caught(error)
                 return
             with self:

@@ -12,6 +12,7 @@ import itertools
 import signal
 import traceback
 from types import CodeType, FrameType, TracebackType
+from typing import TypeGuard
 
 _RAISE_INSTRUCTIONS = (dis.opmap["RAISE_VARARGS"], dis.opmap["RERAISE"])
 _RAISED_BARE_BY_PYTHON = (StopIteration, StopAsyncIteration, MemoryError)
@@ -26,6 +27,11 @@ def is_interruption(error: BaseException) -> bool:
         if frame.f_code in handlers or _was_called_as_handler(frame):
             return True
     return _was_thrown(error)
+
+
+def is_fault(error: BaseException) -> TypeGuard[Exception]:
+    """Whether our own code caused `error`, which must then not reach the job."""
+    return not is_interruption(error)
 
 
 def raise_interruption(error: BaseException) -> None:

@@ -68,13 +68,9 @@ def holds_samples(value: Any) -> bool:
 
 def each(target: Any) -> list[Any]:
     """The samples in a sample, a list of samples or a list of groups, whether or not they have a uid."""
-    is_sample = _can_have_fields
-    if type(target) is Guess:
-        target = target.value
-        is_sample = _shows_uid
     if _opener(type(target)) is None:
         return [target]
-    return list(_walk(target, is_sample, _DEPTH))
+    return list(_walk(target, _can_have_fields, _DEPTH))
 
 
 def explain_no_rollout(target: Any) -> None:

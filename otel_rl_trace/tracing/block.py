@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import Any, Generic, TypeVar
 
 from otel_rl_exporters.guard import Guard
-from otel_rl_exporters.interruptions import is_interruption
+from otel_rl_exporters.interruptions import is_fault
 
 T = TypeVar("T")
 
@@ -88,7 +88,7 @@ class Block(Generic[T]):
             self._is_open = True
             return self.open()
         except BaseException as error:
-            if isinstance(error, Exception) and not is_interruption(error):
+            if is_fault(error):
                 _opening.caught(error)
                 return self.fallback  # type: ignore[no-any-return]
             self.leave(None, error, None)
@@ -102,7 +102,7 @@ class Block(Generic[T]):
         try:
             self.close(error)
         except BaseException as fault:
-            if isinstance(fault, Exception) and not is_interruption(fault):
+            if is_fault(fault):
                 _closing.caught(fault)
             else:
                 _closing.insist(self.close, error)
