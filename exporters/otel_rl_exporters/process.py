@@ -7,7 +7,7 @@ import queue
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Protocol
 
@@ -55,15 +55,26 @@ def start_thread(name: str, target: Callable[[], None]) -> bool:
     `Thread.start` can turn an interruption into an error of its own, so a bare thread calls it for us.
     """
     _close_at_child_exit()
+    launcher = _launcher(name, target)
+    next(launcher)
     try:
-        _thread.start_new_thread(_start_named_thread, (name, target))
+        _thread.start_new_thread(next, (launcher, None))
     except RuntimeError as error:
         raise_interruption(error)
         return False
     return True
 
 
-def _start_named_thread(name: str, target: Callable[[], None]) -> None:
+def _launcher(name: str, target: Callable[[], None]) -> Iterator[None]:
+    """A generator, so that the new thread's very first instruction is inside a `try`."""
+    try:
+        yield
+    except GeneratorExit:  # no thread could be made
+        return
+    except BaseException:
+        # Until it runs, a thread can have its creator's id, and so get what is thrown into that one.
+        # Passing it on is worse than losing it: by now the job may have left its time limit.
+        pass
     try:
         threading.Thread(target=target, name=name, daemon=True).start()
     except RuntimeError:  # there was room for only one more

@@ -1,5 +1,6 @@
 """What a signal handler or another thread raises is the job's, wherever in our code it lands."""
 
+import _thread
 import asyncio
 import ctypes
 import gc
@@ -7,7 +8,7 @@ import itertools
 import signal
 import threading
 import time
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, ExitStack, suppress
 
 import func_timeout
 import pytest
@@ -16,7 +17,7 @@ from opentelemetry.context import get_current
 import otel_rl_trace as rl
 from otel_rl_exporters.interruptions import is_interruption
 from otel_rl_trace import refit
-from support.common import State, ends
+from support.common import State, ends, lines
 from support.interrupting import assert_consistent, interrupt_at
 
 
@@ -185,6 +186,7 @@ def test_otlp_gets_each_span_once_wherever_a_signal_comes(raising, configure, fo
 def test_a_class_thrown_into_a_thread_reaches_it(configure, folder):
     """This is how stopit's ThreadingTimeout and its kin do it."""
     configure()
+    plain(State())  # starts our thread, to which Python could misdirect a throw: see the next test
     ready = threading.Semaphore(0)
     caught = []
 
@@ -207,6 +209,25 @@ def test_a_class_thrown_into_a_thread_reaches_it(configure, folder):
     thread.join()
     assert len(caught) == 50
     assert_consistent(folder)
+
+
+def test_a_throw_that_python_misdirects_to_our_new_thread_does_not_end_it(configure, folder, monkeypatch):
+    start = _thread.start_new_thread
+
+    def start_with_a_throw(function, arguments):
+        launcher, _ = arguments
+
+        def run():
+            with suppress(StopIteration):
+                launcher.throw(Limit())
+
+        return start(run, ())
+
+    monkeypatch.setattr(_thread, "start_new_thread", start_with_a_throw)
+    configure(write_mode="buffered")
+    plain(State())
+    assert_consistent(folder)
+    assert len(lines(folder)) == 2
 
 
 def test_func_timeout_stops_a_traced_function(configure, folder):
