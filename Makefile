@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: compiled demo lint test test-all tools
+.PHONY: compiled demo lint test test-all test-thorough tools
 
 demo: .venv/.runtime
 	$(BIN)/otel-rl-trace demo $(ARGS)
@@ -11,7 +11,10 @@ test: compiled
 	$(PYTEST) -m 'not slow' $(ARGS)
 
 test-all: compiled test
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) -m 'slow and not thorough' $(ARGS)
+
+test-thorough: compiled
+	$(PYTEST) -m thorough $(ARGS)
 
 # The tests start hundreds of processes, which may not be allowed to keep bytecode.
 compiled: .venv/.dev

@@ -52,7 +52,10 @@ _ERROR_COLUMNS = [
 _WORKER_COLUMNS = [
     Column("stage", "stage"),
     Column("workers", "workers", whole),
-    Column("slowest", lambda worker: process_name(worker.actor, worker.host, worker.pid) or None),
+    Column(
+        "slowest",
+        lambda worker: process_name(worker.actor, worker.host, worker.pid, worker.process_rank) or None,
+    ),
     Column("rank", "rank", str),
     Column("its p50", "p50_s", seconds),
     Column("others' p50", "others_p50_s", seconds),

@@ -83,7 +83,7 @@ def _print_item(item: JudgedItem) -> None:
     age = f"  in {item.stage} for {seconds(item.age_s)} ({usual})"
     say()
     say(f"{item.what}: {item.verdict}", "bold" if item.blamed else "")
-    say(joined(" on ", age, process_name(item.actor, item.host, item.pid)))
+    say(joined(" on ", age, process_name(item.actor, item.host, item.pid, item.process_rank)))
     say(f"  {item.evidence}", "dim")
 
 
@@ -130,7 +130,9 @@ def _print_waterfall(rollout: Rollout, attempt: Attempt) -> None:
         Column("took", "duration_s", seconds),
         Column("", lambda span: _bar(span, attempt)),
         Column("outcome", "ending"),
-        Column("where", lambda span: process_name(span.actor, span.host, span.pid) or None),
+        Column(
+            "where", lambda span: process_name(span.actor, span.host, span.pid, span.process_rank) or None
+        ),
     ]
     print_table(title, columns, [span for span in rollout.spans if span.attempt == attempt.attempt])
 

@@ -132,9 +132,13 @@ def _own_note(key: str) -> Path | None:
     return Path(os.path.expanduser(folder), f".job-{token}-{digest:08x}")
 
 
+def is_ray_worker() -> bool:
+    """It can tell before Ray has connected."""
+    return any(argument.endswith("/workers/default_worker.py") for argument in sys.orig_argv)
+
+
 def _may_speak() -> bool:
-    is_ray_worker = any(argument.endswith("/workers/default_worker.py") for argument in sys.orig_argv)
-    return is_root() or is_ray_worker or _tracing_pid == os.getpid() or os.getenv(STDERR) == _stderr()
+    return is_root() or is_ray_worker() or _tracing_pid == os.getpid() or os.getenv(STDERR) == _stderr()
 
 
 def _is_under_run() -> bool:

@@ -14,10 +14,10 @@ from otel_rl_trace.integrations import ray
 from otel_rl_trace.tracing import hooks
 from otel_rl_trace.tracing.pipeline import Pipeline
 
-__all__ = ["Hook", "Integration", "Known", "function"]
+__all__ = ["HeldSpan", "Hook", "Integration", "Known", "function"]
 
 if TYPE_CHECKING:
-    from otel_rl_trace.integrations.table import Hook, Integration, Known, function
+    from otel_rl_trace.integrations.table import HeldSpan, Hook, Integration, Known, function
 else:
 
     def __getattr__(name: str) -> object:

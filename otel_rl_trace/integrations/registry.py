@@ -14,7 +14,7 @@ from otel_rl_exporters.guard import Guard
 from otel_rl_exporters.interruptions import raise_interruption
 from otel_rl_trace.config import environment, notices
 from otel_rl_trace.config.settings import TraceConfig
-from otel_rl_trace.integrations import functions, signatures, threads
+from otel_rl_trace.integrations import functions, http, signatures, threads
 from otel_rl_trace.integrations.functions import lookup, warn_of_missing
 from otel_rl_trace.integrations.patch import Patches
 from otel_rl_trace.integrations.ray import table as ray_table
@@ -26,7 +26,7 @@ __all__ = ["add", "imported", "install", "uninstall", "warn_of_missing"]
 GROUP = "otel_rl_trace.integrations"
 _AWAITED_VARIABLE = "OTEL_RL_TRACE_JOB_FRAMEWORKS"
 
-_integrations = [*threads.INTEGRATIONS, *ray_table.INTEGRATIONS]
+_integrations = [*threads.INTEGRATIONS, *ray_table.INTEGRATIONS, *http.INTEGRATIONS]
 _tried: set[importlib.metadata.EntryPoint] = set()
 _patches = Patches()
 _config: TraceConfig | None = None  # while installed

@@ -8,8 +8,9 @@ from otel_rl_trace.integrations.functions.hook import Hook
 from otel_rl_trace.integrations.functions.settings import function
 from otel_rl_trace.integrations.patch import Wrapper
 from otel_rl_trace.integrations.signatures import Known
+from otel_rl_trace.tracing.held import HeldSpan
 
-__all__ = ["Hook", "Integration", "Known", "function"]
+__all__ = ["HeldSpan", "Hook", "Integration", "Known", "function"]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from otel_rl_exporters.format import attributes as names
 from otel_rl_exporters.format.values import Attributes, clean_attributes
 from otel_rl_exporters.guard import Guard
 from otel_rl_exporters.jsonl.processor import process_attributes
-from otel_rl_trace.tracing import hooks
+from otel_rl_trace.tracing import hooks, rank
 
 DEFAULT_SERVICE_NAME = "otel-rl-trace"
 
@@ -36,7 +36,7 @@ class ProcessDescription:
 
     def __call__(self) -> Attributes:
         found = self._fixed | process_attributes()
-        for more in hooks.resource_attributes:
+        for more in (rank.attributes, *hooks.resource_attributes):
             with _guard:
                 found.update(more())
         return clean_attributes(found)

@@ -1,5 +1,6 @@
 """Outside programs. A test that needs a missing one is skipped; `make tools` installs them."""
 
+import importlib.util
 import json
 import os
 import shutil
@@ -28,6 +29,14 @@ def environment_python(name):
     if not (folder / ".done").exists():
         pytest.skip(f"the {name} environment is not installed; run `make tools`")
     return str(folder / "bin" / "python")
+
+
+def python_that_has(package):
+    """For a framework that is not on PyPI: this Python, or the environment that you put at .tools/PACKAGE."""
+    if importlib.util.find_spec(package) is not None:
+        return sys.executable
+    executable = ROOT / ".tools" / package / "bin" / "python"
+    return str(executable) if executable.exists() else pytest.skip(f"{package} cannot be imported")
 
 
 def fetch(url):

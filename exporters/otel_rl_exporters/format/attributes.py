@@ -21,7 +21,8 @@ OUTCOME = "rl.outcome"
 STUCK_IN = "rl.stuck.stage"
 
 ROLE = "rl.role"
-ROLES = ("queue", "generation", "tool", "reward", "training", "weight_sync")
+ROLES = ("queue", "generation", "tool", "reward", "training", "weight_sync", "validation", "checkpoint")
+VALIDATION = "rl.validation"
 
 INPUT_TOKENS = "gen_ai.usage.input_tokens"
 OUTPUT_TOKENS = "gen_ai.usage.output_tokens"
@@ -30,6 +31,8 @@ ERROR_TYPE = "error.type"
 SERVICE_NAME = "service.name"
 HOST_NAME = "host.name"
 PROCESS_PID = "process.pid"
+PROCESS_RANK = "rl.process.rank"
+PROCESS_LOCAL_RANK = "rl.process.local_rank"
 RAY_ROLE = "ray.role"
 RAY_NSIGHT_REPORT = "ray.nsight.report"
 RAY_JOB_ID = "ray.job.id"

@@ -221,7 +221,7 @@ def _sentence(first: JudgedItem, others: int) -> str:
     text = f"{first.what[0].upper()}{first.what[1:]} has been in {first.stage} for {seconds(first.age_s)}"
     if first.usual_s is not None:
         text += f" (usually {seconds(first.usual_s)})"
-    if process := process_name(first.actor, first.host, first.pid):
+    if process := process_name(first.actor, first.host, first.pid, first.process_rank):
         text += f" on {process}"
     text += f": {first.verdict}."
     if others:

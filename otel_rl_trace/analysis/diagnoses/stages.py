@@ -6,16 +6,7 @@ from otel_rl_trace.analysis.model.rollouts import totals
 from otel_rl_trace.analysis.model.stages import errors, slowest_workers, stages
 from otel_rl_trace.analysis.model.trace_model import TraceModel
 from otel_rl_trace.analysis.results.finding import Culprit, Finding
-from otel_rl_trace.analysis.results.phrases import (
-    brief,
-    count_of,
-    joined,
-    labelled,
-    percent,
-    process_name,
-    seconds,
-    times,
-)
+from otel_rl_trace.analysis.results.phrases import brief, count_of, percent, process_name, seconds, times
 
 _LONG_TAIL = 3.0
 _SKEWED = 1.5
@@ -67,8 +58,8 @@ def slow_worker(model: TraceModel) -> Iterator[Finding]:
         ratio = worker.ratio or 0
         if ratio < _SKEWED or shares.get(worker.stage, 0) < _HEAVY_SHARE:
             continue
-        process = process_name(worker.actor, worker.host, worker.pid)
-        who = joined(" on ", labelled("rank", worker.rank), process) or "one worker"
+        rank = worker.process_rank if worker.rank is None else worker.rank
+        who = process_name(worker.actor, worker.host, worker.pid, rank) or "one worker"
         yield Finding(
             code="slow_worker",
             # Among many workers one has a high median by chance, but seldom also a high lower quartile.
@@ -76,7 +67,7 @@ def slow_worker(model: TraceModel) -> Iterator[Finding]:
             text=f"{worker.stage} is {times(ratio)} slower on {who} than on the others.",
             advice="Check that worker's device and host, and whether it is sent more or longer requests.",
             evidence={"worker": worker},
-            culprits=[Culprit(stage=worker.stage, rank=worker.rank, host=worker.host, pid=worker.pid)],
+            culprits=[Culprit(stage=worker.stage, rank=rank, host=worker.host, pid=worker.pid)],
         )
         return
 

@@ -52,7 +52,7 @@ def open_items(model: TraceModel) -> list[OpenItem]:
             coalesce(worker_rank, try_cast(
                 coalesce(number(attrs, 'rl.refit.rank'), number(attrs, 'rl.worker.rank')) AS BIGINT)) AS rank,
             train_step, name AS stage, age_s, idle_s, usual_s, longest_s,
-            age_s / nullif(usual_s, 0) AS times_usual, actor, host, pid,
+            age_s / nullif(usual_s, 0) AS times_usual, actor, host, pid, process_rank,
             overdue, blamed, lost, retried, left_behind,
             waits_for, queued_for, after_stage, blocked_s, blocked_at,
             hex_trace(trace) AS trace_id, life, now_s - heard_s AS unheard_s

@@ -20,7 +20,7 @@ def stages(model: TraceModel) -> list[Stage]:
                 sum(duration_s) AS total_s, sum(self_s) AS self_s, sum(work_s) AS work_s,
                 count(*) FILTER (outcome = 'error') AS errors,
                 count(*) FILTER (outcome = 'cancelled') AS cancelled, count(*) FILTER (end_s IS NULL) AS open
-            FROM timed GROUP BY ALL
+            FROM once_each GROUP BY ALL
         ) ORDER BY subject <> 'rollout', subject DESC, total_s DESC, stage""",
     )
 
@@ -73,12 +73,12 @@ def slowest_workers(model: TraceModel) -> list[SlowestWorker]:
             FROM each_worker
             QUALIFY row_number() OVER (PARTITION BY stage ORDER BY quartiles[2] DESC, writer, rank) = 1
         )
-        SELECT s.stage, s.workers, s.rank, w.actor, w.host, w.pid, s.count, s.p25_s, s.p50_s,
+        SELECT s.stage, s.workers, s.rank, w.actor, w.host, w.pid, w.process_rank, s.count, s.p25_s, s.p50_s,
             median(other.quartiles[2]) AS others_p50_s, median(other.quartiles[3]) AS others_p75_s,
             s.p50_s / nullif(others_p50_s, 0) AS ratio
         FROM slowest s JOIN each_worker other ON s.stage = other.stage
             AND (s.writer, s.rank) IS DISTINCT FROM (other.writer, other.rank)
         LEFT JOIN writers w ON w.writer = s.writer
-        GROUP BY s.stage, s.workers, s.rank, w.actor, w.host, w.pid, s.count, s.p25_s, s.p50_s
+        GROUP BY s.stage, s.workers, s.rank, w.actor, w.host, w.pid, w.process_rank, s.count, s.p25_s, s.p50_s
         ORDER BY ratio DESC, s.stage""",
     )

@@ -51,8 +51,9 @@ def details(model: TraceModel, match: Match, limit: int = _MOST_SPANS) -> Rollou
     """All of a rollout, in whichever steps it ran."""
     db = model.of_any_step().need("rollouts")
     columns = """name, role_of(name, s.attrs) AS role, s.status, error, s.train_step, model_step,
-        s.worker_rank, s.launch, s.actor, s.host, s.pid, s.attrs, hex_trace(s.trace) AS trace_id,
-        hex_id(s.span) AS span, hex_id(coalesce("within", s.parent)) AS parent"""
+        s.worker_rank, s.launch, s.actor, s.host, s.pid, s.process_rank, s.attrs,
+        hex_trace(s.trace) AS trace_id, hex_id(s.span) AS span,
+        hex_id(coalesce("within", s.parent)) AS parent"""
     spans = db.fetch(
         _span,
         f"""SELECT *, CASE WHEN outcome IN ('ok', 'point') AND fate_of(status) = 'aborted'

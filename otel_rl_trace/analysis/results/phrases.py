@@ -56,12 +56,13 @@ def joined(separator: str, *parts: str | None) -> str:
     return separator.join(filter(None, parts))
 
 
-def process_name(actor: str | None, host: str | None, pid: int | None) -> str:
-    """Such as `RolloutWorker (node7, pid 41)`, from whatever is known."""
-    process = joined(", ", host, labelled("pid", pid))
-    if actor and process:
-        return f"{actor} ({process})"
-    return actor or process
+def process_name(actor: str | None, host: str | None, pid: int | None, rank: int | None = None) -> str:
+    """Such as `rank 3, RolloutWorker (node7, pid 41)`, from whatever is known."""
+    who = joined(", ", labelled("rank", rank), actor)
+    where = joined(", ", host, labelled("pid", pid))
+    if who and where:
+        return f"{who} ({where})"
+    return who or where
 
 
 def brief(text: str | None, limit: int = 140) -> str:

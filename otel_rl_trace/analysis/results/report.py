@@ -45,6 +45,7 @@ class SlowestWorker(Struct):
     actor: str | None
     host: str | None
     pid: int | None
+    process_rank: int | None
     count: int
     p25_s: float
     p50_s: float

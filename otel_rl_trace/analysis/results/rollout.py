@@ -27,6 +27,7 @@ class RolloutSpan(Struct):
     actor: str | None
     host: str | None
     pid: int | None
+    process_rank: int | None
     attrs: dict[str, object]
     trace_id: str | None
     span: str | None

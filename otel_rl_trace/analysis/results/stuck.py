@@ -24,6 +24,7 @@ class OpenItem(Struct):
     actor: str | None
     host: str | None
     pid: int | None
+    process_rank: int | None
     overdue: bool
     blamed: bool  # it can be what holds the run up
     lost: bool

@@ -17,6 +17,7 @@ from otel_rl_trace.integrations.ray import train_shape as shape
 from otel_rl_trace.integrations.ray.settings import last_lines
 from otel_rl_trace.tracing import propagation, runtime
 from otel_rl_trace.tracing.call import Call
+from otel_rl_trace.tracing.rank import declare
 from otel_rl_trace.tracing.scope import current_scope
 
 try:
@@ -102,6 +103,7 @@ class TraceCallback(*_BASES):  # type: ignore[misc]
 
     def _inside_attempt(self, loop: Callable[[], Any], rank: int) -> Any:
         with _guard:
+            declare(rank)
             attach(propagation.unpack(self._packed_attempt))
             if (scope := current_scope()) is not None and scope.frame is not None:
                 scope.frame.fields = {"worker_rank": rank}

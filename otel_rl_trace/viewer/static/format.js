@@ -14,7 +14,8 @@ export const times = orDash((ratio) => `${ratio < 100 ? ratio.toFixed(1) : whole
 export const percent = orDash((share) => `${(share * 100).toFixed(0)}%`);
 export const rate = orDash((value) => value.toFixed(2));
 
-export function processName({ actor, host, pid }) {
-  const process = [host, pid != null && `pid ${pid}`].filter(Boolean).join(", ");
-  return (actor && process ? `${actor} (${process})` : actor || process) || "–";
+export function processName({ actor, host, pid, process_rank: rank }) {
+  const who = [rank != null && `rank ${rank}`, actor].filter(Boolean).join(", ");
+  const where = [host, pid != null && `pid ${pid}`].filter(Boolean).join(", ");
+  return (who && where ? `${who} (${where})` : who || where) || "–";
 }

@@ -35,7 +35,7 @@ function stages(rows) {
 
 const workers = (rows) => card("Worker skew", "the slowest worker's median against the others'", table("workers", [
   ["stage", (row) => stage(row.stage)],
-  ["slowest worker", (row) => (row.rank == null ? "" : `rank ${row.rank} `) + processName(row)],
+  ["slowest worker", (row) => processName({ ...row, process_rank: row.rank ?? row.process_rank })],
   ["its p50", (row) => seconds(row.p50_s), "number"],
   ["others", (row) => seconds(row.others_p50_s), "number"],
   ["ratio", (row) => times(row.ratio), "number"],

@@ -21,6 +21,7 @@ WITH said AS (
 )
 SELECT writer, attr(attrs, 'rl.run.id') AS run, attr(attrs, 'rl.launch.id') AS launch,
     attr(attrs, 'host.name') AS host, try_cast(attr(attrs, 'process.pid') AS BIGINT) AS pid,
+    try_cast(attr(attrs, 'rl.process.rank') AS BIGINT) AS process_rank,
     attr(attrs, 'ray.actor.class') AS actor, attr(attrs, 'ray.actor.id') AS actor_id,
     attr(attrs, 'ray.role') AS ray_role, number(resource, 'heartbeat_interval_s') AS beat_s,
     coalesce(offset_s, 0) AS ahead_s, first_s - ahead_s AS first_s, last_s - ahead_s AS last_s,

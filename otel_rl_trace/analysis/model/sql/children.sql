@@ -31,8 +31,14 @@ CREATE VIEW with_self AS
     FROM stage_spans LEFT JOIN children USING (span);
 
 -- In a span over a list, what one sample spends beyond the least of them is a wait for its siblings.
-CREATE TABLE calls AS SELECT call, min(self_s) AS least_s, bool_or(kid_failed) AS sibling_failed
+CREATE TABLE calls AS
+SELECT call, min(self_s) AS least_s, arg_min(span, coalesce(self_s, 0)) AS least_span,
+    bool_or(kid_failed) AS sibling_failed
 FROM with_self WHERE call IS NOT NULL GROUP BY call;
 CREATE VIEW timed AS
     SELECT *, CASE WHEN end_s IS NOT NULL THEN coalesce(least_s, self_s) END AS work_s
     FROM with_self LEFT JOIN calls USING (call);
+
+-- A call over a list that says what kind of work it is, such as generating a batch, does that work once.
+CREATE VIEW once_each AS
+    FROM timed WHERE call IS NULL OR given_role(attrs) IS NULL OR span = least_span;

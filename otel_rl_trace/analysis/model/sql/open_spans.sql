@@ -3,7 +3,8 @@ CREATE TABLE open_spans AS
 WITH opened AS MATERIALIZED (
     SELECT s.span, coalesce(s."within", s.parent) AS parent, s.trace, s.rollout, s.rollout_key, s.run, s.launch,
         coalesce(s.subject, 'rollout') AS subject, s.name, s.start_s, s.status, s.train_step, s.call, s.grp,
-        s.task, s.trial, s.loop, s.writer, s.actor, s.host, s.pid, s.worker_rank, s.attrs, p.last_s AS heard_s,
+        s.task, s.trial, s.loop, s.writer, s.actor, s.host, s.pid, s.process_rank, s.worker_rank, s.attrs,
+        p.last_s AS heard_s,
         coalesce(s.subject IN ('train', 'trial') AND NOT is_job(s.name), false) AS is_job_phase,
         coalesce(p.life, 'unknown') AS life, coalesce(p.now_s, moment.now_s) AS now_s
     FROM selected_spans s LEFT JOIN processes p USING (writer), moment

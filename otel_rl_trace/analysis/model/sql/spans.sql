@@ -20,8 +20,9 @@ CREATE MACRO fate_of(status) AS CASE
 END;
 
 CREATE MACRO given_role(attrs) AS CASE WHEN contains(attrs, '"rl.role"') THEN
-    CASE WHEN attr(attrs, 'rl.role') IN ('queue', 'generation', 'tool', 'reward', 'training', 'weight_sync')
-        THEN attr(attrs, 'rl.role') END
+    CASE WHEN attr(attrs, 'rl.role') IN (
+        'queue', 'generation', 'tool', 'reward', 'training', 'weight_sync', 'validation', 'checkpoint'
+    ) THEN attr(attrs, 'rl.role') END
 END;
 
 -- The first that fits counts, since a tool or a judge may well call an engine. An agent that uses tools is none.
@@ -31,5 +32,7 @@ CREATE MACRO role_of(name, attrs) AS coalesce(given_role(attrs), CASE
     WHEN regexp_matches(name, '(?i)reward|judge|verif|score|grader') THEN 'reward'
     WHEN regexp_matches(name, '(?i)refit|weight') THEN 'weight_sync'
     WHEN regexp_matches(name, '(?i)generat|engine|llm|decod|prefill|infer') THEN 'generation'
+    WHEN regexp_matches(name, '(?i)checkpoint|ckpt') THEN 'checkpoint'
+    WHEN regexp_matches(name, '(?i)validat|evaluat|(^|[._])(val|eval)($|[._])') THEN 'validation'
     WHEN regexp_matches(name, '(?i)update|optimi|backward|learn|train(ing|_step|_batch)?$') THEN 'training'
 END);
