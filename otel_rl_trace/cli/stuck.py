@@ -4,10 +4,12 @@ from typing import Annotated
 
 import typer
 
+from otel_rl_trace.analysis.diagnoses.causes.wording import process_of
 from otel_rl_trace.analysis.questions.rollout import show as show_rollout
 from otel_rl_trace.analysis.questions.stuck import stuck as stuck_in
 from otel_rl_trace.analysis.results.phrases import count_of, joined, labelled, process_name, seconds, times
 from otel_rl_trace.analysis.results.rollout import Attempt, Rollout, RolloutSpan
+from otel_rl_trace.analysis.results.stacks import Frame
 from otel_rl_trace.analysis.results.stuck import JudgedItem, Stuck
 from otel_rl_trace.cli.options import (
     DEFAULT_LOCATION,
@@ -33,6 +35,7 @@ from otel_rl_trace.cli.output import (
 
 _BAR_CELLS = 30
 _DEEPEST_INDENT = 12
+_MOST_FRAMES = 12
 
 
 def stuck(
@@ -64,12 +67,14 @@ def _print_stuck(result: Stuck) -> None:
     if counts.open:
         say(
             f"{counts.open:,} open: {counts.overdue:,} overdue, {counts.waiting:,} only waiting "
-            f"for their group, {counts.lost:,} lost."
+            f"for another, {counts.lost:,} lost."
         )
     else:
         say("Nothing is open.")
+    shown: dict[tuple[Frame, ...], str] = {}
     for item in result.stuck:
         _print_item(item)
+        _print_stack(item, shown)
     if more := counts.open - len(result.stuck):
         print_notes([f"{more:,} more; use --limit or --json."])
     for failure in result.failures:
@@ -83,8 +88,24 @@ def _print_item(item: JudgedItem) -> None:
     age = f"  in {item.stage} for {seconds(item.age_s)} ({usual})"
     say()
     say(f"{item.what}: {item.verdict}", "bold" if item.blamed else "")
-    say(joined(" on ", age, process_name(item.actor, item.host, item.pid, item.process_rank)))
+    say(joined(" on ", age, process_of(item)))
     say(f"  {item.evidence}", "dim")
+
+
+def _print_stack(item: JudgedItem, shown: dict[tuple[Frame, ...], str]) -> None:
+    """Whole for what is to blame, and only once. `shown` has whose each was."""
+    if item.at is None:
+        return
+    if item.severity is None:
+        say(f"  at {item.at}", "dim")
+    elif item.stack in shown:
+        say(f"  at {item.at}, with the same stack as {shown[item.stack]}", "dim")
+    else:
+        shown[item.stack] = item.what
+        for frame in item.stack[:_MOST_FRAMES]:
+            say(f"    {frame}", "" if frame.user else "dim")
+        if more := len(item.stack[_MOST_FRAMES:]):
+            say(f"    and {more} more, in --json", "dim")
 
 
 def show(

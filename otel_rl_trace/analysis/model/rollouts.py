@@ -44,19 +44,35 @@ def _tallies(model: TraceModel) -> list[_Tally]:
 
 
 @once
+def has_open_work(model: TraceModel) -> bool:
+    """It spares the queries about what is open."""
+    return bool(model.need("open_spans").value("SELECT 1 FROM innermost LIMIT 1"))
+
+
+@once
 def open_items(model: TraceModel) -> list[OpenItem]:
     """All that is open. What can hold the run up comes first, and of that the longest idle."""
+    return _items(model, "NOT explained")
+
+
+@once
+def late_steps(model: TraceModel) -> list[OpenItem]:
+    """Phases of steps that have lasted too long, however much goes on inside them."""
+    return _items(model, "subject = 'step' AND NOT lost AND age_s > limit_s")
+
+
+def _items(model: TraceModel, condition: str) -> list[OpenItem]:
+    if not has_open_work(model):
+        return []
     return model.need("stuck").fetch(
         OpenItem,
-        """SELECT subject AS kind, rollout, attr(attrs, 'rl.refit.version') AS version, trial,
-            coalesce(worker_rank, try_cast(
-                coalesce(number(attrs, 'rl.refit.rank'), number(attrs, 'rl.worker.rank')) AS BIGINT)) AS rank,
-            train_step, name AS stage, age_s, idle_s, usual_s, longest_s,
+        f"""SELECT subject AS kind, rollout, attr(attrs, 'rl.refit.version') AS version, trial, rank,
+            train_step, name AS stage, role, age_s, idle_s, usual_s, longest_s, limit_s, stage_idle_s,
             age_s / nullif(usual_s, 0) AS times_usual, actor, host, pid, process_rank,
-            overdue, blamed, lost, retried, left_behind,
-            waits_for, queued_for, after_stage, blocked_s, blocked_at,
-            hex_trace(trace) AS trace_id, life, now_s - heard_s AS unheard_s
-        FROM stuck ORDER BY blamed DESC, overdue DESC, idle_s DESC, rollout, rank""",
+            overdue, unusual, blamed, lost, retried, left_behind, dismissed,
+            waits_for, queued_for, after_stage, between_stages, blocked_s, blocked_at,
+            hex_trace(trace) AS trace_id, hex_id(span) AS span_id, writer, life, unheard_s
+        FROM open_work WHERE {condition} ORDER BY blamed DESC, overdue DESC, idle_s DESC, rollout, rank""",
     )
 
 
@@ -64,6 +80,6 @@ def open_by_stage(model: TraceModel) -> list[OpenStage]:
     """How many sit in each stage."""
     return model.need("stuck").fetch(
         OpenStage,
-        f"""SELECT name AS stage, count(*) AS count, max(age_s) AS oldest_s, any_value(usual_s) AS usual_s
+        f"""SELECT name AS stage, count(*) AS count, max(age_s) AS oldest_s, median(usual_s) AS usual_s
         FROM stuck WHERE NOT lost GROUP BY name ORDER BY count DESC, name LIMIT {_MOST_OPEN_STAGES}""",
     )

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from otel_rl_trace.analysis.results.finding import Diagnosed, Severity
 from otel_rl_trace.analysis.results.health import Liveness
+from otel_rl_trace.analysis.results.stacks import Frame
 
 
 class OpenItem(Struct):
@@ -16,28 +17,40 @@ class OpenItem(Struct):
     rank: int | None
     train_step: int | None
     stage: str
+    role: str | None
     age_s: float
     idle_s: float  # since anything last happened inside it
     usual_s: float | None
-    longest_s: float | None  # of the spans of this stage that ended well
+    longest_s: float | None  # of the spans of this stage and task that ended well
+    limit_s: float | None  # past which it is overdue, if enough of those have ended to say
+    stage_idle_s: float | None  # since one of this stage last ended well
     times_usual: float | None
     actor: str | None
     host: str | None
     pid: int | None
     process_rank: int | None
     overdue: bool
+    unusual: bool  # it is overdue, or at least the longest yet
     blamed: bool  # it can be what holds the run up
     lost: bool
     retried: bool
     left_behind: bool
-    waits_for: str | None  # a sibling
+    dismissed: bool  # it was left open, and yet nothing went wrong in this launch
+    waits_for: str | None  # a sibling, or else the cause that holds it up
     queued_for: str | None  # the stage that usually comes next, in another process
     after_stage: str | None
+    between_stages: bool  # it has, or usually has, spans inside it, and none is open
     blocked_s: float | None
     blocked_at: list[str] | None
     trace_id: str | None
+    span_id: str
+    writer: str | None
     life: str  # how its process stands
     unheard_s: float | None
+
+    @property
+    def span(self) -> int:
+        return int(self.span_id, 16)
 
 
 class JudgedItem(OpenItem):
@@ -45,9 +58,11 @@ class JudgedItem(OpenItem):
 
     what: str
     verdict: str
-    severity: Severity | None  # None unless it is blamed and overdue
+    severity: Severity | None  # None unless a finding blames it
     certain: bool
     evidence: str
+    at: str | None  # the line of the user's code at which it stands
+    stack: tuple[Frame, ...]  # innermost first
 
 
 class OpenCounts(Struct):

@@ -42,6 +42,8 @@ function stages(rows) {
   ], rows);
 }
 
+const frame = ({ function: name, file, line }) => `${name} (${file}:${line})`;
+
 function oldest(rows) {
   const tone = (row) => SEVERITY_TONES[row.severity] ?? (row.blamed ? "good" : "plain");
   return table("open", [
@@ -51,5 +53,6 @@ function oldest(rows) {
     ["× usual", (row) => times(row.times_usual), "number"],
     ["verdict", (row) => h("span", { title: row.evidence }, badge(row.verdict, tone(row)))],
     ["where", processName],
+    ["line", (row) => h("span", { title: row.stack.map(frame).join("\n") }, row.at ?? "–")],
   ], rows);
 }

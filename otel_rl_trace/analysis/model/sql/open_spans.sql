@@ -4,7 +4,7 @@ WITH opened AS MATERIALIZED (
     SELECT s.span, coalesce(s."within", s.parent) AS parent, s.trace, s.rollout, s.rollout_key, s.run, s.launch,
         coalesce(s.subject, 'rollout') AS subject, s.name, s.start_s, s.status, s.train_step, s.call, s.grp,
         s.task, s.trial, s.loop, s.writer, s.actor, s.host, s.pid, s.process_rank, s.worker_rank, s.attrs,
-        p.last_s AS heard_s,
+        role_of(s.name, s.attrs) AS role, p.last_s AS heard_s, p.unheard_s,
         coalesce(s.subject IN ('train', 'trial') AND NOT is_job(s.name), false) AS is_job_phase,
         coalesce(p.life, 'unknown') AS life, coalesce(p.now_s, moment.now_s) AS now_s
     FROM selected_spans s LEFT JOIN processes p USING (writer), moment
@@ -37,17 +37,20 @@ WITH opened AS MATERIALIZED (
 ), later_steps AS (
     SELECT run, train_step, min(start_s) AS began_s FROM all_spans
     WHERE train_step IS NOT NULL AND EXISTS (FROM lost) GROUP BY ALL
-), left_behind AS (
+), dismissed AS MATERIALIZED (
+    -- It is open, and yet nothing went wrong in this launch.
     SELECT span FROM lost WHERE life = 'earlier launch'
     UNION ALL SELECT span FROM lost SEMI JOIN returned USING (trace, writer)
-    UNION ALL SELECT lost.span FROM lost JOIN later_steps later ON later.run IS NOT DISTINCT FROM lost.run
-    WHERE later.began_s > lost.start_s AND later.train_step > coalesce(lost.train_step, -1)
     -- Tune and Train end their workers wherever those are, as when a scheduler stops a trial.
     UNION ALL SELECT phase.span FROM opened phase JOIN all_spans job USING (trace)
     WHERE is_job_phase AND is_job(job.name) AND phase.start_s BETWEEN job.start_s AND job.end_s
+), left_behind AS (
+    FROM dismissed
+    UNION ALL SELECT lost.span FROM lost JOIN later_steps later ON later.run IS NOT DISTINCT FROM lost.run
+    WHERE later.began_s > lost.start_s AND later.train_step > coalesce(lost.train_step, -1)
 )
 SELECT judged.*, span IN (SELECT span FROM lost) AS lost, span IN (FROM retried) AS retried,
-    span IN (FROM left_behind) AS left_behind,
+    span IN (FROM left_behind) AS left_behind, span IN (FROM dismissed) AS dismissed,
     greatest(start_s, CASE WHEN span IN (SELECT span FROM lost) THEN heard_s ELSE now_s END) AS until_s
 FROM judged;
 
@@ -56,6 +59,10 @@ CREATE TABLE innermost AS
 WITH leaves AS MATERIALIZED (
     FROM open_spans WHERE (subject IN ('rollout', 'refit', 'step') OR is_job_phase) AND span NOT IN (
         SELECT parent FROM open_spans WHERE parent IS NOT NULL AND NOT (lost AND retried))
+    -- Nothing waits for background work, so a job may end with some under way.
+    AND NOT EXISTS (FROM writers d WHERE attr(open_spans.attrs, 'rl.background') = 'true'
+        AND d.ray_role = 'driver' AND starts_with(open_spans.launch, d.launch)
+        AND d.closed_s <= heard_s + 3 * d.beat_s + 1)
 )
 FROM leaves WHERE rollout IS NULL OR span IN (
     SELECT arg_max(span, (NOT retried, NOT left_behind, start_s)) FROM leaves GROUP BY rollout_key);

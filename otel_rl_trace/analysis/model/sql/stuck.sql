@@ -1,6 +1,6 @@
--- Needs: rollouts
+-- Needs: rollouts, baselines, ranks
 -- What is known of each row of `innermost`: how long it has been idle, and what it waits for.
-CREATE TABLE stuck AS
+CREATE TABLE open_work AS
 WITH done_inside AS MATERIALIZED (
     SELECT coalesce("within", parent) AS span, count(*) AS kids, max(end_s) AS last_end_s,
         arg_max(status, end_s) AS status, arg_max(name, end_s) AS after_stage
@@ -30,23 +30,19 @@ WITH done_inside AS MATERIALIZED (
         WHEN by_call AND finished THEN deeper
     END AS waits_for
     FROM sibling_keys JOIN groups USING (sibling_key, name) WHERE is_innermost
-), finished AS MATERIALIZED (
-    SELECT span, name, duration_s, writer, start_s FROM all_spans
-    WHERE outcome = 'ok' AND name IN (SELECT name FROM innermost)
-), usual AS (
-    SELECT name, count(*) AS seen, quantile_cont(duration_s, [0.5, 0.95]) AS times, max(duration_s) AS longest_s
-    FROM finished GROUP BY name
 ), examples AS MATERIALIZED (
     SELECT unnest(max_by({span: span, name: name, writer: writer}, start_s, 200), recursive := true)
-    FROM finished GROUP BY name
+    FROM all_spans WHERE outcome = 'ok' AND name IN (SELECT name FROM innermost) GROUP BY name
 ), usual_next AS (
     -- What a span of this name usually starts next, and whether in another process.
-    SELECT name, kids, mode(next_stage) AS next_stage FROM (
+    SELECT name, kids, count(*) >= 0.8 * any_value(cases) AS has_more,
+        CASE WHEN count(*) FILTER (remote) >= 0.8 * any_value(cases) THEN mode(next_stage) END AS next_stage
+    FROM (
         SELECT examples.name, kid.name AS next_stage, kid.writer <> examples.writer AS remote,
             row_number() OVER (PARTITION BY examples.span ORDER BY kid.start_s) - 1 AS kids
         FROM examples JOIN paired kid ON coalesce(kid."within", kid.parent) = examples.span
     ) JOIN (SELECT name, count(*) AS cases FROM examples GROUP BY name) USING (name)
-    GROUP BY name, kids HAVING count(*) FILTER (remote) >= 0.8 * any_value(cases)
+    GROUP BY name, kids
 ), blocked AS (
     SELECT writer, number(loop, 'loop') AS loop, number(loop, 'lag_s') AS lag_s,
         from_json(json_extract(loop, '/at'), '["VARCHAR"]') AS stack
@@ -63,30 +59,43 @@ WITH done_inside AS MATERIALIZED (
     WHERE is_job_phase AND (e.writer = i.writer OR of_rollouts OR subject = 'trial') GROUP BY span
 ), explained AS (
     -- A step or a phase is only listed when nothing inside it explains the wait.
-    SELECT i.span FROM innermost i JOIN innermost inside ON inside.launch IS NOT DISTINCT FROM i.launch
-    WHERE i.subject = 'step' AND inside.subject IN ('rollout', 'refit')
-        AND NOT (inside.retried OR inside.left_behind) AND coalesce(inside.train_step = i.train_step, true)
+    SELECT i.span FROM innermost i JOIN (
+        SELECT launch, subject, train_step, max(start_s) AS start_s FROM innermost
+        WHERE subject IN ('rollout', 'refit') AND NOT (retried OR left_behind) GROUP BY ALL
+    ) inside ON inside.launch IS NOT DISTINCT FROM i.launch
+    WHERE i.subject = 'step' AND coalesce(inside.train_step = i.train_step, true)
+        -- A phase with work of its own does not wait for rollouts that stood still before it began.
+        AND (inside.subject = 'refit' OR inside.start_s >= i.start_s OR coalesce(i.role = 'queue', true))
     UNION ALL SELECT i.span FROM innermost i JOIN open_spans inside USING (launch)
     WHERE i.is_job_phase AND inside.start_s >= i.start_s AND NOT (inside.retried OR inside.left_behind)
         AND (inside.subject IN ('rollout', 'refit') OR inside.subject = 'step' AND inside.writer = i.writer)
-), facts AS (
-    SELECT i.*, d.after_stage, waits_for, longest_s,
+), facts AS MATERIALIZED (
+    SELECT i.*, d.after_stage, waits_for, usual_s, longest_s, validating,
+        coalesce(worker_rank, r.rank) AS rank, i.span IN (FROM explained) AS explained,
         greatest(now_s - start_s, 0) AS age_s,
         greatest(now_s - greatest(start_s, d.last_end_s, a.active_s, p.active_s), 0) AS idle_s,
-        CASE WHEN seen >= 3 THEN times[1] END AS usual_s, CASE WHEN seen >= 3 THEN times[2] END AS usual_p95_s,
+        now_s - baselines.last_end_s AS stage_idle_s,
+        CASE WHEN unusual_s IS NOT NULL THEN greatest(unusual_s, 1) END AS unusual_s,
+        CASE WHEN beyond_chance_s IS NOT NULL THEN greatest(beyond_chance_s, 2) END AS limit_s,
+        coalesce(d.kids > 0 OR n.has_more, false) AS between_stages,
         CASE WHEN waits_for IS NULL AND NOT lost THEN n.next_stage END AS queued_for,
         b.lag_s AS blocked_s, b.stack AS blocked_at
     FROM innermost i LEFT JOIN done_inside d USING (span) LEFT JOIN waiting USING (span)
-    LEFT JOIN usual USING (name) LEFT JOIN phase_activity p USING (span)
+    LEFT JOIN baselines USING (span) LEFT JOIN phase_activity p USING (span) LEFT JOIN phase_ranks r USING (span)
     LEFT JOIN usual_next n ON n.name = i.name AND n.kids = coalesce(d.kids, 0)
     LEFT JOIN blocked b ON b.writer = i.writer AND b.loop = i.loop
     LEFT JOIN step_activity a ON i.subject = 'step'
         AND a.launch IS NOT DISTINCT FROM i.launch AND a.train_step = i.train_step
-    WHERE i.span NOT IN (FROM explained)
+), paused AS (
+    SELECT f.span, max(least(i.end_s, now_s) - greatest(i.start_s, now_s - idle_s)) AS paused_s
+    FROM facts f JOIN interludes i ON i.launch = coalesce(f.launch, '') AND i.start_s > f.start_s
+    WHERE f.rollout IS NOT NULL AND NOT validating AND i.end_s > now_s - idle_s GROUP BY ALL
 )
-SELECT *,
+SELECT * EXCLUDE (paused_s),
     -- Whether it can be what holds the run up.
     NOT (retried OR left_behind) AND (lost OR blocked_s IS NOT NULL OR waits_for IS NULL) AS blamed,
-    coalesce(lost OR blocked_s IS NOT NULL OR idle_s > greatest(3 * usual_p95_s, 1) AND usual_p95_s IS NOT NULL
-        OR usual_p95_s IS NULL AND idle_s > 600, false) AS overdue
-FROM facts;
+    lost OR idle_s - coalesce(paused_s, 0) > coalesce(limit_s, greatest(600, unusual_s)) AS overdue,
+    overdue OR coalesce(idle_s - coalesce(paused_s, 0) > unusual_s, false) AS unusual
+FROM facts LEFT JOIN paused USING (span);
+
+CREATE VIEW stuck AS FROM open_work WHERE NOT explained;

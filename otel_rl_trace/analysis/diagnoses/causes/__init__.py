@@ -1,0 +1,27 @@
+"""Follows who waits for whom, and names the end of each chain."""
+
+from otel_rl_trace.analysis.diagnoses.causes import endless, feeders, pools, processes, ranks, slow
+from otel_rl_trace.analysis.diagnoses.causes.inquiry import Inquiry
+from otel_rl_trace.analysis.model.trace_model import TraceModel, once
+
+# Each rule claims the open work that it can explain, and leaves the rest to those after it.
+RULES = [
+    processes.dead,
+    processes.frozen,
+    processes.blocked_loops,
+    endless.repeating_work,
+    ranks.absent_ranks,
+    pools.held_pools,
+    slow.working,
+    feeders.waits_that_cannot_end,
+    slow.waiting,
+    processes.earlier_deaths,
+]
+
+
+@once
+def inquire(model: TraceModel) -> Inquiry:
+    inquiry = Inquiry(model)
+    for rule in RULES:
+        rule(inquiry)
+    return inquiry

@@ -1,0 +1,197 @@
+"""A process that is dead or frozen, or whose event loop is blocked. What is open in it only suffers."""
+
+from collections.abc import Sequence
+
+from otel_rl_trace.analysis.diagnoses.causes import wording
+from otel_rl_trace.analysis.diagnoses.causes.inquiry import Cause, Inquiry, grouped, rank_of
+from otel_rl_trace.analysis.diagnoses.causes.verdicts import BLOCKED, DEAD, FROZEN, UNDECIDED, to_decide
+from otel_rl_trace.analysis.model.lives import lives
+from otel_rl_trace.analysis.model.places import Place, Process, place_of, processes
+from otel_rl_trace.analysis.model.stacks import freezes, loop_blocks
+from otel_rl_trace.analysis.results.finding import Culprit, Severity
+from otel_rl_trace.analysis.results.phrases import joined, labelled, seconds
+from otel_rl_trace.analysis.results.stacks import LoopBlock
+from otel_rl_trace.analysis.results.stuck import OpenItem
+
+DEATHS = ("gone", "reported", "restarted", "silent")
+HALTS = ("frozen", "stopped")
+_READ_ITS_LOG = "Read that process's log, and its host's kernel log for an out-of-memory kill."
+
+
+def dead(inquiry: Inquiry) -> None:
+    """Processes that died with work open, which the run has not got over."""
+    lost = [item for item in inquiry.unexplained() if item.lost]
+    for items in grouped(lost, lambda item: item.writer).values():
+        cause = _death(inquiry, items)
+        cause.severity = "critical"
+        cause.stalled_s = items[0].idle_s
+        cause.writer = items[0].writer
+        inquiry.add(cause, own=items)
+
+
+def earlier_deaths(inquiry: Inquiry) -> None:
+    """A death that cost work stays a finding when that work has been retried, or given up."""
+    lost = [item for item in inquiry.items if item.life in DEATHS and not (item.blamed or item.dismissed)]
+    named = {(culprit.host, culprit.pid) for cause in inquiry.causes for culprit in cause.culprits}
+    for items in grouped(lost, lambda item: item.writer).values():
+        if (items[0].host, items[0].pid) not in named:
+            inquiry.add(_death(inquiry, items))
+
+
+def frozen(inquiry: Inquiry) -> None:
+    """Processes that exist, and cannot run Python."""
+    inside = [item for item in inquiry.unexplained() if item.life in HALTS]
+    for writer, items in grouped(inside, lambda item: item.writer).items():
+        process = processes(inquiry.model)[writer]
+        place = place_of(inquiry.model, freezes(inquiry.model)[process.writer].span)
+        holders = _at(items, place)
+        cause = halted(inquiry, process)
+        cause.stalled_s = (holders or items)[0].idle_s
+        if holders and all(item.limit_s is not None and not item.unusual for item in holders):
+            cause.severity = "info"  # this stage has held the GIL as long before, and ended well
+        if place is None:
+            cause.culprits = [_process_of(items)]
+        inquiry.add(cause, own=holders or items, victims=items)
+
+
+def halted(inquiry: Inquiry, process: Process, rank: int | None = None) -> Cause:
+    """The cause that a dead or frozen process is, whether or not it has anything open."""
+    life = lives(inquiry.model)[process.writer]
+    name = wording.described(process, rank)
+    culprit = Culprit(rank=process.rank if rank is None else rank, host=process.host, pid=process.pid)
+    cause = Cause(
+        code="process_dead",
+        severity="critical",
+        name=name,
+        text=f"{wording.capitalised(name)} was last heard {seconds(process.unheard_s)} ago. {life.evidence}",
+        advice=joined(" ", life.to_decide, _READ_ITS_LOG),
+        culprits=[culprit],
+        stalled_s=process.unheard_s,
+        certain=life.certain,
+        writer=process.writer,
+        evidence={"process": life},
+    )
+    if process.life in HALTS:
+        _describe_freeze(inquiry, process, cause)
+    return cause
+
+
+def blocked_loops(inquiry: Inquiry) -> None:
+    """A synchronous call on an event loop. The stage that makes it is blamed, not those that await."""
+    blocked = [item for item in inquiry.unexplained() if item.blocked_s is not None]
+    for (writer, lag_s), items in grouped(blocked, lambda item: (item.writer, item.blocked_s)).items():
+        blocks = [each for each in loop_blocks(inquiry.model) if each.current and each.writer == writer]
+        block = next((each for each in blocks if each.lag_s == lag_s), None)
+        severity = _severity_of_block(items, block)
+        if severity is None:
+            continue
+        place = place_of(inquiry.model, block and block.span)
+        cause = Cause(
+            code="event_loop_blocked",
+            severity=severity,
+            name=f"the event loop of {wording.process_of(items[0])}",
+            text=f"{wording.standing(items, BLOCKED.label, None)} {BLOCKED.explain(inquiry.model, items[0])}",
+            advice="Move the synchronous call off the event loop, for example with asyncio.to_thread.",
+            culprits=[_process_of(items)],
+            stalled_s=items[0].idle_s,
+            writer=writer,
+            stack=block and block.stack,
+        )
+        if cause.stack is not None:
+            cause.text = (
+                f"{wording.capitalised(_doing(place) or 'untraced code')} blocks {cause.name}"
+                f"{wording.at(cause.stack)}: the loop has not turned for {seconds(lag_s or 0)}."
+            )
+        if place is None:
+            cause.stranded = items
+            inquiry.add(cause, own=items)
+        else:
+            _narrow(cause.culprits[0], place)
+            inquiry.add(cause, own=_at(items, place), victims=items)
+
+
+def _severity_of_block(items: Sequence[OpenItem], block: LoopBlock | None) -> Severity | None:
+    """A loop with nothing else to run may block freely. One that runs none of the job's code is only starved."""
+    if any(item.overdue or (item.unusual and item.rollout) for item in items):
+        return "warning"
+    is_starved = block and block.span is None and block.stack and block.stack.frames[0].function == "select"
+    if len(items) > 1 and any(item.rollout for item in items) and not is_starved:
+        return "warning"
+    return None
+
+
+def _death(inquiry: Inquiry, items: Sequence[OpenItem]) -> Cause:
+    first = items[0]
+    stack = inquiry.stack_of(first)
+    return Cause(
+        code="process_dead",
+        severity="warning",
+        name=wording.process_of(first),
+        text=f"{wording.standing(items, DEAD.label, stack)} {DEAD.explain(inquiry.model, first)}",
+        advice=joined(" ", to_decide(inquiry.model, first), _READ_ITS_LOG),
+        culprits=[_process_of(items)],
+        stalled_s=None,
+        certain=first.life not in UNDECIDED,
+        stack=stack,
+        evidence={"count": len(items), "process": lives(inquiry.model).get(first.writer or "")},
+        stranded=list(items),
+    )
+
+
+def _describe_freeze(inquiry: Inquiry, process: Process, cause: Cause) -> None:
+    freeze = freezes(inquiry.model)[process.writer]
+    place = place_of(inquiry.model, freeze.span)
+    subject = wording.capitalised(cause.name)
+    unheard = seconds(process.unheard_s)
+    cause.code = FROZEN.label.replace(" ", "_")
+    cause.stack = freeze.stack
+    if process.life == "stopped":
+        cause.text = f"{subject} is alive, but a signal or a debugger stopped it about {unheard} ago."
+        cause.advice = f"Leave the debugger, or let it go on with `kill -CONT {process.pid}`."
+        return
+    where = ""
+    if place is not None:
+        cause.certain = freeze.certain
+        where = f" in {_doing(place)}" if freeze.certain else f", probably in {_doing(place)}"
+        _narrow(cause.culprits[0], place)
+    cause.text = (
+        f"{subject} is alive but frozen{where}{wording.at(freeze.stack)}: "
+        f"one thread has held the GIL for about {unheard}."
+    )
+    cause.advice = joined(
+        " ", "Run that call in a process of its own, which a time limit can kill.", freeze.no_stack
+    )
+
+
+def _doing(place: Place | None) -> str:
+    """Such as `the stage verify of rollout math:19`."""
+    if place is None:
+        return ""
+    whose = labelled("rollout", place.rollout) or labelled("step", place.step)
+    return joined(" of ", f"the stage {place.stage}", whose)
+
+
+def _at(items: Sequence[OpenItem], place: Place | None) -> list[OpenItem]:
+    """The items that stand at a place. If its span has ended, another of its stage has taken over."""
+    if place is None:
+        return []
+    if place.is_open and place.rollout is not None:
+        return [item for item in items if item.rollout == place.rollout]
+    return [item for item in items if item.stage == place.stage]
+
+
+def _narrow(culprit: Culprit, place: Place) -> None:
+    culprit.stage = place.stage
+    culprit.step = place.step
+    if place.is_open:
+        culprit.rollout = place.rollout
+    if place.rank is not None:
+        culprit.rank = place.rank
+
+
+def _process_of(items: Sequence[OpenItem]) -> Culprit:
+    first = items[0]
+    culprit = Culprit(rank=first.process_rank, host=first.host, pid=first.pid, version=first.version)
+    if all(item.rank == first.rank for item in items):
+        culprit.rank = rank_of(first)
+    return culprit

@@ -1,0 +1,87 @@
+"""What can be said of one open item by itself."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from otel_rl_trace.analysis.model.lives import lives
+from otel_rl_trace.analysis.model.trace_model import TraceModel
+from otel_rl_trace.analysis.results.phrases import joined, seconds
+from otel_rl_trace.analysis.results.stuck import OpenItem
+
+UNDECIDED = ("unknown", "late", "silent", "mute")
+
+
+def _life(model: TraceModel, item: OpenItem) -> str:
+    life = lives(model).get(item.writer or "")
+    if life is None or item.life == "unknown":
+        return "With no heartbeats, the files cannot tell slow from dead."
+    if life.life != item.life:  # only the failed call to it says so
+        return joined(", ", "Ray told the caller that its process died", life.growth) + "."
+    return life.evidence
+
+
+def to_decide(model: TraceModel, item: OpenItem) -> str | None:
+    """What would settle how its process stands, where the files cannot."""
+    life = lives(model).get(item.writer or "")
+    if life is None or item.life not in UNDECIDED:
+        return None
+    return life.to_decide
+
+
+def _explain_death(model: TraceModel, item: OpenItem) -> str:
+    why = _life(model, item)
+    if item.retried:
+        return f"{why} It was retried."
+    if item.left_behind and item.life != "earlier launch":
+        return f"{why} The run went on without it."
+    return why
+
+
+def _explain_blocked_loop(model: TraceModel, item: OpenItem) -> str:
+    stack = f", at {' < '.join(item.blocked_at[:3])}" if item.blocked_at else ""
+    return f"Its event loop has not turned for {seconds(item.blocked_s or 0)}{stack}."
+
+
+def _explain_slowness(model: TraceModel, item: OpenItem) -> str:
+    said = []
+    if item.queued_for is not None:
+        said.append(
+            f"Its call to {item.queued_for} has not begun: it is waiting in a Ray queue, or for its actor."
+        )
+    elif item.after_stage is not None:
+        idle = seconds(item.idle_s)
+        said.append(f"Nothing has been traced inside it since {item.after_stage} ended {idle} before.")
+    said.append(_life(model, item))
+    if item.usual_s is None:
+        said.append("Too few spans of this stage and task have ended to say what is usual.")
+    return " ".join(said)
+
+
+class Verdict(NamedTuple):
+    label: str
+    applies: Callable[[OpenItem], bool]
+    explain: Callable[[TraceModel, OpenItem], str]
+
+
+DEAD = Verdict("process dead", lambda item: item.lost, _explain_death)
+BLOCKED = Verdict("event loop blocked", lambda item: item.blocked_s is not None, _explain_blocked_loop)
+WAITING = Verdict(
+    "waiting for its group",
+    lambda item: item.waits_for is not None,
+    lambda model, item: f"Its own work is done; it waits for {item.waits_for}.",
+)
+FROZEN = Verdict("process frozen", lambda item: item.life in ("frozen", "stopped"), _life)
+# The first that applies counts.
+VERDICTS = [
+    Verdict("lost in an earlier launch", lambda item: item.life == "earlier launch", _explain_death),
+    DEAD,
+    BLOCKED,
+    WAITING,
+    FROZEN,
+    Verdict("slow or dead", lambda item: item.life in UNDECIDED, _explain_slowness),
+    Verdict("slow but alive", lambda item: True, _explain_slowness),
+]
+
+
+def verdict_on(item: OpenItem) -> Verdict:
+    return next(verdict for verdict in VERDICTS if verdict.applies(item))

@@ -1,0 +1,79 @@
+"""Whose a span is, and which process a writer is."""
+
+from typing import NamedTuple
+
+from otel_rl_trace.analysis.model.trace_model import TraceModel, once
+
+
+class Process(NamedTuple):
+    writer: str
+    actor: str | None
+    host: str | None
+    pid: int | None
+    rank: int | None
+    life: str
+    unheard_s: float
+
+
+class Place(NamedTuple):
+    """A span, open or ended."""
+
+    rollout: str | None
+    stage: str
+    step: int | None
+    rank: int | None
+    is_open: bool
+
+
+@once
+def processes(model: TraceModel) -> dict[str | None, Process]:
+    """By writer."""
+    query = "SELECT writer, actor, host, pid, process_rank AS rank, life, unheard_s FROM processes"
+    return {process.writer: process for process in model.db.fetch(Process, query)}
+
+
+def place_of(model: TraceModel, span: int | None) -> Place | None:
+    if span is None:
+        return None
+    found = model.need("ranks").fetch(
+        Place,
+        """SELECT rollout, name AS stage, train_step AS step, rank, end_s IS NULL AS is_open
+        FROM member_spans WHERE span = $span""",
+        span=span,
+    )
+    return next(iter(found), None)
+
+
+def quiet_s(model: TraceModel, writer: str, rank: int | None) -> float:
+    """How long ago a process, or one rank in it, last began or ended a span."""
+    found = model.need("ranks").value(
+        """SELECT min(now_s - coalesce(end_s, start_s)) FROM member_spans JOIN processes USING (writer)
+        WHERE writer = $writer AND coalesce(rank = $rank, true)""",
+        writer=writer,
+        rank=rank,
+    )
+    return float("inf") if found is None else float(found)
+
+
+class Crowd(NamedTuple):
+    """Several spans of one stage that one rollout has open at once."""
+
+    rollout: str
+    stage: str
+    spans: int
+    age_s: float  # of the oldest
+    span: int  # likewise
+    others: int  # the most that any other rollout has open of this stage
+
+
+def crowds(model: TraceModel) -> list[Crowd]:
+    """For each stage, the rollout that has the most of it open, if that is several. The oldest first."""
+    return model.need("open_spans").fetch(
+        Crowd,
+        """SELECT rollout, name AS stage, count(*) AS spans, max(now_s - start_s) AS age_s,
+            arg_min(span, start_s) AS span, lead(count(*), 1, 0) OVER most_first AS others
+        FROM open_spans WHERE rollout IS NOT NULL AND NOT lost AND role IS DISTINCT FROM 'queue'
+        GROUP BY rollout_key, rollout, name
+        WINDOW most_first AS (PARTITION BY name ORDER BY count(*) DESC, min(start_s))
+        QUALIFY row_number() OVER most_first = 1 AND spans > 1 ORDER BY age_s DESC""",
+    )

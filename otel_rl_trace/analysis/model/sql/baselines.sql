@@ -1,0 +1,77 @@
+-- Needs: open_spans
+-- How long each open stage has taken before, and past what length chance no longer explains it.
+
+-- The tail is taken to be lognormal, and followed to where one in a hundred runs of this many would reach.
+-- `quantiles` has the median and the 90th percentile. The fewer were seen, the less their largest says.
+CREATE MACRO beyond_chance(seen, quantiles, largest) AS greatest(
+    largest * (2 + 8 / sqrt(seen)),
+    least(10 * largest,
+        quantiles[1] * pow(quantiles[2] / greatest(quantiles[1], 1e-6), sqrt(2 * ln(100 * seen)) / 1.28)));
+
+-- Until one has ended, and another has begun after it, only the quick ones have been seen.
+CREATE MACRO beyond_a_first_wave(largest) AS 25 * largest;
+
+-- Validation and checkpoints: they come seldom, and other work may stand still meanwhile.
+CREATE TABLE interludes AS
+WITH roles AS (
+    SELECT name, given, coalesce(given, role_of(name, NULL::VARCHAR)) AS role
+    FROM (SELECT DISTINCT name, given_role(attrs) AS given FROM all_spans WHERE rollout IS NULL)
+), found AS (
+    SELECT span, coalesce(launch, '') AS launch, role, start_s, coalesce(s.end_s, o.until_s) AS end_s
+    FROM all_spans s JOIN roles ON s.name = roles.name AND given_role(attrs) IS NOT DISTINCT FROM given
+    LEFT JOIN (SELECT span, until_s FROM open_spans) o USING (span)
+    WHERE rollout IS NULL AND role IN ('validation', 'checkpoint')
+)
+SELECT *, max(end_s) FILTER (role = 'validation') OVER so_far AS validating_until_s,
+    max(end_s) OVER so_far AS until_s
+FROM found WINDOW so_far AS (PARTITION BY launch ORDER BY start_s);
+
+CREATE TABLE validation_rollouts AS
+SELECT DISTINCT rollout_key FROM all_spans WHERE rollout IS NOT NULL AND contains(attrs, 'validat')
+    AND ('true' IN (attr(attrs, 'rl.validation'), attr(attrs, 'verl.validate')) OR given_role(attrs) = 'validation');
+
+-- A kind of span is a stage of one task, in training or in validation.
+CREATE VIEW kinds AS
+SELECT s.*, coalesce(s.start_s <= i.until_s, false) AS in_interlude,
+    coalesce(s.start_s <= validating_until_s, false) OR rollout_key IN (FROM validation_rollouts) AS validating,
+    hash(name, task, validating) AS kind_key
+FROM all_spans s ASOF LEFT JOIN interludes i ON coalesce(s.launch, '') = i.launch AND s.start_s >= i.start_s;
+
+CREATE TABLE baselines AS
+WITH of_open_stages AS MATERIALIZED (
+    SELECT span, name, task, kind_key, validating, start_s, end_s, duration_s,
+        outcome = 'ok' AND coalesce(fate_of(status) NOT IN ('failed', 'aborted'), true) AS ended_well
+    FROM kinds WHERE name IN (SELECT name FROM innermost)
+), measured AS MATERIALIZED (
+    -- With no key, it is the stage over all tasks.
+    SELECT name, kind_key, count(*) AS seen, quantile_cont(duration_s, [0.5, 0.9, 0.95]) AS times,
+        max(duration_s) AS longest_s, min(end_s) AS first_end_s, max(end_s) AS last_end_s,
+        count(DISTINCT task) AS tasks
+    FROM of_open_stages WHERE ended_well GROUP BY GROUPING SETS ((name, kind_key), (name))
+), opened AS (
+    SELECT span, i.name, kind_key, validating, rollout, count(*) OVER (PARTITION BY kind_key) AS alike,
+        -- A span may bring its own baseline, where its like get no span unless they are late.
+        number(attrs, 'rl.usual_s') AS given_usual_s, number(attrs, 'rl.longest_s') AS given_longest_s,
+        CASE WHEN rollout IS NULL THEN i.start_s ELSE rollout_start_s END AS began_s
+    FROM innermost i JOIN (SELECT span, kind_key, validating FROM of_open_stages WHERE end_s IS NULL) USING (span)
+    JOIN (SELECT rollout_key, min(start_s) AS rollout_start_s FROM open_spans GROUP BY ALL) USING (rollout_key)
+), chosen AS (
+    -- Among many tasks, a new one is likely to be like one of the others.
+    SELECT o.*, stage.longest_s AS longest_of_any_s, stage.last_end_s,
+        CASE WHEN coalesce(own.seen, 0) < 3 AND stage.tasks >= 5 AND NOT validating THEN stage ELSE own END AS past
+    FROM opened o LEFT JOIN measured own ON own.kind_key = o.kind_key
+    LEFT JOIN measured stage ON stage.name = o.name AND stage.kind_key IS NULL
+)
+SELECT span, validating, last_end_s,
+    coalesce(given_usual_s, CASE WHEN past.seen >= 3 THEN past.times[1] END) AS usual_s,
+    coalesce(given_longest_s, past.longest_s) AS longest_s,
+    -- Past this it is worth a remark, even if all that we can compare it with is other tasks.
+    coalesce(given_longest_s, greatest(3 * past.times[3], past.longest_s), 3 * longest_of_any_s) AS unusual_s,
+    CASE
+        WHEN given_longest_s IS NOT NULL THEN 10 * given_longest_s
+        WHEN past.seen = 2 AND rollout IS NULL THEN beyond_a_first_wave(past.longest_s)
+        WHEN past.seen < 3 THEN NULL
+        WHEN past.first_end_s <= began_s THEN beyond_chance(past.seen, past.times, past.longest_s)
+        WHEN past.seen >= alike THEN beyond_a_first_wave(past.longest_s)
+    END AS beyond_chance_s
+FROM chosen;
