@@ -20,6 +20,7 @@ class Place(NamedTuple):
 
     rollout: str | None
     stage: str
+    role: str | None
     step: int | None
     rank: int | None
     is_open: bool
@@ -37,7 +38,8 @@ def place_of(model: TraceModel, span: int | None) -> Place | None:
         return None
     found = model.need("ranks").fetch(
         Place,
-        """SELECT rollout, name AS stage, train_step AS step, rank, end_s IS NULL AS is_open
+        """SELECT rollout, name AS stage, role_of(name, attrs) AS role, train_step AS step, rank,
+            end_s IS NULL AS is_open
         FROM member_spans WHERE span = $span""",
         span=span,
     )

@@ -8,13 +8,14 @@ from otel_rl_trace.analysis.diagnoses.causes.verdicts import BLOCKED, DEAD, FROZ
 from otel_rl_trace.analysis.model.lives import lives
 from otel_rl_trace.analysis.model.places import Place, Process, place_of, processes
 from otel_rl_trace.analysis.model.stacks import freezes, loop_blocks
-from otel_rl_trace.analysis.results.finding import Culprit, Severity
+from otel_rl_trace.analysis.results.finding import Culprit
 from otel_rl_trace.analysis.results.phrases import joined, labelled, seconds
 from otel_rl_trace.analysis.results.stacks import LoopBlock
 from otel_rl_trace.analysis.results.stuck import OpenItem
 
 DEATHS = ("gone", "reported", "restarted", "silent")
 HALTS = ("frozen", "stopped")
+_MEANT_TO_BLOCK = ("training", "checkpoint", "weight_sync")
 _READ_ITS_LOG = "Read that process's log, and its host's kernel log for an out-of-memory kill."
 
 
@@ -82,20 +83,19 @@ def blocked_loops(inquiry: Inquiry) -> None:
     for (writer, lag_s), items in grouped(blocked, lambda item: (item.writer, item.blocked_s)).items():
         blocks = [each for each in loop_blocks(inquiry.model) if each.current and each.writer == writer]
         block = next((each for each in blocks if each.lag_s == lag_s), None)
-        severity = _severity_of_block(items, block)
-        if severity is None:
+        place = place_of(inquiry.model, block.span if block else None)
+        if not _does_harm(items, block, place):
             continue
-        place = place_of(inquiry.model, block and block.span)
         cause = Cause(
             code="event_loop_blocked",
-            severity=severity,
+            severity="warning",
             name=f"the event loop of {wording.process_of(items[0])}",
             text=f"{wording.standing(items, BLOCKED.label, None)} {BLOCKED.explain(inquiry.model, items[0])}",
             advice="Move the synchronous call off the event loop, for example with asyncio.to_thread.",
             culprits=[_process_of(items)],
             stalled_s=items[0].idle_s,
             writer=writer,
-            stack=block and block.stack,
+            stack=block.stack if block else None,
         )
         if cause.stack is not None:
             cause.text = (
@@ -110,14 +110,17 @@ def blocked_loops(inquiry: Inquiry) -> None:
             inquiry.add(cause, own=_at(items, place), victims=items)
 
 
-def _severity_of_block(items: Sequence[OpenItem], block: LoopBlock | None) -> Severity | None:
-    """A loop with nothing else to run may block freely. One that runs none of the job's code is only starved."""
-    if any(item.overdue or (item.unusual and item.rollout) for item in items):
-        return "warning"
-    is_starved = block and block.span is None and block.stack and block.stack.frames[0].function == "select"
-    if len(items) > 1 and any(item.rollout for item in items) and not is_starved:
-        return "warning"
-    return None
+def _does_harm(items: Sequence[OpenItem], block: LoopBlock | None, place: Place | None) -> bool:
+    """A loop with nothing else to run may block freely, as a trainer's does for all of an update."""
+    if all(item.rollout is None for item in items):
+        return False
+    if place is not None and place.rollout is None and place.role in _MEANT_TO_BLOCK:
+        return False
+    if any(item.unusual for item in items):
+        return True
+    # One that runs none of the job's code is only short of CPU time.
+    is_starved = block and block.stack and block.stack.frames[0].function == "select"
+    return len(items) > 1 and not is_starved
 
 
 def _death(inquiry: Inquiry, items: Sequence[OpenItem]) -> Cause:

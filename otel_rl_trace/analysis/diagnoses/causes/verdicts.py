@@ -64,7 +64,9 @@ class Verdict(NamedTuple):
 
 
 DEAD = Verdict("process dead", lambda item: item.lost, _explain_death)
-BLOCKED = Verdict("event loop blocked", lambda item: item.blocked_s is not None, _explain_blocked_loop)
+BLOCKED = Verdict(
+    "event loop blocked", lambda item: bool(item.blocked_s and item.rollout), _explain_blocked_loop
+)
 WAITING = Verdict(
     "waiting for its group",
     lambda item: item.waits_for is not None,

@@ -21,6 +21,14 @@ WITH opened AS MATERIALIZED (
     SELECT * REPLACE (
         CASE WHEN writer IN (FROM caller_told) AND life <> 'earlier launch' THEN 'reported' ELSE life END AS life)
     FROM opened
+), background AS (
+    SELECT DISTINCT trace, writer, rollout IS NOT NULL AS of_rollout FROM opened
+    WHERE contains(attrs, 'rl.background') AND attr(attrs, 'rl.background') = 'true'
+), abandoned AS (
+    -- Nothing waits for background work, so a job may end with some under way.
+    SELECT o.span FROM opened o JOIN background b ON o.trace = b.trace AND (of_rollout OR o.writer = b.writer)
+    JOIN writers d ON d.ray_role = 'driver' AND starts_with(o.launch, d.launch)
+    WHERE d.closed_s <= o.heard_s + 3 * d.beat_s + 1
 ), lost AS MATERIALIZED (
     FROM judged WHERE life IN ('earlier launch', 'restarted', 'closed', 'silent', 'reported', 'gone')
 ), retried AS (
@@ -51,6 +59,7 @@ WITH opened AS MATERIALIZED (
 )
 SELECT judged.*, span IN (SELECT span FROM lost) AS lost, span IN (FROM retried) AS retried,
     span IN (FROM left_behind) AS left_behind, span IN (FROM dismissed) AS dismissed,
+    span IN (FROM abandoned) AS abandoned,
     greatest(start_s, CASE WHEN span IN (SELECT span FROM lost) THEN heard_s ELSE now_s END) AS until_s
 FROM judged;
 
@@ -59,10 +68,7 @@ CREATE TABLE innermost AS
 WITH leaves AS MATERIALIZED (
     FROM open_spans WHERE (subject IN ('rollout', 'refit', 'step') OR is_job_phase) AND span NOT IN (
         SELECT parent FROM open_spans WHERE parent IS NOT NULL AND NOT (lost AND retried))
-    -- Nothing waits for background work, so a job may end with some under way.
-    AND NOT EXISTS (FROM writers d WHERE attr(open_spans.attrs, 'rl.background') = 'true'
-        AND d.ray_role = 'driver' AND starts_with(open_spans.launch, d.launch)
-        AND d.closed_s <= heard_s + 3 * d.beat_s + 1)
+        AND NOT abandoned
 )
 FROM leaves WHERE rollout IS NULL OR span IN (
     SELECT arg_max(span, (NOT retried, NOT left_behind, start_s)) FROM leaves GROUP BY rollout_key);

@@ -17,6 +17,7 @@ SELECT seen.rollout_key, seen.start_s, end_s, seen.train_step, staleness,
     CASE
         WHEN lost THEN 'lost'
         WHEN NOT lost THEN 'running'
+        WHEN rollout_key IN (SELECT rollout_key FROM open_spans WHERE abandoned) THEN 'cancelled'
         WHEN last_fate IN ('aborted', 'failed') THEN last_fate::VARCHAR
         WHEN cancelled_s >= greatest(coalesce(ok_s, 0), error_s) THEN 'cancelled'
         WHEN error_s IS NULL THEN 'completed'
