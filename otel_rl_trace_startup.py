@@ -12,7 +12,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
     from importlib.machinery import ModuleSpec
-    from types import ModuleType
+    from types import FrameType, ModuleType
     from typing import Any
 
 # otel_rl_trace/integrations/registry.py loads these entry points, and sets the variable too.
@@ -81,7 +81,7 @@ def _find_spec(
     return None
 
 
-def _tell_the_package(function: str, *arguments: str) -> None:
+def _tell_the_package(function: str, *arguments: object) -> "Any":
     """Load the package, and call a function of its registry if tracing is on."""
     try:
         __import__("otel_rl_trace")
@@ -91,10 +91,9 @@ def _tell_the_package(function: str, *arguments: str) -> None:
         if _is_ray_worker() or os.getenv(_STDERR) == _stderr():
             message = f"otel-rl-trace: cannot be loaded, so this process is not traced: {error!r}"
             print(message, file=sys.stderr)
-        return
+        return None
     found = getattr(sys.modules.get("otel_rl_trace.integrations.registry"), function, None)
-    if found is not None:
-        found(*arguments)
+    return None if found is None else found(*arguments)
 
 
 def _came_from_a_signal_handler(error: Exception) -> bool:
@@ -218,10 +217,36 @@ def _may_be_wrong(module: str) -> bool:
     return spec is None or spec.origin == os.path.abspath(sys.argv[0])
 
 
+def _names_of_the_script(modules: set[str]) -> set[str]:
+    """Those of the modules that are what this process is about to run."""
+    if sys.argv[0] == "-m":
+        path = sys.orig_argv[-len(sys.argv)].removeprefix("-m").replace(".", "/")
+    else:
+        path = os.path.abspath(sys.argv[0]).removesuffix(".py")
+    names = {module for module in modules if f"/{path}".endswith("/" + module.replace(".", "/"))}
+    if sys.argv[0] == "-m":  # for a package, what runs is its `__main__`
+        names = {name for name in names if name.count(".") == path.count("/")}
+    if os.getenv(_ROOT) == _this_process():
+        names |= modules & {"__main__"}
+    return names
+
+
+def _await_the_script(names: set[str]) -> None:
+    def on_call(frame: "FrameType", event: str, argument: object) -> "Any":
+        if frame.f_globals.get("__name__") != "__main__":
+            return None
+        sys.settrace(None)
+        return _tell_the_package("watch", frame, names)
+
+    if names and sys.gettrace() is None:
+        sys.settrace(on_call)
+
+
 def _start() -> None:
     _mark_the_job()
     named = _named_modules()
     sys.meta_path.insert(0, _Finder({"ray", *named}))
+    _await_the_script(_names_of_the_script(named))
     if os.getenv("OTEL_RL_TRACE_FUNCTIONS") or os.getenv("OTEL_RL_TRACE_FUNCTIONS_FILE"):
         atexit.register(_explain_silence, named)
 

@@ -15,7 +15,7 @@ from otel_rl_trace.cli.output import Column, print_json, print_notes, print_tabl
 from otel_rl_trace.cluster.doctor import Checkup, examine
 from otel_rl_trace.cluster.nodes import connected, nodes
 from otel_rl_trace.config import environment
-from otel_rl_trace.integrations import functions
+from otel_rl_trace.integrations import functions, installed
 from otel_rl_trace.transfer.collect import Collected, Collector, collector
 
 Address = Annotated[
@@ -90,6 +90,7 @@ def doctor(
                 if address is not None:
                     raise
         checkup = examine(config, named_functions, cluster)
+    checkup.frameworks = installed.frameworks()
     if as_json:
         print_json(checkup)
     else:
@@ -109,6 +110,8 @@ def _print_checkup(checkup: Checkup) -> None:
         Column("folder shared", lambda node: node.get("shared")),
     ]
     print_table("Nodes", columns, checkup.nodes)
+    columns = [Column(key.replace("_", " "), key) for key in ("framework", "version", "written_for", "state")]
+    print_table("Frameworks on this host", columns, checkup.frameworks)
     if checkup.functions:
         columns = [Column(key, itemgetter(key)) for key in ("name", "stage", "state", "detail")]
         print_table("Named functions", columns, checkup.functions)

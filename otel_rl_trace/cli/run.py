@@ -1,7 +1,6 @@
 """`run`: starts a command with tracing turned on."""
 
 import os
-import shlex
 import signal
 import subprocess
 from collections.abc import Iterator
@@ -14,12 +13,13 @@ from pydantic import ValidationError
 
 from otel_rl_trace.analysis import InputError
 from otel_rl_trace.cli.options import DEFAULT_FOLDER, writable_folder
-from otel_rl_trace.cli.output import say
+from otel_rl_trace.cli.progress import Progress
 from otel_rl_trace.config import environment, notices
 from otel_rl_trace.config.settings import TraceConfig
 from otel_rl_trace.integrations.functions.settings import from_file
 from otel_rl_trace.tracing import ids
 
+_LOOK_EVERY_S = 1.0
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 _PASSED_ON = (*_FROM_THE_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -49,12 +49,9 @@ def run(
     folder = writable_folder(Path(output_dir or _folder_from_variables() or DEFAULT_FOLDER))
     token = notices.token_for_run()
 
-    before = set(folder.glob("*.jsonl"))
-    code = _wait_for(command, _variables(config, folder, token))
-    with suppress(OSError):  # a terminal that has hung up must not cost the exit code
-        for warning in notices.end_job(folder, token):
-            say(f"otel-rl-trace: {warning}", stderr=True)
-        _say_where(folder, config.run_id, before)
+    progress = Progress(folder, config.run_id, token)
+    code = _wait_for(command, _variables(config, folder, token), progress)
+    progress.end()
     if code < 0:  # it was killed by the signal of that number
         code = 128 - code
     raise typer.Exit(code)
@@ -71,18 +68,6 @@ def _variables(config: TraceConfig, folder: Path, token: str) -> dict[str, str]:
     variables[notices.JOB] = token
     variables.pop(notices.ROOT, None)
     return variables
-
-
-def _say_where(folder: Path, run_id: str | None, files_before: set[Path]) -> None:
-    if set(folder.glob("*.jsonl")) - files_before:
-        say(f"Traces of run {run_id} are in {folder}", stderr=True)
-        say(f"Read them with: otel-rl-trace report {shlex.quote(str(folder))}", stderr=True)
-    else:
-        say(
-            f"No traces were written to {folder}. Is otel-rl-trace installed in the command's Python, "
-            "and was a traced function called with a sample?",
-            stderr=True,
-        )
 
 
 def _folder_from_variables() -> str | None:
@@ -107,7 +92,7 @@ def _checked(settings: dict[str, Any]) -> TraceConfig:
     return config
 
 
-def _wait_for(command: list[str], variables: dict[str, str]) -> int:
+def _wait_for(command: list[str], variables: dict[str, str], progress: Progress) -> int:
     """Run the command, pass our signals on to it, and give its exit code."""
     child: subprocess.Popen[bytes] | None = None
     early: list[int] = []
@@ -124,12 +109,14 @@ def _wait_for(command: list[str], variables: dict[str, str]) -> int:
             child = subprocess.Popen(command, env=variables, close_fds=False)
         except OSError as error:
             raise InputError(f"cannot run {command[0]}: {error.strerror}") from None
+        progress.begin()
         for number in early:
             child.send_signal(number)
         # A wait with a timeout polls. One without would sleep through a signal that lands on another thread.
         while True:
             with suppress(subprocess.TimeoutExpired):
-                return child.wait(timeout=60)
+                return child.wait(timeout=_LOOK_EVERY_S)
+            progress.look()
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from otel_rl_trace.cluster import probes
 from otel_rl_trace.cluster.nodes import Node, Unreachable
 from otel_rl_trace.config import environment
 from otel_rl_trace.config.settings import TraceConfig
+from otel_rl_trace.integrations.installed import Framework
 from otel_rl_trace.tracing.resource import version
 
 _Call = Callable[..., Any]
@@ -42,6 +43,7 @@ class Checkup(Struct):
     nodes: list[Data]  # as `probes.inspect` gives them, with `node` and perhaps `shared` or `unreachable`
     problems: list[Fault]
     notes: list[str]
+    frameworks: list[Framework] = []
 
 
 def examine(config: TraceConfig, functions: list[Data], cluster: list[Node] | None) -> Checkup:

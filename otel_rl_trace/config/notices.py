@@ -8,6 +8,7 @@ to trace. Until then it keeps its warnings. An empty file in the trace folder sa
 import os
 import sys
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 
 from otel_rl_exporters.guard import warn_once
@@ -21,6 +22,7 @@ STDERR = "OTEL_RL_TRACE_JOB_STDERR"
 _FOLDERS = ("OTEL_RL_TRACE_OUTPUT_DIR", "XTUNER_TRACE_OUTPUT_DIR")
 _UNDER_RUN = "run"  # how the token of a job begins that `otel-rl-trace run` waits for
 _FOR_THE_END = ".later"
+_ATTACHED = ".attached"
 
 _kept: dict[str, str | None] = {}  # by key. None is a warning that others must not give
 _seen: set[str] = set()
@@ -48,6 +50,22 @@ def rule_out(key: str) -> None:
     """Keep the job's other processes from giving a warning that this one knows to be wrong."""
     if _is_under_run() or not is_root():
         _add(key, None)
+
+
+def note_attached(describe: Callable[[], str], *, key: str) -> None:
+    """Under `run`, leave word for it of a framework or function that is now traced."""
+    note = _own_note(key)
+    if note is not None and _is_under_run() and key not in _seen:
+        _seen.add(key)
+        with ignoring(OSError):
+            if not note.with_suffix(_ATTACHED).exists():
+                note.with_suffix(_ATTACHED).write_bytes(os.fsencode(describe()))
+
+
+def attached(folder: Path, token: str) -> set[str]:
+    """What the job's processes have left word of."""
+    notes = folder.glob(f".job-{token}-*{_ATTACHED}")
+    return {os.fsdecode(note.read_bytes()) for note in notes} - {""}
 
 
 def is_root() -> bool:

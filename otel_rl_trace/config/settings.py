@@ -76,6 +76,7 @@ class TraceConfig(BaseModel):
 
     propagate_ray: bool = True
     propagate_threads: bool = True
+    collectives: bool = True
 
     functions: str | None = None
     functions_file: str | Path | None = None

@@ -4,7 +4,7 @@ import importlib.metadata
 import sys
 from collections.abc import Callable
 from functools import cache, partial
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 import wrapt
@@ -14,19 +14,19 @@ from otel_rl_exporters.guard import Guard
 from otel_rl_exporters.interruptions import raise_interruption
 from otel_rl_trace.config import environment, notices
 from otel_rl_trace.config.settings import TraceConfig
-from otel_rl_trace.integrations import functions, http, signatures, threads
-from otel_rl_trace.integrations.functions import lookup, warn_of_missing
+from otel_rl_trace.integrations import collectives, functions, http, signatures, threads
+from otel_rl_trace.integrations.functions import lookup, script, warn_of_missing
 from otel_rl_trace.integrations.patch import Patches
 from otel_rl_trace.integrations.ray import table as ray_table
 from otel_rl_trace.integrations.table import Integration
 
-__all__ = ["add", "imported", "install", "uninstall", "warn_of_missing"]
+__all__ = ["add", "entry_points", "imported", "install", "load", "uninstall", "warn_of_missing", "watch"]
 
 # otel_rl_trace_startup.py reads both. An entry point's name is the module to wait for.
 GROUP = "otel_rl_trace.integrations"
 _AWAITED_VARIABLE = "OTEL_RL_TRACE_JOB_FRAMEWORKS"
 
-_integrations = [*threads.INTEGRATIONS, *ray_table.INTEGRATIONS, *http.INTEGRATIONS]
+_integrations = [*threads.INTEGRATIONS, *ray_table.INTEGRATIONS, *http.INTEGRATIONS, collectives.INTEGRATION]
 _tried: set[importlib.metadata.EntryPoint] = set()
 _patches = Patches()
 _config: TraceConfig | None = None  # while installed
@@ -41,17 +41,19 @@ def install(config: TraceConfig) -> None:
     """Patch what `config` asks for, now or as it is imported. This replaces what an earlier one asked for."""
     global _config, _exported
     uninstall()
-    for entry in _entry_points():
+    for entry in entry_points():
         if _has_run(entry.name):
             _load(entry)
     _config = config
     _plan(config)
+    collectives.report_in_heartbeats(config.collectives)
     # So that the job's children need not look through every installed package.
-    names = ",".join(sorted({entry.name for entry in _entry_points()}))
+    names = ",".join(sorted({entry.name for entry in entry_points()}))
     _exported = environment.Exported({_AWAITED_VARIABLE: f"{names};{sys.prefix}"})
     for name in _steps.keys() - _awaited:
         _awaited.add(name)
         wrapt.register_post_import_hook(partial(_first_imported, name), name)
+    functions.attach_in_the_script(_patches)
 
 
 def uninstall() -> None:
@@ -63,6 +65,7 @@ def uninstall() -> None:
     _exported = environment.Exported({})
     _patches.undo()
     functions.forget()
+    collectives.report_in_heartbeats(False)
 
 
 def add(integration: Integration) -> None:
@@ -78,11 +81,20 @@ def imported(name: str) -> None:
         _take_steps(each)
 
 
+def watch(frame: FrameType, modules: set[str]) -> script.Watch:
+    """The trace function for the script's top level. Named functions call the script by `modules`."""
+    script.modules |= modules
+    attach = partial(functions.attach_in_the_script, _patches)
+    return script.Watch(frame, functions.wanted_in_the_script(), attach)
+
+
 def _plan(config: TraceConfig) -> None:
     functions.want_named(config)
     for integration in _integrations:
         if integration.hooks and integration.wanted(config):
             functions.want(integration.hooks, integration.written_for)
+            for name in {hook.module for hook in integration.hooks}:
+                _add_step(name, _note_attached, integration)
     modules = functions.modules()
     for name in modules:
         _add_step(name, functions.attach, name, _patches)
@@ -93,9 +105,13 @@ def _plan(config: TraceConfig) -> None:
     for integration in _integrations:
         if integration.module is not None and integration.wanted(config):
             _add_step(integration.module, _wrap, integration)
-    for entry in _entry_points():
+    for entry in entry_points():
         if entry not in _tried:
             _add_step(entry.name, _load_and_install, entry)
+
+
+def _note_attached(integration: Integration) -> None:
+    notices.note_attached(integration.describe, key=f"attached:{integration.package}")
 
 
 def _add_step(module: str, step: Callable[..., object], *arguments: object) -> None:
@@ -128,10 +144,15 @@ def _reload(original: Callable[..., ModuleType], /, *args: Any, **kwargs: Any) -
 
 
 def _wrap(integration: Integration) -> None:
-    known = [*integration.wrappers, *integration.needs]
-    if not signatures.all_match(known, integration.written_for, integration.without):
+    absent = [function for function in integration.optional if not hasattr(*function.locate())]
+    wrappers = {
+        function: wrapper for function, wrapper in integration.wrappers.items() if function not in absent
+    }
+    if not signatures.all_match(
+        [*wrappers, *integration.needs], integration.written_for, integration.without
+    ):
         return
-    for function, wrapper in integration.wrappers.items():
+    for function, wrapper in wrappers.items():
         owner, attribute = function.locate()
         original = _patches.wrap(owner, attribute, wrapper).original
         if integration.aliases_in is not None:
@@ -141,15 +162,15 @@ def _wrap(integration: Integration) -> None:
 
 
 @cache
-def _entry_points() -> tuple[importlib.metadata.EntryPoint, ...]:
+def entry_points() -> tuple[importlib.metadata.EntryPoint, ...]:
+    """Those of every installed integration."""
     with Guard("looking for integrations"):  # one package's broken metadata must not cost the built-in ones
         return tuple(importlib.metadata.entry_points(group=GROUP))
     return ()
 
 
-def _load(entry: importlib.metadata.EntryPoint) -> None:
-    if entry in _tried:
-        return
+def load(entry: importlib.metadata.EntryPoint) -> Integration | None:
+    """The integration that it leads to, or None and a warning."""
     try:
         integration = entry.load()
         if not isinstance(integration, Integration):
@@ -159,9 +180,16 @@ def _load(entry: importlib.metadata.EntryPoint) -> None:
         notices.warn(
             f"{entry.name} is not traced, since {entry.value} cannot be loaded: {describe_error(error)}."
         )
-    else:
-        if integration not in _integrations:
-            _integrations.append(integration)
+        return None
+    return integration
+
+
+def _load(entry: importlib.metadata.EntryPoint) -> None:
+    if entry in _tried:
+        return
+    integration = load(entry)
+    if integration is not None and integration not in _integrations:
+        _integrations.append(integration)
     _tried.add(entry)
 
 

@@ -1,8 +1,10 @@
 """What an integration is made of. Each is data: `registry` installs it."""
 
+import importlib.metadata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from otel_rl_exporters.interruptions import ignoring
 from otel_rl_trace.config.settings import TraceConfig
 from otel_rl_trace.integrations.functions.hook import Hook
 from otel_rl_trace.integrations.functions.settings import function
@@ -24,6 +26,7 @@ class Integration:
         wrappers: For what is more than a span: each function's calls go through its
             `wrapper(original, *args, **kwargs)`. If one does not match, none is installed.
         module: The module whose import loads all that `wrappers` and `needs` name.
+        optional: Those of the wrappers whose function a version may lack.
         needs: More functions that the wrappers rely on.
         aliases_in: How the names of the modules begin that import a wrapped function by name.
         without: What is lost without the wrappers, to end a warning.
@@ -39,6 +42,7 @@ class Integration:
     aliases_in: str | None = None
     without: str = "it is not traced"
     wanted: Callable[[TraceConfig], object] = lambda config: True
+    optional: Sequence[Known] = ()
 
     def __post_init__(self) -> None:
         if self.wrappers and self.module is None:
@@ -48,3 +52,13 @@ class Integration:
     def written_for(self) -> str:
         """The package and its versions, as a requirement is written."""
         return f"{self.package} {self.versions}"
+
+    def installed_version(self) -> str | None:
+        """None for a package that is run from a checkout."""
+        with ignoring(importlib.metadata.PackageNotFoundError):
+            return importlib.metadata.version(self.package)
+        return None
+
+    def describe(self) -> str:
+        """The package as it is installed."""
+        return f"{self.package} {self.installed_version() or ''}".strip()

@@ -20,11 +20,12 @@ _ending = Guard("ending a span")
 class HeldSpan:
     """Keep it where its end will find it, and then start it. Until then, and once ended, it does nothing.
 
-    It is not current, except in `with held.current():`.
+    It is not current, except in `with held.current():` or after `stay_current`.
     """
 
     def __init__(self) -> None:
         self._call: Call | None = None
+        self._staying: Block[None] = Block()
 
     def start(self, target: Any, name: str, /, **fields: Any) -> None:
         """Start it as `trace_span` would, inside whatever is current."""
@@ -56,9 +57,15 @@ class HeldSpan:
             return Block()
         return _Current(self._call.scope)
 
+    def stay_current(self) -> None:
+        """Make it current until it ends, which it must do in this thread or task."""
+        self._staying = self.current()
+        self._staying.__enter__()
+
     def end(self, error: BaseException | None = None) -> None:
         """End it, as failed or cancelled if `error` says so. Twice is once."""
         if self._call is not None:
+            self._staying.leave(None, error, None)
             _ending.insist(self._call.end, error)
             self._call = None
 

@@ -46,6 +46,7 @@ def test_every_setting_reaches_another_process_by_variable(folder):
         "nvtx": False,
         "propagate_ray": False,
         "propagate_threads": False,
+        "collectives": False,
         "functions": "colorsys:rgb_to_hls=convert",
         "functions_file": ROOT / "examples" / "functions.toml",
         "configure_workers": False,

@@ -165,8 +165,8 @@ def test_status_with_tracing_off_says_what_would_attach(package):
     [
         ("thiers.library:plain", "there is no module thiers (near matches: theirs"),
         ("theirs.libary:plain", "(near matches: library)"),
-        ("__main__:f", "it is in the script being run"),
-        ("train:f", "it is in the script being run"),
+        ("__main__:f", "__main__ has no f"),
+        ("train:f", "train has no f"),
     ],
 )
 @pytest.mark.slow

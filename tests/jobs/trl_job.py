@@ -1,29 +1,33 @@
-"""TRL's GRPOTrainer on a CPU, with a one-layer random model. It writes all that it can observe to a file.
+"""TRL on a CPU, with a one-layer random model: `trl_job.py FILE SCENARIO...` writes all that it can observe.
 
 One word of the vocabulary is a whole tool call, so the model makes such calls by chance.
 """
 
 import hashlib
 import json
+import os
 import pickle
 import random
 import sys
 import tempfile
+from contextlib import ExitStack
 
 import numpy
 import torch
 import trl_task
+import trl_vllm
 from datasets import Dataset
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, set_seed
-from trl import GRPOConfig, GRPOTrainer
+from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
 from trl.chat_template_utils import qwen3_chat_template
 
 STEPS = 3
 CALL = {"name": "run_code", "arguments": {"code": "print(6 * 7)"}}
 TOOL_CALL = f"<tool_call>\n{json.dumps(CALL)}\n</tool_call>"
+ASYNC_CALL = TOOL_CALL.replace("run_code", "look_up")
 SPECIAL = ["<pad>", "<|im_end|>", "<|im_start|>"]
-WORDS = ["<unk>", "assistant", "\n", "42", "7", trl_task.ENDLESS, TOOL_CALL]
+WORDS = ["<unk>", "assistant", "\n", "42", "7", trl_task.ENDLESS, TOOL_CALL, ASYNC_CALL]
 
 
 def make_tokenizer():
@@ -43,60 +47,107 @@ def digest(data):
     return hashlib.sha256(data).hexdigest()
 
 
-torch.set_num_threads(1)
-set_seed(0)
-tokenizer = make_tokenizer()
-shape = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), pad_token_id=0, eos_token_id=1, **shape))
-
-
-def weights():
+def weights(model):
     return digest(b"".join(tensor.numpy().tobytes() for tensor in model.state_dict().values()))
 
 
-first_weights = weights()
-prompts = [[{"role": "user", "content": "7 " * length}] for length in range(1, 7)]
-with tempfile.TemporaryDirectory() as scratch:
-    settings = GRPOConfig(
-        scratch,
-        max_steps=STEPS,
-        per_device_train_batch_size=8,
-        num_generations=4,
-        max_completion_length=32,
-        max_tool_calling_iterations=1,
-        # A call counts only as a message's last word.
-        generation_kwargs={
-            "sequence_bias": [[tokenizer.convert_tokens_to_ids([TOOL_CALL, "<|im_end|>"]), 50.0]]
-        },
-        learning_rate=1e-2,
-        logging_steps=1,
-        use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-    )
-    trainer = GRPOTrainer(
-        model,
-        trl_task.reward,
-        settings,
-        Dataset.from_dict({"prompt": prompts}),
-        processing_class=tokenizer,
-        tools=[trl_task.run_code],
-    )
-    trainer.train()
+def dataset(rows):
+    prompts = [[{"role": "user", "content": "7 " * length}] for length in range(1, rows + 1)]
+    return Dataset.from_dict({"prompt": prompts, "task": ["odd", "even"] * (rows // 2)})
 
-logged = [entry for entry in trainer.state.log_history if "loss" in entry]
-observed = {
-    "steps": [{key: entry[key] for key in ("loss", "grad_norm", "reward")} for entry in logged],
-    "first_weights": first_weights,
-    "weights": weights(),
-    "verdicts": trl_task.verdicts,
-    "tool_outputs": trl_task.tool_outputs,
-    "random": digest(repr(random.getstate()).encode()),
-    "numpy": digest(pickle.dumps(numpy.random.get_state())),
-    "torch": digest(torch.get_rng_state().numpy().tobytes()),
-}
-with open(sys.argv[1], "w") as file:
-    json.dump(observed, file)
+
+def shortness(completion_ids, task, **columns):
+    """It applies to one task alone."""
+    return [1 / len(ids) if name == "odd" else None for ids, name in zip(completion_ids, task, strict=True)]
+
+
+def with_tools(model, tokenizer, common, stack):
+    # A call counts only as a message's last word.
+    bias = [[tokenizer.convert_tokens_to_ids([call, "<|im_end|>"]), 50.0] for call in (TOOL_CALL, ASYNC_CALL)]
+    settings = GRPOConfig(
+        **common,
+        max_completion_length=64,
+        max_tool_calling_iterations=2,
+        generation_kwargs={"sequence_bias": bias},
+        save_strategy="no",
+    )
+    tools = [trl_task.run_code, trl_task.look_up]
+    return GRPOTrainer(model, trl_task.reward, settings, dataset(6), processing_class=tokenizer, tools=tools)
+
+
+def with_everything(trainer, config, model, tokenizer, common, **more):
+    """Two micro-batches a step, three reward functions, validation and a checkpoint."""
+    settings = config(
+        **common | {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 4},
+        **more,
+        gradient_accumulation_steps=2,
+        max_completion_length=4,
+        reward_weights=[1.0, 0.5, 2.0],
+        eval_strategy="steps",
+        eval_steps=2,
+        save_steps=2,
+    )
+    rewards = [trl_task.reward, shortness, trl_task.remote_judge]
+    return trainer(model, rewards, settings, dataset(6), dataset(2), processing_class=tokenizer)
+
+
+def rloo(model, tokenizer, common, stack):
+    # It loads a reference model from where the policy came from.
+    model.config._name_or_path = stack.enter_context(tempfile.TemporaryDirectory())
+    model.save_pretrained(model.config._name_or_path)
+    return with_everything(RLOOTrainer, RLOOConfig, model, tokenizer, common)
+
+
+def with_a_server(model, tokenizer, common, stack):
+    url = stack.enter_context(trl_vllm.server())
+    server = {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": url}
+    return with_everything(GRPOTrainer, GRPOConfig, model, tokenizer, common, **server)
+
+
+def train(scenario, stack):
+    set_seed(0)
+    trl_task.verdicts.clear()
+    trl_task.tool_outputs.clear()
+    tokenizer = make_tokenizer()
+    shape = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), pad_token_id=0, eos_token_id=1, **shape))
+    first_weights = weights(model)
+    common = {
+        "output_dir": stack.enter_context(tempfile.TemporaryDirectory()),
+        "max_steps": STEPS,
+        "per_device_train_batch_size": 8,
+        "num_generations": 4,
+        "learning_rate": 1e-2,
+        "logging_steps": 1,
+        "use_cpu": True,
+        "bf16": False,
+        "gradient_checkpointing": False,
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    trainer = scenario(model, tokenizer, common, stack)
+    trainer.train()
+    logs = trainer.state.log_history
+    results = {
+        "steps": [
+            {key: log[key] for key in ("loss", "grad_norm", "reward")} for log in logs if "loss" in log
+        ],
+        "first_weights": first_weights,
+        "weights": weights(model),
+        "verdicts": list(trl_task.verdicts),
+        "tool_outputs": list(trl_task.tool_outputs),
+        "random": digest(repr(random.getstate()).encode()),
+        "numpy": digest(pickle.dumps(numpy.random.get_state())),
+        "torch": digest(torch.get_rng_state().numpy().tobytes()),
+    }
+    return {"results": results, "logs": logs, "requests": trl_vllm.requests}
+
+
+torch.set_num_threads(1)
+observed = {}
+for name in sys.argv[2:]:
+    with ExitStack() as stack:
+        observed[name] = train(globals()[name], stack)
+if os.getenv("RANK", "0") == "0":
+    with open(sys.argv[1], "w") as file:
+        json.dump(observed, file)

@@ -1,5 +1,6 @@
-"""The tool and the verifier of trl_job.py. Neither knows of tracing."""
+"""The tools and the verifiers of trl_job.py. None knows of tracing."""
 
+import asyncio
 import random
 import signal
 import subprocess
@@ -32,6 +33,24 @@ def run_code(code: str) -> str:
         done = subprocess.run([sys.executable, "solution.py"], cwd=folder, capture_output=True, text=True)
     tool_outputs.append([done.stdout, done.stderr])
     return done.stdout + done.stderr
+
+
+async def look_up(code: str) -> str:
+    """Look a program's output up.
+
+    Args:
+        code: The program.
+
+    Returns:
+        Nothing, since the service is down.
+    """
+    await asyncio.sleep(0.001)
+    raise ConnectionError("the service is down")
+
+
+async def remote_judge(completion_ids, **columns):
+    await asyncio.sleep(0.02)
+    return [ids[0] / 10 for ids in completion_ids]
 
 
 def simplify(answer):

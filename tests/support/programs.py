@@ -39,6 +39,19 @@ def python_that_has(package):
     return str(executable) if executable.exists() else pytest.skip(f"{package} cannot be imported")
 
 
+def with_only_loopback():
+    """What gives a command a network of its own. torch's store cannot be told to bind to loopback."""
+    as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
+    set_up = f'{program("ip")} link set lo up && GLOO_SOCKET_IFNAME=lo exec "$@"'
+    return [program("unshare"), "--net", *as_root, "sh", "-c", set_up, "sh"]
+
+
+def torchrun(executable, ranks):
+    """The start of a command that runs a script on so many ranks."""
+    flags = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
+    return [*with_only_loopback(), executable, "-m", "torch.distributed.run", *flags]
+
+
 def fetch(url):
     try:
         with urllib.request.urlopen(url, timeout=10) as response:

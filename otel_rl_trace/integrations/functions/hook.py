@@ -8,8 +8,10 @@ from typing import Any
 from otel_rl_exporters.format.attributes import ROLE, ROLES
 from otel_rl_exporters.guard import Guard
 from otel_rl_trace.config.settings import FUNCTION_NAME
+from otel_rl_trace.tracing import ids
 from otel_rl_trace.tracing.arguments import Parameters, Plan
 from otel_rl_trace.tracing.block import Block
+from otel_rl_trace.tracing.call import Call
 from otel_rl_trace.tracing.handle import NO_SPAN, SpanHandle
 from otel_rl_trace.tracing.spans import SpanBlock, trace_span, trace_step
 
@@ -20,6 +22,22 @@ Finish = Callable[[SpanHandle, Any], None]
 detached: set[str] = set()
 
 _finishing = Guard("reading the result of an attached function")
+
+
+class _AlwaysBlock(SpanBlock):
+    """Where there is no sample, it belongs to what is current, or else to nothing."""
+
+    def _start(self, call: Call) -> None:
+        call.start(self._target)
+        if call.scope is None and self._target is not None:
+            call.start(None)
+        if call.scope is None:
+            call.start_trace("other", ids.new_span_id())
+
+
+class _AlwaysPlan(Plan):
+    def block(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> SpanBlock:
+        return _AlwaysBlock(self._find_target(args, kwargs), str(self._name), self._fields)
 
 
 class Spanned(Block[None]):
@@ -43,6 +61,17 @@ class Spanned(Block[None]):
         self._block.leave(None, error, None)
 
 
+class After(Block[None]):
+    """No span, only `read(result)` if the call returns."""
+
+    def __init__(self, read: Callable[[Any], object]) -> None:
+        self._read = read
+
+    def close(self, error: BaseException | None) -> None:
+        if error is None:
+            self._read(self.result)
+
+
 @dataclass(frozen=True)
 class Hook:
     """A function that gets a span. `function` makes one from dotted paths; this is for what those cannot say.
@@ -55,6 +84,7 @@ class Hook:
         needs: The parameters that `around` reads.
         role: The kind of work, such as `generation`.
         written_for: The package and versions of the integration that it came from, which the registry sets.
+        always: Whether a call outside any rollout or step is recorded too, in a trace of its own.
     """
 
     name: str
@@ -63,6 +93,7 @@ class Hook:
     needs: tuple[str, ...] = ()
     role: str | None = None
     written_for: str | None = None
+    always: bool = False
 
     def __post_init__(self) -> None:
         if not re.fullmatch(FUNCTION_NAME, self.name):
@@ -72,6 +103,8 @@ class Hook:
 
     def span(self, target: Any = None, finish: Finish | None = None, /, **fields: Any) -> Spanned:
         """This hook's span, as `trace_span` makes it. `finish(span, result)` runs if the call returns."""
+        if self.always:
+            return Spanned(_AlwaysBlock(target, self.stage, self.keywords | fields), finish)
         return Spanned(trace_span(target, self.stage, **self.keywords, **fields), finish)
 
     def step(self, number: int, finish: Finish | None = None, /, **fields: Any) -> Spanned:
@@ -106,7 +139,8 @@ class HookPlan:
     def follow(self, hook: Hook) -> None:
         """Trace as `hook` says from now on."""
         self._hook = hook
-        self._usual = Plan(self._function, hook.stage, None, None, hook.keywords)
+        plan = _AlwaysPlan if hook.always else Plan
+        self._usual = plan(self._function, hook.stage, None, None, hook.keywords)
         self._guard = Guard(f"reading the arguments of {hook.name}")
 
     def block(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Block[Any]:

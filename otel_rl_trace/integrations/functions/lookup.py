@@ -7,9 +7,10 @@ import pkgutil
 import sys
 from collections.abc import Callable, Iterable
 from importlib.machinery import ModuleSpec, PathFinder
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
+from otel_rl_trace.integrations.functions import script
 from otel_rl_trace.integrations.functions.hook import Hook
 from otel_rl_trace.integrations.ray import private as ray_private
 
@@ -18,14 +19,17 @@ class NotFound(Exception):
     """Its text says why, with the near matches."""
 
 
-def find(hook: Hook) -> tuple[Any, str]:
-    """The object that holds the function, and the attribute's name. Its module has been imported."""
-    value: Any = sys.modules[hook.module]
+def find(hook: Hook, module: ModuleType) -> tuple[Any, str]:
+    """The object that holds the function, and the attribute's name."""
+    value: Any = module
     for depth, part in enumerate(hook.path):
         owner = value
         if not hasattr(owner, part):
             inside = ".".join(hook.path[:depth]) or hook.module
-            raise NotFound(f"{inside} has no {part}" + suggest(part, dir(owner)))
+            others = set(dir(owner))
+            if depth == 0 and hook.module in script.modules:
+                others |= script.names - {part}
+            raise NotFound(f"{inside} has no {part}" + suggest(part, others))
         value = ray_private.class_sent_to_workers(getattr(owner, part))
     if (attribute := ray_private.function_attribute(value)) is not None:
         return value, attribute

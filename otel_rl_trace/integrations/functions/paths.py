@@ -53,7 +53,7 @@ class Paths:
         if self.is_step:
             step = keywords.pop("train_step")
             if step is None:
-                return Block()
+                return hook.span(None, finish, **keywords)
             return hook.step(step, finish, **keywords)
         target = None
         if self.sample is not None and (found := self.follow(self.sample, arguments)) is not None:
