@@ -44,7 +44,7 @@ def _tier_of_phase(item: OpenItem, has_late_ranks: bool) -> Tier:
     if item.kind == "refit":
         is_wait = any(word in item.stage for word in _WAITS_OF_A_REFIT)
         return Tier.OVERSEEING if is_wait else Tier.WORKING
-    if item.kind != "step":
+    if item.kind not in ("step", "other"):
         return Tier.WORKING
     if item.role in (None, "queue", "generation") or item.queued_for is not None:
         return Tier.OVERSEEING

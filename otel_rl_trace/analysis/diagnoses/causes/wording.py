@@ -19,6 +19,7 @@ def name_of(item: OpenItem) -> str:
         "step": f"step {item.train_step}",
         "train": joined(" ", "Train worker", rank),
         "trial": f"trial {item.trial}",
+        "other": "a call outside any step",
     }
     return names.get(item.kind, f"rollout {item.rollout}")
 

@@ -5,7 +5,9 @@ WITH opened AS MATERIALIZED (
         coalesce(s.subject, 'rollout') AS subject, s.name, s.start_s, s.status, s.train_step, s.call, s.grp,
         s.task, s.trial, s.loop, s.writer, s.actor, s.host, s.pid, s.process_rank, s.worker_rank, s.attrs,
         role_of(s.name, s.attrs) AS role, p.last_s AS heard_s, p.unheard_s,
-        coalesce(s.subject IN ('train', 'trial') AND NOT is_job(s.name), false) AS is_job_phase,
+        -- A function of the user's that is traced outside any step is a phase too. Another library's span is not.
+        coalesce(s.subject IN ('train', 'trial') AND NOT is_job(s.name)
+            OR s.subject = 'other' AND attr(s.rare, 'library') IS NULL, false) AS is_job_phase,
         coalesce(p.life, 'unknown') AS life, coalesce(p.now_s, moment.now_s) AS now_s
     FROM selected_spans s LEFT JOIN processes p USING (writer), moment
     WHERE end_s IS NULL
