@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from otel_rl_exporters.format.schema import Line
 from otel_rl_exporters.guard import Guard
+from otel_rl_exporters.owners import Owner
 
 _guard = Guard("keeping an event")
 
@@ -16,6 +17,7 @@ class Parcel(Struct, gc=False):
 
     line: Line
     data: bytes
+    owner: Owner | None = None  # of a span that starts
     taken: int = 0  # by this many sinks
 
 

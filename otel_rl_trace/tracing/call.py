@@ -6,6 +6,7 @@ from typing import Any
 from opentelemetry.context import Context
 
 from otel_rl_exporters.format import attributes as names
+from otel_rl_exporters.format.failures import where_raised
 from otel_rl_exporters.format.lines import Details, Origin
 from otel_rl_exporters.format.schema import Rollout
 from otel_rl_exporters.format.values import MAX_NAME_BYTES, clean_error, clean_text, describe_error
@@ -109,6 +110,10 @@ class Call:
         for span in self.spans:
             span.details.attrs = span.details.attrs | {names.ERROR_TYPE: error_type}
             span.fail("cancelled" if is_cancelled else "error", message)
+        if not is_cancelled:
+            raised = where_raised(error)
+            for span in self.spans:
+                span.details.raised = raised
 
     def end(self, error: BaseException | None = None, result: Any = None) -> None:
         """End every span that was started. Samples in `result` say how their rollouts stand now.

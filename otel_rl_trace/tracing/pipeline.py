@@ -15,10 +15,10 @@ from otel_rl_exporters.format.lines import Details, details_of, end_line, start_
 from otel_rl_exporters.format.schema import Line, encode_line
 from otel_rl_exporters.guard import Guard
 from otel_rl_exporters.jsonl.budget import Budget
-from otel_rl_exporters.jsonl.loops import watch_running_loop
 from otel_rl_exporters.jsonl.writer import JsonlWriter
 from otel_rl_exporters.otlp import find_destination
 from otel_rl_exporters.otlp.sender import OtlpSender
+from otel_rl_exporters.owners import Owner, current_owner
 from otel_rl_exporters.parcel import Parcel, Sink, deliver
 from otel_rl_trace.config.settings import TraceConfig
 from otel_rl_trace.tracing import hooks, ids, sampling, sdk
@@ -46,6 +46,7 @@ class Pipeline:
         self.sample_ratio = sampling.standard_ratio() if ratio is None else ratio
         self.resource = ProcessDescription(config.service_name, self.run_id, self.launch_id)
         self.writer = self._make_writer()
+        self._wrap = _wrap_unnumbered if self.writer is None else self.writer.wrap
         self.sender = self._make_sender()
         self.sinks: list[Sink] = [sink for sink in (self.writer, self.sender) if sink is not None]
         self.listeners = Listeners()
@@ -76,10 +77,10 @@ class Pipeline:
 
     def start_spans(self, spans: Sequence[RlSpan], start_ns: int, context: Context | None) -> None:
         """Record the starts of one call's spans, in one write."""
-        loop = watch_running_loop()
+        owner = current_owner()
         for span in spans:
             try:
-                self._start(span, start_ns, loop, context)
+                self._start(span, start_ns, owner, context)
             except Exception as fault:
                 _guard.caught(fault)
         if self.writer is not None:
@@ -95,9 +96,9 @@ class Pipeline:
         if self.writer is not None:
             self.writer.settle()
 
-    def emit(self, line: Line) -> None:
+    def emit(self, line: Line, owner: Owner | None = None) -> None:
         """Record a line that is not made from one of our spans."""
-        _guard.insist(deliver, self._wrap(line), self.sinks)
+        _guard.insist(deliver, self._wrap(line, owner), self.sinks)
         if self.writer is not None:
             self.writer.settle()
 
@@ -120,10 +121,10 @@ class Pipeline:
                 closed.append(sink.close())
         return closed.count(True) == len(outlets)
 
-    def _start(self, span: RlSpan, start_ns: int, loop: int | None, context: Context | None) -> None:
+    def _start(self, span: RlSpan, start_ns: int, owner: Owner, context: Context | None) -> None:
         span.set_start_time(start_ns)
         if span.details.kind == "span":
-            span.parcel = self._wrap(start_line(span, span.details, loop))
+            span.parcel = self._wrap(start_line(span, span.details, owner), owner)
         span.state = OPEN
         if span.parcel is not None:
             deliver(span.parcel, self.sinks)
@@ -151,11 +152,6 @@ class Pipeline:
             span.parcel = None
             if self.listeners.processors:
                 self.listeners.on_end(span)
-
-    def _wrap(self, line: Line) -> Parcel:
-        if self.writer is None:
-            return Parcel(line, encode_line(line))
-        return self.writer.wrap(line)
 
     def _make_writer(self) -> JsonlWriter | None:
         config = self.config
@@ -190,6 +186,10 @@ class Pipeline:
         return None
 
 
+def _wrap_unnumbered(line: Line, owner: Owner | None = None) -> Parcel:
+    return Parcel(line, encode_line(line))
+
+
 class _ProviderSide(sdk.Processor):
     """The pipeline as its provider sees it. Spans from the provider's own tracers come this way."""
 
@@ -201,7 +201,8 @@ class _ProviderSide(sdk.Processor):
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         with _guard:
-            self._pipeline.emit(start_line(span, details_of(span), watch_running_loop()))
+            owner = current_owner()
+            self._pipeline.emit(start_line(span, details_of(span), owner), owner)
         self._pipeline.listeners.on_start(span, parent_context)
 
     def on_ending(self, span: Span) -> None:

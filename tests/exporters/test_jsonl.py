@@ -18,7 +18,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 import otel_rl_trace as rl
 from otel_rl_exporters import JsonlSpanExporter, JsonlSpanProcessor
 from otel_rl_exporters.format.schema import Otel, RolloutLine
-from otel_rl_exporters.jsonl import modes, shards
+from otel_rl_exporters.jsonl import disks, modes, shards
 from otel_rl_exporters.jsonl.writer import JsonlWriter
 from otel_rl_trace.analysis import Run, load_trace_jsonl
 from support.common import BIG_UID, XTUNER_FILES, State, eventually, lines, records, script, tracing_on
@@ -211,7 +211,7 @@ def test_network_file_systems_are_recognised_from_the_mount_table(tmp_path):
     table = tmp_path / "mounts"
     table.write_text("a / ext4 rw\nb /my\\040data nfs4 rw\nc /my\\040data/local xfs rw\nd /s3 fuse.s3fs rw\n")
     paths = ["/home/x", "/my data/run", "/my data/local/run", "/s3/run", "/s3x"]
-    assert [shards.on_network_disk(path, table) for path in paths] == [False, True, False, True, False]
+    assert [disks.disk_of(path, table).is_network for path in paths] == [False, True, False, True, False]
     assert modes.ModeChooser("auto", network_disk=True).name == "buffered"
 
 

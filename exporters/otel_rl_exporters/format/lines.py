@@ -8,6 +8,7 @@ from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import SpanContext, SpanKind, StatusCode
 
 from otel_rl_exporters.format import attributes as names
+from otel_rl_exporters.format.frames import Raised
 from otel_rl_exporters.format.schema import (
     FAILED_OUTCOMES,
     FORMAT_VERSION,
@@ -31,6 +32,7 @@ from otel_rl_exporters.format.values import (
     clean_integer,
     clean_text,
 )
+from otel_rl_exporters.owners import Owner
 
 
 class Trial(Struct, array_like=True, frozen=True, gc=False):
@@ -70,6 +72,7 @@ class Details(Struct, gc=False):
     timestamp_s: float | None = None  # these two are given by the user, for a point
     elapsed_s: float | None = None
     plain: bool = True  # no events, status, span kind or other links: the usual case, with no SDK locks
+    raised: Raised | None = None
 
 
 def details_of(span: ReadableSpan) -> Details:
@@ -93,10 +96,12 @@ def details_of(span: ReadableSpan) -> Details:
     )
 
 
-def start_line(span: ReadableSpan, details: Details, loop: int | None = None) -> Line:
-    """`loop` is the number of the event loop that the span runs on."""
+def start_line(span: ReadableSpan, details: Details, owner: Owner | None = None) -> Line:
+    """`owner` is the thread and the event loop that the span runs on."""
     otel = Otel(FORMAT_VERSION, "start")
-    otel.loop = loop
+    if owner is not None:
+        otel.loop = owner.loop
+        otel.thread = owner.thread
     return _line(span, details, otel, details.name + ".start", (span.start_time or 0) // 1000 / 1e6)
 
 
@@ -114,7 +119,11 @@ def end_line(span: ReadableSpan, details: Details) -> Line:
         outcome = "error"
         error_msg = error_msg or clean_error(span.status.description or "error")
     otel.outcome = outcome
-    stage = details.name + (".error" if outcome in FAILED_OUTCOMES else ".end")
+    if outcome in FAILED_OUTCOMES:
+        stage = details.name + ".error"
+        otel.raised = details.raised
+    else:
+        stage = details.name + ".end"
     elapsed_us = end_us - (span.start_time or 0) // 1000
     return _line(
         span, details, otel, stage, end_us / 1e6, elapsed_us / 1e6 if elapsed_us > 0 else 0.0, error_msg

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from otel_rl_exporters.format import attributes as names
+from otel_rl_exporters.format.frames import Raised
 from otel_rl_exporters.format.values import Attributes
 
 FORMAT_VERSION = 1
@@ -90,11 +91,13 @@ class Otel(Struct, omit_defaults=True, gc=False):
     group: str | None = None
     trial: str | None = None
     loop: int | None = None
+    thread: int | None = None
     unsampled: bool = False
     span_kind: str | None = None
     library: str | None = None
     links: list[Link] | None = None
     events: list[SpanEvent] | None = None
+    raised: Raised | None = None
     attrs: dict[str, Any] | None = None
     data: dict[str, Any] | None = None
 

@@ -21,8 +21,8 @@ class Descriptor:
     So nothing here uses the number before it has checked which file that is.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.number = _moved_up(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666))
+    def __init__(self, path: Path, flags: int = os.O_WRONLY | os.O_CREAT | os.O_APPEND) -> None:
+        self.number = _moved_up(os.open(path, flags, 0o666))
         self._opened = os.fstat(self.number)
         self._is_marked = False
         _last_opened[self.number] = self
@@ -62,6 +62,12 @@ class Descriptor:
             copy = _copy_high(self.number)
         if copy is not None:
             os.close(copy)
+
+    def sync_and_close(self) -> None:
+        try:
+            os.fsync(self.number)
+        finally:
+            self.close()
 
     def close(self) -> None:
         if self.is_ours():

@@ -1,52 +1,26 @@
-"""Notices an event loop that has stopped turning, and where it stopped."""
+"""Notices an event loop that has stopped turning, where it stopped, and in which span."""
 
-import itertools
 import sys
-import threading
 import time
-import weakref
+from collections.abc import Mapping
 from typing import Any
 
-from otel_rl_exporters.format.values import clean_text
+from otel_rl_exporters.format.frames import frames_of
+from otel_rl_exporters.jsonl.walking import Walker
+from otel_rl_exporters.owners import Owner, WatchedLoop, watched_loops
 
 BLOCKED_AFTER_S = 0.5
-_FRAMES = 3
+_FRAMES_AS_TEXT = 3
+_MOST_SPANS = 16
 
 
-class _Watched:
-    def __init__(self, number: int) -> None:
-        self.number = number
-        self.thread = threading.get_ident()
-        self.asked_at: float | None = None
-
-    def answer(self) -> None:
-        self.asked_at = None
-
-
-_loops: "weakref.WeakKeyDictionary[Any, _Watched]" = weakref.WeakKeyDictionary()
-_numbers = itertools.count(1)
-
-
-def watch_running_loop() -> int | None:
-    """The number of this thread's running event loop, which is watched from now on."""
-    # A process that has not imported asyncio has no loop, and should not pay for the import.
-    asyncio = sys.modules.get("asyncio")
-    loop = asyncio._get_running_loop() if asyncio is not None else None
-    if loop is None:
-        return None
-    watched = _loops.get(loop)
-    if watched is None:
-        watched = _loops[loop] = _Watched(next(_numbers))
-    return watched.number
-
-
-def blocked_loops() -> list[dict[str, Any]]:
+def blocked_loops(open_spans: Mapping[Any, Owner | None]) -> list[dict[str, Any]]:
     """Ping every loop, and describe those that have left the last ping unanswered."""
     blocked = []
     now = time.monotonic()
-    for reference in _loops.keyrefs():
+    for reference in watched_loops.keyrefs():
         loop = reference()
-        watched = None if loop is None else _loops.get(loop)
+        watched = None if loop is None else watched_loops.get(loop)
         if loop is None or watched is None:
             continue
         asked_at = watched.asked_at
@@ -59,16 +33,25 @@ def blocked_loops() -> list[dict[str, Any]]:
             except RuntimeError:  # closed since we looked
                 watched.asked_at = None
         elif now - asked_at > BLOCKED_AFTER_S:
-            lag_s = round(now - asked_at, 3)
-            blocked.append({"loop": watched.number, "lag_s": lag_s, "at": _stack(watched.thread)})
+            blocked.append(_describe(loop, watched, now - asked_at, open_spans))
     return blocked
 
 
-def _stack(thread: int) -> list[str]:
-    places: list[str] = []
-    frame = sys._current_frames().get(thread)
-    while frame is not None and len(places) < _FRAMES:
-        code = frame.f_code
-        places.append(clean_text(f"{code.co_name} ({code.co_filename}:{frame.f_lineno})"))
-        frame = frame.f_back
-    return places
+def _describe(
+    loop: Any, watched: WatchedLoop, lag_s: float, open_spans: Mapping[Any, Owner | None]
+) -> dict[str, Any]:
+    running = sys.modules["asyncio"].current_task(loop)
+    spans = dict(open_spans)
+    frames = frames_of(Walker().of_thread(watched.thread))
+    its_own = [
+        span
+        for span, owner in spans.items()
+        if owner is not None and owner.task is not None and running is not None and owner.task() is running
+    ]
+    return {
+        "loop": watched.number,
+        "lag_s": round(lag_s, 3),
+        "at": [str(frame) for frame in frames[:_FRAMES_AS_TEXT]],
+        "frames": frames,
+        "spans": its_own[::-1][:_MOST_SPANS],
+    }

@@ -10,10 +10,13 @@ import msgspec
 
 from otel_rl_exporters import process
 from otel_rl_exporters.format.schema import FORMAT_VERSION, Otel, OtherLine, encode_line
-from otel_rl_exporters.guard import Guard
+from otel_rl_exporters.guard import Guard, warn_once
+from otel_rl_exporters.identity import own_identity
 from otel_rl_exporters.jsonl.loops import blocked_loops
+from otel_rl_exporters.jsonl.memory import MemoryGauge
 from otel_rl_exporters.jsonl.modes import ModeChooser
 from otel_rl_exporters.jsonl.shards import Shards
+from otel_rl_exporters.jsonl.stacks import StackRecorder
 
 if TYPE_CHECKING:
     from otel_rl_exporters.jsonl.writer import JsonlWriter
@@ -22,14 +25,17 @@ HEARTBEAT_INTERVAL_S = 5.0
 PAUSE_FILE = "PAUSE"
 _DRAIN_INTERVAL_S = 0.05
 _CLOSE_TIMEOUT_S = 2.0
+_CLOCK_INTERVAL_S = 60.0
+_CLOCK_STEP_S = 0.5  # a smaller change is not worth a record
 _MOST_LISTED = 200_000
-_OWN_KEYS = ("events", "open", "removed", "dropped", "blocked")
+_OWN_KEYS = ("events", "open", "removed", "dropped", "blocked", "memory")
 
 # Gives more keys for a heartbeat, with values that JSON can hold.
 HeartbeatEntry = Callable[[], Mapping[str, Any]]
 
 _guard = Guard("writing trace files")
 _entry_guard = Guard("adding to a heartbeat")
+_stack_guard = Guard("looking at stacks")
 
 
 class Monitor:
@@ -47,8 +53,19 @@ class Monitor:
         self._last_resource: Mapping[str, Any] = {}
         self._last_beat = 0.0
         self._was_blocked = False
+        self.memory = MemoryGauge()
+        self._stacks = StackRecorder(writer, self.record)
+        self._stacks_are_in: object = None
+        self._identity = own_identity()
+        self._ahead_of_disk_s: float | None = None
+        self._next_clock_reading = 0.0
 
     def start(self) -> None:
+        if driver := self._writer.disk.bucket_driver:
+            warn_once(
+                f"{self._writer.folder} is a bucket mounted by {driver}, which shows a file only once it is "
+                "closed. `stuck` cannot follow this job, and a killed process's trace may be lost."
+            )
         self.record_mode()
         self._has_thread = process.start_thread("otel-rl-trace-writer", self._run)
         self.started = True
@@ -71,20 +88,24 @@ class Monitor:
         writer.drain()
         writer.for_each_series(Shards.inspect)  # so that the record counts what the server refuses late
         writer.retry_now()
-        self._record("close", self._counts())
+        self.record("close", self._counts())
         writer.drain()
         self._list_open_spans_after_drops()
         writer.for_each_series(Shards.release)
 
     def record_mode(self) -> None:
         mode = self._writer.mode
-        self._record("mode", {"mode": mode.name, "reason": mode.reason})
+        self.record("mode", {"mode": mode.name, "reason": mode.reason})
         self.bell.ring()
 
     def resource_line(self) -> bytes:
         """The record that says which process this is. Each file of records begins with one."""
         self._last_resource = self._writer.resource()
-        data = {"attrs": dict(self._last_resource), "heartbeat_interval_s": self._writer.heartbeat_interval_s}
+        data = {
+            "attrs": dict(self._last_resource),
+            "heartbeat_interval_s": self._writer.heartbeat_interval_s,
+            "process": self._identity,
+        }
         return self._line("resource", data)
 
     def _run(self) -> None:
@@ -99,7 +120,9 @@ class Monitor:
                     next_check = now + min(1.0, writer.heartbeat_interval_s)
                     self._inspect()
                     self._obey_control_file()
+                    self._look_at_stacks()
                     self._beat_if_due(now)
+                    self._describe_self(now)
                 writer.drain()
                 self._list_open_spans_after_drops()
             if writer.mode.direct:
@@ -108,12 +131,39 @@ class Monitor:
                 self.bell.wait(_DRAIN_INTERVAL_S)
         with _guard:
             self.finish()
+        self.memory.close()
         self._finished.ring()
 
+    def _look_at_stacks(self) -> None:
+        writer = self._writer
+        # The disk budget removes old shards, and a full disk drops records.
+        files = (writer.series[1].number, self._drops_accounted_for, writer.refused)
+        if files != self._stacks_are_in:
+            self._stacks_are_in = files
+            self._stacks.forget()
+        with _stack_guard:
+            self._stacks.look()
+
+    def _describe_self(self, now: float) -> None:
+        """Tell readers which thread to watch for a frozen GIL, and how this host's clock stands."""
+        if now < self._next_clock_reading:
+            return
+        is_first = not self._next_clock_reading
+        self._next_clock_reading = now + _CLOCK_INTERVAL_S
+        self._writer.drain()
+        ahead_s = self._writer.series[1].clock_ahead_s()
+        before = self._ahead_of_disk_s
+        if is_first or (ahead_s is not None and (before is None or abs(ahead_s - before) > _CLOCK_STEP_S)):
+            self._ahead_of_disk_s = ahead_s
+            self.record("monitor", {"thread": threading.get_native_id(), "ahead_of_disk_s": ahead_s})
+
     def _beat_if_due(self, now: float) -> None:
-        blocked = blocked_loops()
-        # A loop that blocks or recovers is news, and does not wait for the next beat.
-        is_news = bool(blocked) != self._was_blocked
+        blocked = []
+        with _stack_guard:
+            blocked = blocked_loops(self._writer.open_spans)
+        self.memory.measure()
+        # News does not wait for the next beat.
+        is_news = bool(blocked) != self._was_blocked or self.memory.has_leapt
         if not is_news and now - self._last_beat < self._writer.heartbeat_interval_s:
             return
         self._last_beat = now
@@ -121,12 +171,19 @@ class Monitor:
         data = self._counts()
         if blocked:
             data["blocked"] = blocked
+        if memory := self.memory.report():
+            data["memory"] = memory
         for entry in self._writer.heartbeat_entries:
             with _entry_guard:
                 # Encoded here, so that a value that JSON cannot hold costs only its own entry.
                 more = msgspec.json.decode(msgspec.json.encode(entry()))
                 data |= {key: value for key, value in more.items() if key not in _OWN_KEYS}
-        self._record("heartbeat", data)
+        self.record("heartbeat", data)
+        disk = self._writer.disk
+        if disk.is_network and not disk.bucket_driver:
+            self._writer.drain()
+            for shards in self._writer.series:
+                shards.publish()
 
     def _inspect(self) -> None:
         writer = self._writer
@@ -146,7 +203,7 @@ class Monitor:
         if paused != self.paused:
             self.paused = paused
             on_pause(paused)
-            self._record("pause" if paused else "resume", {})
+            self.record("pause" if paused else "resume", {})
 
     def _list_open_spans_after_drops(self) -> None:
         """Or a span whose end was dropped would look stuck for ever."""
@@ -157,7 +214,7 @@ class Monitor:
         before = next(writer.numbers)
         spans = list(writer.open_spans)
         if len(spans) <= _MOST_LISTED:
-            self._record("open", {"before": before, "spans": spans})
+            self.record("open", {"before": before, "spans": spans})
             writer.drain()
         if not writer.refused:
             self._drops_accounted_for = dropped
@@ -173,7 +230,7 @@ class Monitor:
             counts["dropped"] = dropped
         return counts
 
-    def _record(self, kind: str, data: dict[str, Any]) -> None:
+    def record(self, kind: str, data: dict[str, Any]) -> None:
         self._writer.queue_record(self._line(kind, data))
 
     def _line(self, kind: str, data: dict[str, Any]) -> bytes:

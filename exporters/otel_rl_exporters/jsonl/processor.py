@@ -16,10 +16,10 @@ from otel_rl_exporters.format.schema import Line
 from otel_rl_exporters.format.values import clean_attributes
 from otel_rl_exporters.guard import Guard, warn_once
 from otel_rl_exporters.jsonl.folders import require_local
-from otel_rl_exporters.jsonl.loops import watch_running_loop
 from otel_rl_exporters.jsonl.modes import WriteMode
 from otel_rl_exporters.jsonl.monitor import HEARTBEAT_INTERVAL_S
 from otel_rl_exporters.jsonl.writer import JsonlWriter
+from otel_rl_exporters.owners import current_owner
 
 _guard = Guard("recording a span")
 _DEFAULT_FOLDER = "traces"
@@ -46,7 +46,8 @@ class JsonlSpanProcessor(SpanProcessor):
             _adopt_resource(self.writer, span)
             details = details_of(span)
             if details.kind == "span":
-                self.writer.write(start_line(span, details, watch_running_loop()))
+                owner = current_owner()
+                self.writer.write(start_line(span, details, owner), owner)
 
     def on_end(self, span: ReadableSpan) -> None:
         with _guard:

@@ -2,7 +2,7 @@
 
 import errno
 import os
-import re
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,26 +14,8 @@ SHARD_BYTES = 256 * 2**20
 _DEFAULT_FLOOR_BYTES = 2 * 2**30
 _DEFAULT_FLOOR_SHARE = 0.05  # so that the default still leaves a small volume usable
 _BYTES_BETWEEN_CHECKS = 4 * 2**20
+_SLOWEST_CLOCK_READING_S = 1.0
 _EVENT_BEGINNINGS = (b'{"trace_id"', b'{"stage"')  # a writer's records of itself begin otherwise
-_NETWORK_TYPES = re.compile(
-    r"nfs\d?|cifs|smb.*|lustre|gpfs|ceph|beegfs|glusterfs|wekafs|panfs|pvfs2|afs|fuse|fuse\.(?!fuse-overlayfs).*"
-)
-
-
-def on_network_disk(folder: Path, mounts: Path = Path("/proc/self/mounts")) -> bool:
-    """Whether `folder` is on a network or FUSE file system. False where the system does not say."""
-    table = []
-    with ignoring(OSError):
-        table = [line.split() for line in mounts.read_text(errors="replace").splitlines()]
-        folder = Path(os.path.realpath(folder))
-    kind = ""
-    depth = -1
-    for _, escaped, candidate, *_ in table:
-        point = Path(re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), escaped))
-        if folder.is_relative_to(point) and len(point.parts) >= depth:
-            kind = candidate
-            depth = len(point.parts)
-    return _NETWORK_TYPES.fullmatch(kind) is not None
 
 
 def default_floor_bytes(disk_bytes: int) -> int:
@@ -77,7 +59,8 @@ class Shards:
         self._min_free_bytes = min_free_bytes
         self._header = header
         self._on_loss = on_loss
-        self._number = 0
+        self.number = 0
+        self._published_appends = 0
         self._file: Descriptor | None = None
         # Of the current file: all that was written, and how much of it the file system has confirmed.
         self._size = self._events = 0
@@ -139,6 +122,28 @@ class Shards:
             if self._size > self._confirmed_size:
                 self._confirm(file.flush)
 
+    def publish(self) -> None:
+        """Send what was written to the file server, which otherwise gets it some 30 s later.
+
+        It needs no lock, so no other thread waits. Its own descriptor leaves errors to `inspect`.
+        """
+        if self.appends == self._published_appends:
+            return
+        self._published_appends = self.appends
+        with ignoring(OSError):
+            Descriptor(self._path(), os.O_WRONLY).sync_and_close()
+
+    def clock_ahead_s(self) -> float | None:
+        """How far our clock is ahead of the disk's, which on a shared disk is the same for all hosts."""
+        with ignoring(OSError):
+            path = self._path()
+            before = time.time()
+            os.utime(path)
+            after = time.time()
+            if after - before < _SLOWEST_CLOCK_READING_S:
+                return round((before + after) / 2 - os.stat(path).st_mtime, 3)
+        return None
+
     def close(self) -> None:
         """Be done with this file: the next append starts another."""
         self.release()
@@ -159,7 +164,7 @@ class Shards:
         self._file = None
 
     def _path(self) -> Path:
-        return self._folder / shard_name(self._prefix, self._writer, self._number)
+        return self._folder / shard_name(self._prefix, self._writer, self.number)
 
     def _open(self) -> Descriptor:
         self._file = None
@@ -172,7 +177,7 @@ class Shards:
 
     def _next_file(self) -> None:
         if self._size:
-            self._number += 1
+            self.number += 1
         self._size = self._events = 0
         self._confirmed_size = self._confirmed_events = 0
         self._checked_at_size = 0

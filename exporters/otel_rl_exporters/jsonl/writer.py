@@ -20,9 +20,11 @@ from otel_rl_exporters.format.shard_names import OTHER_PREFIX, ROLLOUT_PREFIX
 from otel_rl_exporters.guard import warn_once
 from otel_rl_exporters.interruptions import raise_interruption
 from otel_rl_exporters.jsonl.budget import Budget
+from otel_rl_exporters.jsonl.disks import disk_of
 from otel_rl_exporters.jsonl.modes import STALLED_WRITE_S, ModeChooser, WriteMode
 from otel_rl_exporters.jsonl.monitor import HEARTBEAT_INTERVAL_S, HeartbeatEntry, Monitor
-from otel_rl_exporters.jsonl.shards import SHARD_BYTES, Shards, on_network_disk
+from otel_rl_exporters.jsonl.shards import SHARD_BYTES, Shards
+from otel_rl_exporters.owners import Owner
 from otel_rl_exporters.parcel import Parcel
 
 BUFFER_BYTES = 64 * 2**20
@@ -67,15 +69,16 @@ class JsonlWriter:
         self._min_free_bytes = min_free_bytes
         self._buffer_bytes = buffer_bytes
         self._shard_bytes = shard_bytes if budget is None else budget.shard_bytes
-        self._network_disk = mode == "auto" and on_network_disk(folder)
+        self.disk = disk_of(folder)
         self._become_new_writer()
         process.adopt(self, closes_last=True)  # so that the closing record counts what OTLP lost
 
     def _become_new_writer(self) -> None:
         self.id = os.urandom(8).hex()
         self.numbers = itertools.count(1)
-        self.mode = ModeChooser(self._wanted_mode, network_disk=self._network_disk)
-        self.open_spans: set[str | None] = set()
+        self.mode = ModeChooser(self._wanted_mode, network_disk=self.disk.is_network)
+        self.open_spans: dict[Any, Owner | None] = {}  # by id, the oldest first
+        self.last_owner: Owner | None = None
         self.events = self.written = self.queued_bytes = 0
         self.dropped = {"disk": 0, "buffer": 0, "closed": 0}
         self._monitor = Monitor(self)
@@ -105,22 +108,22 @@ class JsonlWriter:
             if not self._monitor.started:
                 self._monitor.start()
 
-    def wrap(self, line: Line) -> Parcel:
+    def wrap(self, line: Line, owner: Owner | None = None) -> Parcel:
         """Give a line its writer and its number, and encode it."""
         otel = line.otel
         assert otel is not None
         otel.writer = self.id
         otel.seq = next(self.numbers)
-        return Parcel(line, encode_line(line))
+        return Parcel(line, encode_line(line), owner)
 
     def take(self, parcel: Parcel) -> None:
         """Queue one event, or count it as dropped. In direct mode, `settle` then writes it."""
         otel = parcel.line.otel
         assert otel is not None
         if otel.kind == "start":
-            self.open_spans.add(otel.span)
+            self.open_spans[otel.span] = self.last_owner = parcel.owner
         else:
-            self.open_spans.discard(otel.span)
+            self.open_spans.pop(otel.span, None)
         if self.closed:
             self._take_late(parcel, is_end=otel.kind == "end")
             return
@@ -138,10 +141,17 @@ class JsonlWriter:
         if not got_the_files and mode.go_buffered("another thread's write is stalled"):
             self._monitor.record_mode()
 
-    def write(self, line: Line) -> None:
+    def write(self, line: Line, owner: Owner | None = None) -> None:
         """Take one event that goes nowhere else."""
-        self.take(self.wrap(line))
+        self.take(self.wrap(line, owner))
         self.settle()
+
+    def record(self, kind: str, data: dict[str, Any]) -> None:
+        """Add a record that is not a span's, from any thread. Readers skip kinds that they do not know."""
+        if not self.closed:
+            self.start()
+            self._monitor.record(kind, data)
+            self.settle()
 
     def flush(self, timeout_s: float) -> bool:
         """Wait for the events taken so far. False if they are late, or the disk is refusing them."""
@@ -167,6 +177,7 @@ class JsonlWriter:
         was_paused = self._monitor.paused
         for shards in self.series:
             shards.disown()
+        self._monitor.memory.close()
         self._become_new_writer()
         if was_paused and self.on_pause is not None:
             self.on_pause(False)  # or no line would ever start the thread that reads the control file

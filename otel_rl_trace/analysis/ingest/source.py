@@ -10,13 +10,14 @@ from otel_rl_trace.analysis.ingest.database import Database, script
 from otel_rl_trace.analysis.ingest.loader import Loader
 from otel_rl_trace.analysis.ingest.selection import Selection
 from otel_rl_trace.analysis.ingest.shards import Piece, Shard, expected_bytes
-from otel_rl_trace.analysis.ingest.storage import Storage
+from otel_rl_trace.analysis.ingest.storage import LocalFiles, Storage
 from otel_rl_trace.analysis.ingest.summaries import Summary, summary_file
 from otel_rl_trace.analysis.results.health import MOST_LOCATED, Problem
 
 Progress = Callable[[int, int], None]  # bytes read, and bytes in all
 
 _FOLLOWED_ROWS = 400_000
+_CLOCK_INTERVAL_S = 60.0
 
 
 class Source:
@@ -40,6 +41,8 @@ class Source:
         self.shards: dict[str, Shard] = {}
         self.read_at_s = 0.0
         self._progress = progress
+        self._ahead_of_disk_s: float | None = None
+        self._next_clock_reading = 0.0
         self._list_shards()
         is_summarised = only is not None and summary_file(self.location).exists()
         self.db = Database(0 if is_summarised else self._unread_bytes())
@@ -63,6 +66,16 @@ class Source:
         self.summary.forget_false_opens()
         self.db.execute(script(__package__, "writers"))
         return True
+
+    def is_on_network_disk(self) -> bool:
+        return isinstance(self.storage, LocalFiles) and self.storage.is_on_network_disk
+
+    def ahead_of_disk_s(self) -> float | None:
+        """How far this host's clock is ahead of the storage's, where that can be measured."""
+        if isinstance(self.storage, LocalFiles) and time.monotonic() >= self._next_clock_reading:
+            self._next_clock_reading = time.monotonic() + _CLOCK_INTERVAL_S
+            self._ahead_of_disk_s = self.storage.ahead_of_disk_s()
+        return self._ahead_of_disk_s
 
     def close(self) -> None:
         self.db.close()

@@ -1,14 +1,19 @@
 """Where shards are kept. The rest of the reader knows a place only as a `Storage`."""
 
 import os
+import tempfile
+import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple, Protocol
 
 from otel_rl_exporters.format.shard_names import parse_shard_name
+from otel_rl_exporters.jsonl.disks import disk_of
 from otel_rl_trace.analysis.errors import InputError
 
 _SEARCH_DEPTH = 4
+_SLOWEST_CLOCK_READING_S = 1.0
 
 
 class StoredShard(NamedTuple):
@@ -37,11 +42,12 @@ class LocalFiles:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.location = os.path.abspath(os.path.expanduser(path))
+        self.is_on_network_disk = disk_of(Path(self.location)).is_network
 
     def shards(self) -> Iterator[StoredShard]:
         for path in _find_files(Path(self.location)):
             try:
-                status = path.stat()
+                status = self._status(path)
             except FileNotFoundError:
                 continue  # removed since it was listed
             except OSError:
@@ -51,6 +57,26 @@ class LocalFiles:
 
     def open(self, name: str) -> IO[bytes]:
         return open(name, "rb")
+
+    def ahead_of_disk_s(self) -> float | None:
+        """How far our clock is ahead of the disk's, by a file with no name. None if we may not write here."""
+        with suppress(OSError):
+            before = time.time()
+            with tempfile.TemporaryFile(dir=self.location, prefix=".clock-") as file:
+                after = time.time()
+                if after - before < _SLOWEST_CLOCK_READING_S:
+                    return (before + after) / 2 - os.fstat(file.fileno()).st_mtime
+        return None
+
+    def _status(self, path: Path) -> os.stat_result:
+        if not self.is_on_network_disk:
+            return path.stat()
+        # NFS answers `stat` from a cache that may be a minute old, and asks its server on `open`.
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            return os.fstat(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 # By the scheme of a location such as `scheme://rest`. Each is called with the whole location.

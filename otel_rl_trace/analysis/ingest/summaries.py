@@ -14,12 +14,13 @@ from typing import NamedTuple
 
 import duckdb
 
+from otel_rl_exporters.jsonl.stacks import REUSED_FOR_S
 from otel_rl_trace.analysis.ingest.database import Database, script
 from otel_rl_trace.analysis.ingest.selection import Selection
 from otel_rl_trace.analysis.ingest.shards import LineRange, Piece, Shard
 
 WORTH_SAVING_BYTES = 4 * 2**20
-_LAYOUT = 1
+_LAYOUT = 2
 _RECENT_STEPS = 3
 _RECENT_S = 600.0  # where there are no steps
 _NEVER_S = 1e18
@@ -174,7 +175,11 @@ class Summary:
         return recent_s, _NEVER_S
 
     def _update(self, shards: dict[str, Shard]) -> None:
-        found = self._db.tuples(script(__package__, "summarise"), first_row=self._saved_rows)
+        found = self._db.tuples(
+            script(__package__, "summarise"),
+            first_row=self._saved_rows,
+            stacks_reused_for_s=REUSED_FOR_S + 10,
+        )
         by_file = defaultdict(list)
         for entry in map(_Entry._make, found):
             by_file[entry.file].append(entry)

@@ -1,7 +1,6 @@
 """The tables that every question starts from: one selection of a source, at one moment."""
 
 import re
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
@@ -32,7 +31,7 @@ class TraceModel:
         self._built: set[str] = set()
         self._select()
         self.need("spans")
-        self.liveness = judge_processes(self.db, source.read_at_s or time.time())
+        self.liveness = judge_processes(self.db, source)
 
     def need(self, *names: str) -> Queries:
         """Make the tables of these scripts in `sql/`, and of those that their first lines name, each once."""

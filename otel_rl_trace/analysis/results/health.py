@@ -16,6 +16,21 @@ class Liveness(Struct):
     silence_s: float
     over: bool
     description: str
+    too_soon: bool = False  # it is silent, but late files or a clock could explain that
+
+
+class Life(Struct):
+    """How one process stands."""
+
+    life: str
+    certain: bool
+    unheard_s: float
+    memory_bytes: float | None  # resident, at its last heartbeat
+    memory_from_bytes: float | None  # the least since it had started up
+    death_reason: str | None  # in Ray's words
+    growth: str | None  # such as "after growing from 2.0 GB to 61.0 GB"
+    evidence: str
+    to_decide: str | None  # what would settle it, where the evidence cannot
 
 
 class Problem(Struct):

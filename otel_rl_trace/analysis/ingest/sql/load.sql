@@ -17,13 +17,13 @@ SELECT
     CASE WHEN elapsed_s BETWEEN 0 AND 9e9 THEN elapsed_s END, error_msg,
     otel.v, otel.kind, otel.writer, otel.seq, trace, span, try_cast('0x' || otel.parent AS UBIGINT),
     try_cast('0x' || otel."within" AS UBIGINT), otel.outcome, otel.subject,
-    try_cast('0x' || otel.call AS UBIGINT), otel."group", otel.loop, otel.trial, otel.unsampled,
+    try_cast('0x' || otel.call AS UBIGINT), otel."group", otel.loop, otel.thread, otel.trial, otel.unsampled,
     CASE WHEN starts_with(otel.attrs, '{') THEN otel.attrs END, otel.links,
     CASE
         WHEN stage IS NULL THEN otel.data
-        WHEN coalesce(otel.events::VARCHAR, otel.span_kind, otel.library) IS NOT NULL
+        WHEN coalesce(otel.events::VARCHAR, otel.span_kind, otel.library, otel.raised::VARCHAR) IS NOT NULL
         THEN json_merge_patch('{}', json_object(
-            'events', otel.events, 'span_kind', otel.span_kind, 'library', otel.library))
+            'events', otel.events, 'span_kind', otel.span_kind, 'library', otel.library, 'raised', otel.raised))
     END,
     edge <> '' AND (span IS NULL OR trace IS NULL OR otel.kind IS NULL OR otel.kind = 'point')
 FROM (
@@ -46,6 +46,6 @@ FROM (
         otel: 'STRUCT(v INTEGER, kind VARCHAR, writer VARCHAR, seq BIGINT, trace VARCHAR, span VARCHAR,
             parent VARCHAR, "within" VARCHAR, outcome VARCHAR, subject VARCHAR, "call" VARCHAR,
             "group" VARCHAR, loop INTEGER, unsampled BOOLEAN, span_kind VARCHAR, library VARCHAR,
-            trial VARCHAR, links JSON, events JSON, attrs JSON, data JSON)'
+            thread BIGINT, trial VARCHAR, raised JSON, links JSON, events JSON, attrs JSON, data JSON)'
     })
 );

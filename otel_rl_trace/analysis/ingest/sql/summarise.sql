@@ -10,6 +10,12 @@ WITH placed AS NOT MATERIALIZED (
     UNION ALL SELECT arg_max(row_id, seq), 'pin' FROM records GROUP BY writer, kind
     UNION ALL SELECT arg_max(row_id, at_s), 'pin' FROM records WHERE kind = 'clock' GROUP BY attr(data, 'node_id')
     UNION ALL SELECT arg_max(row_id, at_s), 'pin' FROM good_lines GROUP BY writer
+    UNION ALL SELECT row_id, 'pin' FROM records WHERE kind = 'death'
+    UNION ALL SELECT DISTINCT row_id, 'pin' FROM open_sightings
+    UNION ALL SELECT row_id, 'pin' FROM stacks SEMI JOIN open_sightings USING (writer, stack)
+    -- A writer may yet name a stack that it wrote out lately.
+    UNION ALL SELECT row_id, 'pin' FROM stacks JOIN writers USING (writer)
+    WHERE NOT closed AND at_s - ahead_s > last_s - $stacks_reused_for_s
 ), entries AS (
     SELECT 'range' AS kind, train_step AS step, min(row_id) AS a, max(row_id) AS b,
         min(at_s - coalesce(elapsed_s, 0)) AS first_s, max(at_s) AS last_s

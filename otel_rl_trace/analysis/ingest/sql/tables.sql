@@ -8,8 +8,8 @@ CREATE TABLE lines (
     elapsed_s DOUBLE, error VARCHAR,
     v INTEGER, kind VARCHAR, writer VARCHAR, seq BIGINT, trace UUID, span UBIGINT, parent UBIGINT,
     "within" UBIGINT, outcome VARCHAR, subject VARCHAR, call UBIGINT, grp VARCHAR, loop INTEGER,
-    trial VARCHAR, unsampled BOOLEAN, attrs VARCHAR, links VARCHAR,
-    rare VARCHAR,  -- a record's data, or a span's events, kind and library
+    thread BIGINT, trial VARCHAR, unsampled BOOLEAN, attrs VARCHAR, links VARCHAR,
+    rare VARCHAR,  -- a record's data, or a span's events, kind, library and where it raised
     by_name BOOLEAN  -- it has no span id to pair by
 );
 CREATE TABLE pieces (first_row BIGINT, first_line BIGINT, first_byte BIGINT, file VARCHAR, writer VARCHAR);
@@ -32,6 +32,26 @@ CREATE TABLE unanswered AS FROM good_lines LIMIT 0;
 CREATE TABLE named_spans AS
     SELECT *, at_s AS start_s, at_s AS end_s, at_s AS duration_s, row_id AS start_row FROM good_lines LIMIT 0;
 
+-- Where each open span was last seen. `name` is its id in hex, or `process`.
+CREATE VIEW open_sightings AS
+    WITH oldest AS (SELECT writer, min(seq) AS seq FROM unanswered GROUP BY writer
+    ), recent AS (
+        FROM records WHERE kind = 'seen' AND row_id IN (
+            SELECT row_id FROM records r JOIN oldest USING (writer) WHERE kind = 'seen' AND r.seq > oldest.seq
+            UNION ALL SELECT arg_max(row_id, seq) FROM records
+            WHERE kind = 'seen' AND contains(data, '"process"') GROUP BY writer)
+    ), named AS (
+        SELECT row_id, writer, seq, key AS stack, unnest(json_extract_string(value, '$[*]')) AS name
+        FROM recent, json_each(data, '$.stacks')
+    )
+    SELECT writer, name, try_cast('0x' || name AS UBIGINT) AS span, arg_max(stack, seq) AS stack,
+        arg_max(row_id, seq) AS row_id
+    FROM named WHERE name = 'process' OR name IN (SELECT hex_id(span) FROM unanswered) GROUP BY writer, name;
+CREATE VIEW stacks AS
+    SELECT writer, attr(data, 'id') AS stack, json_extract(arg_max(data, seq), '/frames') AS frames,
+        arg_max(row_id, seq) AS row_id, max(at_s) AS at_s
+    FROM records WHERE kind = 'stack' GROUP BY writer, stack;
+
 -- Our end line holds the whole span, so only open spans need their start.
 CREATE VIEW paired AS
     SELECT *, at_s - coalesce(elapsed_s, 0) AS start_s, at_s AS end_s, coalesce(elapsed_s, 0) AS duration_s,
@@ -50,7 +70,7 @@ CREATE VIEW clean_lines AS
         'otel', CASE WHEN kind IS NOT NULL THEN json_merge_patch(coalesce(rare, '{}'), json_object(
             'v', v, 'kind', kind, 'writer', writer, 'seq', seq, 'trace', hex_trace(trace),
             'span', hex_id(span), 'parent', hex_id(parent), 'within', hex_id("within"), 'outcome', outcome,
-            'subject', subject, 'call', hex_id(call), 'group', grp, 'loop', loop,
+            'subject', subject, 'call', hex_id(call), 'group', grp, 'loop', loop, 'thread', thread,
             'trial', trial, 'unsampled', unsampled,
             'links', links::JSON, 'attrs', attrs::JSON)) END
     )::VARCHAR AS text

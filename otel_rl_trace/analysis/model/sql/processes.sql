@@ -1,27 +1,66 @@
--- How each writer stood at the moment that ages count to.
+-- How each writer stands. In a launch that ended, that is as of its end.
 CREATE TABLE processes AS
 WITH launches AS (
-    SELECT run, launch, min(first_s) AS began_s, max(last_s) AS ended_s FROM selected_writers GROUP BY ALL
+    SELECT run, launch, min(first_s) AS began_s, max(last_s) AS ended_s FROM heard GROUP BY ALL
 ), superseded AS (
     -- Not merely an older one: processes with one run id and no common driver run side by side.
     SELECT run, launch FROM (SELECT *, max(began_s) OVER (PARTITION BY run) AS newest_s FROM launches)
     WHERE ended_s < newest_s
-), ends AS (
-    -- A run that ended before another began is judged as of its own end.
-    SELECT run, CASE WHEN max(last_s) >= max(max(first_s)) OVER () OR max(last_s) = max(max(last_s)) OVER ()
-        THEN any_value(now_s) ELSE max(last_s) END AS now_s
-    FROM selected_writers, moment GROUP BY run
-)
-SELECT w.*, ends.now_s,
-    CASE
+), deaths AS (
+    SELECT h.writer, arg_min(attr(data, 'reason'), at_s) AS death_reason
+    FROM (
+        SELECT data, at_s - ahead_s AS at_s, launch FROM records JOIN heard USING (writer) WHERE kind = 'death'
+    ) told
+    JOIN heard h ON attr(data, 'actor_id') = actor_id OR attr(data, 'worker_id') = attr(attrs, 'ray.worker.id')
+    -- A restarted actor keeps its id.
+    WHERE coalesce(number(data, 'pid') = pid, last_s <= at_s + 0.5) AND NOT closed
+        -- Once the driver has closed, Ray ends the actors.
+        AND NOT EXISTS (FROM heard d WHERE d.ray_role = 'driver' AND d.launch = told.launch AND d.closed_s <= at_s)
+    GROUP BY h.writer
+), signs AS (
+    SELECT *, max(last_s) OVER of_run AS run_last_s,
+        all_closed OR driver_closed
+            AND bool_and(closed OR coalesce(sign = 'gone', has_stopped)) OVER (PARTITION BY launch) AS has_ended,
+        -- Ages go on growing while something of the run is known to be there.
+        bool_or(NOT (closed OR has_stopped) AND beat_s IS NOT NULL OR sign IN ('frozen', 'stopped')) OVER of_run
+            AS has_survivor,
+        bool_and(beat_s IS NULL) OVER of_run AS has_no_beats
+    FROM heard LEFT JOIN looked USING (writer) WINDOW of_run AS (PARTITION BY run)
+), timed AS (
+    SELECT *, bool_and(has_ended OR launch IN (SELECT launch FROM superseded)) OVER (PARTITION BY run) AS is_past,
+        CASE WHEN is_past THEN run_last_s ELSE clock_s END - last_s AS unheard_s,
+        unheard_s > patience(beat_s) AS is_missed,
+        is_missed AND NOT closed AND unheard_s <= patience(beat_s) + leeway()
+            AND (may_be_delayed OR sign = 'running') AS is_within_leeway
+    FROM signs
+), judged AS (
+    SELECT timed.*, death_reason, CASE
         WHEN superseded.launch IS NOT NULL THEN 'earlier launch'
         WHEN beat_s IS NULL THEN 'unknown'
-        WHEN actor_id IS NOT NULL AND last_s < max(first_s) OVER (PARTITION BY w.launch, actor_id) AND NOT closed
+        WHEN actor_id IS NOT NULL AND last_s < max(first_s) OVER (PARTITION BY timed.launch, actor_id) AND NOT closed
             THEN 'restarted'
-        WHEN has_stopped_beating(last_s, beat_s, ends.now_s) THEN CASE WHEN closed THEN 'closed' ELSE 'silent' END
-        WHEN ends.now_s - last_s > 1.5 * beat_s + 0.5 AND NOT closed THEN 'late'
+        WHEN deaths.writer IS NOT NULL THEN 'reported'
+        WHEN closed THEN CASE WHEN is_missed THEN 'closed' ELSE 'alive' END
+        WHEN is_missed AND sign IN ('gone', 'frozen', 'stopped') THEN sign
+        WHEN is_within_leeway THEN 'late'
+        WHEN is_missed THEN CASE WHEN sign = 'running' THEN 'mute' ELSE 'silent' END
+        WHEN unheard_s > 1.5 * beat_s + 0.5 THEN 'late'
         ELSE 'alive'
     END AS life
-FROM selected_writers w
-LEFT JOIN superseded ON w.run = superseded.run AND w.launch = superseded.launch
-JOIN ends ON w.run IS NOT DISTINCT FROM ends.run;
+    FROM timed LEFT JOIN deaths USING (writer)
+    LEFT JOIN superseded ON timed.run = superseded.run AND timed.launch = superseded.launch
+)
+SELECT * EXCLUDE (host_last_s, clock_s, may_be_delayed, all_closed, driver_closed, run_last_s, has_survivor,
+        has_no_beats, is_past, is_missed, is_within_leeway, given_up_after_s),
+    life = 'late' AND is_missed AS is_delayed,
+    CASE
+        WHEN is_past THEN run_last_s
+        -- What it has done since is not known, so nothing of its own grows older.
+        WHEN is_delayed OR life = 'mute' THEN last_s
+        WHEN has_survivor THEN clock_s
+        WHEN has_no_beats AND run_last_s = max(last_s) OVER () AND clock_s - run_last_s <= given_up_after_s
+            THEN clock_s
+        ELSE run_last_s
+    END AS now_s,
+    number(counts, 'memory/bytes') AS memory_bytes, number(counts, 'memory/from_bytes') AS memory_from_bytes
+FROM judged, (SELECT given_up_after_s FROM reading);

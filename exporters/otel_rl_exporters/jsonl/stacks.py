@@ -1,0 +1,134 @@
+"""Records where the spans that stay open stand, within a budget of time and one of bytes."""
+
+import hashlib
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from otel_rl_exporters.format.frames import Place, frames_of
+from otel_rl_exporters.jsonl.walking import Walker
+from otel_rl_exporters.owners import Owner
+
+if TYPE_CHECKING:
+    from otel_rl_exporters.jsonl.writer import JsonlWriter
+
+PROCESS = "process"  # stands for a span's id: the thread that began the latest span, or else the main one
+REUSED_FOR_S = 300.0  # after this a stack is written out again, so that readers can skip what is older
+
+_CPU_S_A_LOOK = 0.005
+_BYTES_A_SECOND = 4096
+_BURST_BYTES = 2**20
+_BYTES_A_SPAN = 19
+_MOST_REMEMBERED = 1000
+_LONGEST_WAIT_S = 60.0
+
+
+class _Sighting(msgspec.Struct, gc=False):
+    """What is known of one span. Stacks are known by their hashes."""
+
+    last: int = 0
+    recorded: int = 0
+    recorded_at: float = 0.0
+    wait_s: float = 0.0  # until a stack that keeps changing is recorded again
+
+
+class StackRecorder:
+    """It goes round the open spans, and looks at those that were already open in the round before.
+
+    A span's first stack is recorded, and then each at which it stays for two looks. One that keeps moving
+    is recorded less and less often.
+    """
+
+    def __init__(self, writer: "JsonlWriter", record: Callable[[str, dict[str, Any]], None]) -> None:
+        self._writer = writer
+        self._record = record
+        self._sightings: dict[Any, _Sighting | None] = {}
+        self._round: Iterator[Any] = iter(())
+        self._written: dict[int, tuple[str, float]] = {}  # each stack's id in the files, and since when
+        self._allowance = float(_BURST_BYTES)
+        self._looked_at = time.monotonic()
+
+    def look(self) -> None:
+        """Go on with the round for a few milliseconds, and begin the next if it is over."""
+        now = time.monotonic()
+        self._allowance = min(self._allowance + (now - self._looked_at) * _BYTES_A_SECOND, _BURST_BYTES)
+        self._looked_at = now
+        deadline = time.thread_time() + _CPU_S_A_LOOK
+        walker = Walker()
+        seen: dict[str, list[str]] = defaultdict(list)
+        walked: dict[object, tuple[Place, ...]] = {}
+        try:
+            for span in self._round:
+                if places := self._places_of(span, walker, walked):
+                    self._consider(span, places, seen)
+                if self._allowance <= 0 or time.thread_time() > deadline:
+                    return
+            self._begin_round()
+        finally:
+            if seen:
+                self._record("seen", {"stacks": seen})
+
+    def forget(self) -> None:
+        """Record everything afresh, since earlier records may be lost."""
+        self._written.clear()
+        self._sightings = {}
+
+    def _begin_round(self) -> None:
+        # The newest first: they are the innermost, and the only ones that have no stack yet.
+        spans = [*self._writer.open_spans, PROCESS]
+        self._sightings = dict(zip(spans, map(self._sightings.get, spans), strict=True))
+        self._round = reversed(spans)
+
+    def _places_of(
+        self, span: str, walker: Walker, walked: dict[object, tuple[Place, ...]]
+    ) -> tuple[Place, ...]:
+        if span == PROCESS:
+            return tuple(walker.of_thread(_thread_to_show(self._writer.last_owner)))
+        owner = self._writer.open_spans.get(span)
+        if owner is None:
+            return ()
+        key = (id(owner.task), id(owner.lifetime))
+        if key not in walked:
+            walked[key] = tuple(walker.of_owner(owner))
+        return walked[key]
+
+    def _consider(self, span: str, places: tuple[Place, ...], seen: dict[str, list[str]]) -> None:
+        sighting = self._sightings.get(span)
+        if sighting is None:
+            sighting = self._sightings[span] = _Sighting()
+        key = hash(places)
+        has_stayed = key == sighting.last
+        sighting.last = key
+        is_due = self._looked_at - sighting.recorded_at >= sighting.wait_s
+        if key == sighting.recorded or not (has_stayed or is_due):
+            return
+        sighting.recorded = key
+        sighting.recorded_at = self._looked_at
+        sighting.wait_s = min(2 * sighting.wait_s + 2, _LONGEST_WAIT_S)
+        seen[self._id_of(key, places)].append(span)
+        self._allowance -= _BYTES_A_SPAN
+
+    def _id_of(self, key: int, places: tuple[Place, ...]) -> str:
+        """Writes the stack out, unless that was done lately."""
+        known = self._written.get(key)
+        if known is not None and self._looked_at - known[1] < REUSED_FOR_S:
+            return known[0]
+        if len(self._written) >= _MOST_REMEMBERED:
+            self._written.clear()
+        frames = frames_of(places)
+        encoded = msgspec.json.encode(frames)
+        name = hashlib.blake2b(encoded, digest_size=8).hexdigest()
+        self._record("stack", {"id": name, "frames": frames})
+        self._written[key] = (name, self._looked_at)
+        self._allowance -= len(encoded)
+        return name
+
+
+def _thread_to_show(last_owner: Owner | None) -> int:
+    if last_owner is not None and last_owner.lifetime() is not None:
+        return last_owner.ident
+    return threading.main_thread().ident or 0
