@@ -301,3 +301,17 @@ def test_a_death_stays_a_finding_once_its_work_was_retried(script, cli):
     answer = cli("stuck", script.write(), "--json", "--fail-after", 1)
     assert first_of(answer, "pid") == ("process_dead", "warning", [(1000,)])
     assert "after growing from 2.0 GB to 61.0 GB" in answer["findings"][0]
+
+
+@pytest.mark.parametrize("has_hung", [True, False])
+def test_a_job_that_was_killed_still_shows_what_had_held_it_up(script, has_hung):
+    options = {f"rank{rank}": {"until": 990 if has_hung else 902} for rank in range(4)}
+    script.zero -= 7200
+    job = TestRanks()
+    ranks = job.ranks(script, **options)
+    job.others_wait(ranks, 0)
+    answer = script.open().stuck()
+    expected = ("process_dead", "critical", [(0,), (1,), (3,)])
+    if has_hung:
+        expected = ("rank_never_arrived", "warning", [(2,)])
+    assert first_of(answer, "rank") == expected and answer["counts"]["lost"] == 3

@@ -12,7 +12,8 @@ class Process(NamedTuple):
     pid: int | None
     rank: int | None
     life: str
-    unheard_s: float
+    unheard_s: float  # up to the moment that ages count to
+    has_stopped: bool  # it is dead or frozen, and the job went on
 
 
 class Place(NamedTuple):
@@ -29,8 +30,14 @@ class Place(NamedTuple):
 @once
 def processes(model: TraceModel) -> dict[str | None, Process]:
     """By writer."""
-    query = "SELECT writer, actor, host, pid, process_rank AS rank, life, unheard_s FROM processes"
-    return {process.writer: process for process in model.db.fetch(Process, query)}
+    found = model.need("open_spans").fetch(
+        Process,
+        """SELECT writer, actor, host, pid, process_rank AS rank, life, now_s - last_s AS unheard_s,
+            life IN ('gone', 'reported', 'restarted', 'silent', 'frozen', 'stopped')
+                AND writer NOT IN (FROM killed_with_job) AS has_stopped
+        FROM processes""",
+    )
+    return {process.writer: process for process in found}
 
 
 def place_of(model: TraceModel, span: int | None) -> Place | None:
@@ -74,7 +81,7 @@ def crowds(model: TraceModel) -> list[Crowd]:
         Crowd,
         """SELECT rollout, name AS stage, count(*) AS spans, max(now_s - start_s) AS age_s,
             arg_min(span, start_s) AS span, lead(count(*), 1, 0) OVER most_first AS others
-        FROM open_spans WHERE rollout IS NOT NULL AND NOT lost AND role IS DISTINCT FROM 'queue'
+        FROM open_spans WHERE rollout IS NOT NULL AND (with_job OR NOT lost) AND role IS DISTINCT FROM 'queue'
         GROUP BY rollout_key, rollout, name
         WINDOW most_first AS (PARTITION BY name ORDER BY count(*) DESC, min(start_s))
         QUALIFY row_number() OVER most_first = 1 AND spans > 1 ORDER BY age_s DESC""",

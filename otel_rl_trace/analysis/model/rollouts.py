@@ -58,7 +58,7 @@ def open_items(model: TraceModel) -> list[OpenItem]:
 @once
 def late_steps(model: TraceModel) -> list[OpenItem]:
     """Phases of steps that have lasted too long, however much goes on inside them."""
-    return _items(model, "subject = 'step' AND NOT lost AND age_s > limit_s")
+    return _items(model, "subject = 'step' AND (with_job OR NOT lost) AND age_s > limit_s")
 
 
 def _items(model: TraceModel, condition: str) -> list[OpenItem]:
@@ -69,7 +69,7 @@ def _items(model: TraceModel, condition: str) -> list[OpenItem]:
         f"""SELECT subject AS kind, rollout, attr(attrs, 'rl.refit.version') AS version, trial, rank,
             train_step, name AS stage, role, age_s, idle_s, usual_s, longest_s, limit_s, stage_idle_s,
             age_s / nullif(usual_s, 0) AS times_usual, actor, host, pid, process_rank,
-            overdue, unusual, blamed, lost, retried, left_behind, dismissed,
+            overdue, unusual, blamed, lost, retried, left_behind, dismissed, with_job,
             waits_for, queued_for, after_stage, between_stages, blocked_s, blocked_at,
             hex_trace(trace) AS trace_id, hex_id(span) AS span_id, writer, life, unheard_s
         FROM open_work WHERE {condition} ORDER BY blamed DESC, overdue DESC, idle_s DESC, rollout, rank""",

@@ -36,6 +36,7 @@ class OpenItem(Struct):
     retried: bool
     left_behind: bool
     dismissed: bool  # it was left open, and yet nothing went wrong in this launch
+    with_job: bool  # it was lost only when the whole job was killed
     waits_for: str | None  # a sibling, or else the cause that holds it up
     queued_for: str | None  # the stage that usually comes next, in another process
     after_stage: str | None

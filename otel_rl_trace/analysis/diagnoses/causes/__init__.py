@@ -15,6 +15,7 @@ RULES = [
     slow.working,
     feeders.waits_that_cannot_end,
     slow.waiting,
+    processes.killed_job,
     processes.earlier_deaths,
 ]
 

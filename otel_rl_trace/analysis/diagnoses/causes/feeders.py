@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from otel_rl_trace.analysis.diagnoses.causes import waits, wording
 from otel_rl_trace.analysis.diagnoses.causes.inquiry import Cause, Inquiry, grouped
-from otel_rl_trace.analysis.diagnoses.causes.processes import DEATHS, HALTS, halted
+from otel_rl_trace.analysis.diagnoses.causes.processes import halted
 from otel_rl_trace.analysis.model.feeders import Failure, failures, waits_for_rollouts, writers_of
 from otel_rl_trace.analysis.model.places import Process, processes
 from otel_rl_trace.analysis.model.rollouts import late_steps
@@ -46,7 +46,7 @@ def blame_processes(inquiry: Inquiry, wait: Wait) -> bool:
     known = processes(inquiry.model)
     feeding = [known[writer] for writer in writers_of(inquiry.model, wait.fed_by) if writer in known]
     feeding = [each for each in feeding if each.writer != wait.writer and each.life != "earlier launch"]
-    stopped = [each for each in feeding if each.life in (*DEATHS, *HALTS, "closed")]
+    stopped = [each for each in feeding if each.has_stopped or each.life == "closed"]
     none_left = len(stopped) == len(feeding)
     recent = [each for each in stopped if each.unheard_s <= wait.served_ago_s + _SURE_WAIT_S]
     is_routine = len(recent) < len(stopped)

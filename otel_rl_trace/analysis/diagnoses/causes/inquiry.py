@@ -28,6 +28,7 @@ class Cause:
     culprits: list[Culprit]
     stalled_s: float | None  # how long it has held the run up. None if it no longer does
     certain: bool = True
+    may_be_waiting: bool = False  # nothing is known of it but that it is late
     verdict: str | None = None  # on its own items, if they would not have the right one anyway
     writer: str | None = None  # if nothing else can go on in that process
     stack: Stack | None = None

@@ -9,19 +9,19 @@ from otel_rl_trace.analysis.model.lives import lives
 from otel_rl_trace.analysis.model.places import Place, Process, place_of, processes
 from otel_rl_trace.analysis.model.stacks import freezes, loop_blocks
 from otel_rl_trace.analysis.results.finding import Culprit
-from otel_rl_trace.analysis.results.phrases import joined, labelled, seconds
+from otel_rl_trace.analysis.results.phrases import count_of, joined, labelled, seconds
 from otel_rl_trace.analysis.results.stacks import LoopBlock
 from otel_rl_trace.analysis.results.stuck import OpenItem
 
-DEATHS = ("gone", "reported", "restarted", "silent")
-HALTS = ("frozen", "stopped")
+_DEATHS = ("gone", "reported", "restarted", "silent")
+_HALTS = ("frozen", "stopped")
 _MEANT_TO_BLOCK = ("training", "checkpoint", "weight_sync")
 _READ_ITS_LOG = "Read that process's log, and its host's kernel log for an out-of-memory kill."
 
 
 def dead(inquiry: Inquiry) -> None:
     """Processes that died with work open, which the run has not got over."""
-    lost = [item for item in inquiry.unexplained() if item.lost]
+    lost = [item for item in inquiry.unexplained() if item.lost and not item.with_job]
     for items in grouped(lost, lambda item: item.writer).values():
         cause = _death(inquiry, items)
         cause.severity = "critical"
@@ -30,9 +30,29 @@ def dead(inquiry: Inquiry) -> None:
         inquiry.add(cause, own=items)
 
 
+def killed_job(inquiry: Inquiry) -> None:
+    """What was going well when every process ended at once. What was not has its own cause, which comes first."""
+    lost = [item for item in inquiry.unexplained() if item.with_job]
+    by_process = list(grouped(lost, lambda item: item.writer).values())
+    if not by_process:
+        return
+    by_process.sort(key=lambda items: lives(inquiry.model)[items[0].writer or ""].growth is None)
+    cause = _death(inquiry, by_process[0])
+    cause.culprits = [_process_of(items) for items in by_process]
+    cause.stranded = lost
+    cause.evidence["count"] = len(lost)
+    if others := len(by_process) - 1:
+        cause.text += f" {count_of(others, 'other process', 'other processes')} with work open ended with it."
+    if all(other.severity == "info" for other in inquiry.causes):
+        cause.severity = "critical"
+        cause.stalled_s = lost[0].idle_s
+    inquiry.add(cause, own=lost)
+
+
 def earlier_deaths(inquiry: Inquiry) -> None:
     """A death that cost work stays a finding when that work has been retried, or given up."""
-    lost = [item for item in inquiry.items if item.life in DEATHS and not (item.blamed or item.dismissed)]
+    lost = [item for item in inquiry.items if item.life in _DEATHS and (item.retried or item.left_behind)]
+    lost = [item for item in lost if not (item.dismissed or item.with_job)]
     named = {(culprit.host, culprit.pid) for cause in inquiry.causes for culprit in cause.culprits}
     for items in grouped(lost, lambda item: item.writer).values():
         if (items[0].host, items[0].pid) not in named:
@@ -41,7 +61,7 @@ def earlier_deaths(inquiry: Inquiry) -> None:
 
 def frozen(inquiry: Inquiry) -> None:
     """Processes that exist, and cannot run Python."""
-    inside = [item for item in inquiry.unexplained() if item.life in HALTS]
+    inside = [item for item in inquiry.unexplained() if item.life in _HALTS]
     for writer, items in grouped(inside, lambda item: item.writer).items():
         process = processes(inquiry.model)[writer]
         place = place_of(inquiry.model, freezes(inquiry.model)[process.writer].span)
@@ -72,7 +92,7 @@ def halted(inquiry: Inquiry, process: Process, rank: int | None = None) -> Cause
         writer=process.writer,
         evidence={"process": life},
     )
-    if process.life in HALTS:
+    if process.life in _HALTS:
         _describe_freeze(inquiry, process, cause)
     return cause
 

@@ -2,7 +2,7 @@
 
 from otel_rl_trace.analysis.diagnoses.causes import waits, wording
 from otel_rl_trace.analysis.diagnoses.causes.inquiry import Cause, Inquiry, rank_of
-from otel_rl_trace.analysis.diagnoses.causes.processes import DEATHS, HALTS, halted
+from otel_rl_trace.analysis.diagnoses.causes.processes import halted
 from otel_rl_trace.analysis.diagnoses.causes.standoffs import (
     Absent,
     Standoff,
@@ -73,7 +73,7 @@ def _explain(inquiry: Inquiry, standoff: Standoff) -> Cause:
     own = []
     if has_failed(first.peer):
         _describe_failure(inquiry, standoff, cause)
-    elif process.life in (*DEATHS, *HALTS):
+    elif process.has_stopped:
         cause = halted(inquiry, process, first.rank)
     elif has_left(first.peer):
         _describe_leaving(standoff, cause)

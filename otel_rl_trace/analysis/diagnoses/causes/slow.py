@@ -38,7 +38,7 @@ def waiting(inquiry: Inquiry) -> None:
         if has_warning:
             cause.severity = "info"
     if not inquiry.causes:
-        unusual = [item for item in inquiry.unexplained() if item.unusual]
+        unusual = [item for item in inquiry.unexplained() if item.unusual and not item.lost]
         first_tier = min(map(tier, unusual), default=None)
         _add(inquiry, [item for item in unusual if tier(item) is first_tier])
 
@@ -88,5 +88,6 @@ def _cause(inquiry: Inquiry, items: list[OpenItem]) -> Cause:
         culprits=[culprit_of(item) for item in items],
         stalled_s=first.idle_s,
         certain=first.life not in UNDECIDED,
+        may_be_waiting=True,
         stack=stack,
     )

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from otel_rl_trace.analysis.diagnoses.causes.inquiry import Inquiry, grouped, rank_of
-from otel_rl_trace.analysis.diagnoses.causes.processes import DEATHS, HALTS
 from otel_rl_trace.analysis.model.places import processes
 from otel_rl_trace.analysis.model.ranks import GroupRank, Peer, peers, process_groups
 from otel_rl_trace.analysis.results.stacks import Stack
@@ -71,8 +70,8 @@ def _may_wait_for_ranks(item: OpenItem) -> bool:
 def _standoff(inquiry: Inquiry, items: list[OpenItem], found: list[Peer]) -> Standoff | None:
     if any(peer.inside > 1 for peer in found):
         return None  # a rank makes one visit at a time
-    lives = {peer: processes(inquiry.model)[peer.writer].life for peer in found}
-    halted = {peer for peer in found if lives[peer] in (*DEATHS, *HALTS) or inquiry.cause_in(peer.writer)}
+    known = processes(inquiry.model)
+    halted = {peer for peer in found if known[peer.writer].has_stopped or inquiry.cause_in(peer.writer)}
     visits = max((peer.begun for peer in found if peer.inside and peer not in halted), default=0)
     waiters = [peer for peer in found if peer.inside and peer.begun == visits and peer not in halted]
     if not waiters:
@@ -192,4 +191,5 @@ def _by_collectives(inquiry: Inquiry) -> Iterator[Standoff]:
 
 
 def _is_alive(inquiry: Inquiry, rank: GroupRank) -> bool:
-    return processes(inquiry.model)[rank.writer].life in ("alive", "late")
+    process = processes(inquiry.model)[rank.writer]
+    return not process.has_stopped and process.life != "closed"

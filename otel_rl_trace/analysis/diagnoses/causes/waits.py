@@ -69,10 +69,7 @@ def gather_victims(inquiry: Inquiry) -> None:
     if not causes:
         return
     tier = tier_in(inquiry)
-    cause_tiers = {cause: min(map(tier, cause.own), default=Tier.WORKING) for cause in causes}
-    for cause in causes:
-        if not cause.code.startswith("slow_"):
-            cause_tiers[cause] = Tier.WORKING
+    cause_tiers = {cause: tier(cause.own[0]) if cause.may_be_waiting else Tier.WORKING for cause in causes}
     causes.sort(key=lambda cause: (cause.severity != "critical", -(cause.stalled_s or 0)))
     for item in inquiry.unexplained():
         if item.idle_s < _NOTICEABLE_S or (item.queued_for is not None and item.rollout is not None):

@@ -33,9 +33,10 @@ SELECT DISTINCT rollout_key FROM all_spans WHERE rollout IS NOT NULL AND contain
 -- A kind of span is a stage of one task, in training or in validation.
 CREATE VIEW kinds AS
 SELECT s.*, coalesce(s.start_s <= i.until_s, false) AS in_interlude,
-    coalesce(s.start_s <= validating_until_s, false) OR rollout_key IN (FROM validation_rollouts) AS validating,
+    coalesce(s.start_s <= validating_until_s, false) OR declared.rollout_key IS NOT NULL AS validating,
     hash(name, task, validating) AS kind_key
-FROM all_spans s ASOF LEFT JOIN interludes i ON coalesce(s.launch, '') = i.launch AND s.start_s >= i.start_s;
+FROM all_spans s LEFT JOIN validation_rollouts declared ON s.rollout_key = declared.rollout_key
+ASOF LEFT JOIN interludes i ON coalesce(s.launch, '') = i.launch AND s.start_s >= i.start_s;
 
 CREATE TABLE baselines AS
 WITH of_open_stages AS MATERIALIZED (

@@ -1,3 +1,7 @@
+-- It lived for as long as the job did, which was then killed. So its death explains no wait.
+CREATE VIEW killed_with_job AS
+SELECT writer FROM processes WHERE life IN ('gone', 'silent') AND now_s - last_s <= patience(beat_s);
+
 -- Each open span, and whether it is lost: its process is dead, so that it will never end.
 CREATE TABLE open_spans AS
 WITH opened AS MATERIALIZED (
@@ -62,6 +66,7 @@ WITH opened AS MATERIALIZED (
 SELECT judged.*, span IN (SELECT span FROM lost) AS lost, span IN (FROM retried) AS retried,
     span IN (FROM left_behind) AS left_behind, span IN (FROM dismissed) AS dismissed,
     span IN (FROM abandoned) AS abandoned,
+    coalesce(life <> 'reported' AND writer IN (FROM killed_with_job), false) AS with_job,
     greatest(start_s, CASE WHEN span IN (SELECT span FROM lost) THEN heard_s ELSE now_s END) AS until_s
 FROM judged;
 

@@ -22,7 +22,8 @@ WITH by_stage AS MATERIALIZED (
         s.train_step, s.writer, s.name, b.failed_span, p.now_s - u.start_s AS age_s,
         b.still_fails AND b.errors >= 8 AND b.errors >= 0.8 * b.times AS is_retry, b.times, b.errors, b.last_s
     FROM units u JOIN by_stage b USING (unit) JOIN selected_spans s ON s.span = last_span JOIN processes p USING (writer)
-    WHERE greatest(b.times, b.errors) >= 8 AND p.life IN ('alive', 'late', 'unknown')
+    WHERE greatest(b.times, b.errors) >= 8
+        AND (p.life IN ('alive', 'late', 'unknown') OR writer IN (FROM killed_with_job))
         AND b.last_s > (u.start_s + p.now_s) / 2
         AND (u.is_open OR is_retry AND u.longest_s < (u.last_s - u.start_s) / 2
             AND p.now_s - u.last_s < 1 + 3 * (u.last_s - u.start_s) / b.errors)

@@ -79,7 +79,7 @@ WITH done_inside AS MATERIALIZED (
         CASE WHEN unusual_s IS NOT NULL THEN greatest(unusual_s, 1) END AS unusual_s,
         CASE WHEN beyond_chance_s IS NOT NULL THEN greatest(beyond_chance_s, 2) END AS limit_s,
         coalesce(d.kids > 0 OR n.has_more, false) AS between_stages,
-        CASE WHEN waits_for IS NULL AND NOT lost THEN n.next_stage END AS queued_for,
+        CASE WHEN waits_for IS NULL AND (with_job OR NOT lost) THEN n.next_stage END AS queued_for,
         b.lag_s AS blocked_s, b.stack AS blocked_at
     FROM innermost i LEFT JOIN done_inside d USING (span) LEFT JOIN waiting USING (span)
     LEFT JOIN baselines USING (span) LEFT JOIN phase_activity p USING (span) LEFT JOIN phase_ranks r USING (span)
@@ -94,8 +94,8 @@ WITH done_inside AS MATERIALIZED (
 )
 SELECT * EXCLUDE (paused_s),
     -- Whether it can be what holds the run up.
-    NOT (retried OR left_behind) AND (lost OR blocked_s IS NOT NULL OR waits_for IS NULL) AS blamed,
-    lost OR idle_s - coalesce(paused_s, 0) > coalesce(limit_s, greatest(600, unusual_s)) AS overdue,
+    NOT (retried OR left_behind) AND (lost AND NOT with_job OR blocked_s IS NOT NULL OR waits_for IS NULL) AS blamed,
+    lost AND NOT with_job OR idle_s - coalesce(paused_s, 0) > coalesce(limit_s, greatest(600, unusual_s)) AS overdue,
     overdue OR coalesce(idle_s - coalesce(paused_s, 0) > unusual_s, false) AS unusual
 FROM facts LEFT JOIN paused USING (span);
 
