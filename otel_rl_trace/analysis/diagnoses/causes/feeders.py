@@ -69,7 +69,7 @@ def blame_processes(inquiry: Inquiry, wait: Wait) -> bool:
     cause.stalled_s = wait.stalled_s
     cause.text += f" {_waited(wait)}, and "
     if none_left:
-        cause.text += f"none of the {count_of(len(feeding), 'process', 'processes')} that fed it is left."
+        cause.text += "no process that fed it is left."
     else:
         cause.text += (
             f"{len(dead):,} of the {len(feeding):,} processes that fed it stopped since it was last fed."

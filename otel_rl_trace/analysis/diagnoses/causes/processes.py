@@ -33,16 +33,10 @@ def dead(inquiry: Inquiry) -> None:
 def killed_job(inquiry: Inquiry) -> None:
     """What was going well when every process ended at once. What was not has its own cause, which comes first."""
     lost = [item for item in inquiry.unexplained() if item.with_job]
-    by_process = list(grouped(lost, lambda item: item.writer).values())
-    if not by_process:
+    if not lost:
         return
-    by_process.sort(key=lambda items: lives(inquiry.model)[items[0].writer or ""].growth is None)
-    cause = _death(inquiry, by_process[0])
-    cause.culprits = [_process_of(items) for items in by_process]
-    cause.stranded = lost
-    cause.evidence["count"] = len(lost)
-    if others := len(by_process) - 1:
-        cause.text += f" {count_of(others, 'other process', 'other processes')} with work open ended with it."
+    lost.sort(key=lambda item: lives(inquiry.model)[item.writer or ""].growth is None)
+    cause = _deaths(inquiry, lost, "ended with it")
     if all(other.severity == "info" for other in inquiry.causes):
         cause.severity = "critical"
         cause.stalled_s = lost[0].idle_s
@@ -54,9 +48,10 @@ def earlier_deaths(inquiry: Inquiry) -> None:
     lost = [item for item in inquiry.items if item.life in _DEATHS and (item.retried or item.left_behind)]
     lost = [item for item in lost if not (item.dismissed or item.with_job)]
     named = {(culprit.host, culprit.pid) for cause in inquiry.causes for culprit in cause.culprits}
-    for items in grouped(lost, lambda item: item.writer).values():
-        if (items[0].host, items[0].pid) not in named:
-            inquiry.add(_death(inquiry, items))
+    lost = [item for item in lost if (item.host, item.pid) not in named]
+    lost.sort(key=lambda item: item.unheard_s or 0)
+    if lost:
+        inquiry.add(_deaths(inquiry, lost, "died before it"))
 
 
 def frozen(inquiry: Inquiry) -> None:
@@ -109,7 +104,7 @@ def blocked_loops(inquiry: Inquiry) -> None:
         cause = Cause(
             code="event_loop_blocked",
             severity="warning",
-            name=f"the event loop of {wording.process_of(items[0])}",
+            name=f"the event loop on {wording.process_of(items[0])}",
             text=f"{wording.standing(items, BLOCKED.label, None)} {BLOCKED.explain(inquiry.model, items[0])}",
             advice="Move the synchronous call off the event loop, for example with asyncio.to_thread.",
             culprits=[_process_of(items)],
@@ -141,6 +136,18 @@ def _does_harm(items: Sequence[OpenItem], block: LoopBlock | None, place: Place 
     # One that runs none of the job's code is only short of CPU time.
     is_starved = block and block.stack and block.stack.frames[0].function == "select"
     return len(items) > 1 and not is_starved
+
+
+def _deaths(inquiry: Inquiry, items: list[OpenItem], when: str) -> Cause:
+    """Several processes' in one, told of the first item's."""
+    by_process = list(grouped(items, lambda item: item.writer).values())
+    cause = _death(inquiry, by_process[0])
+    cause.culprits = [_process_of(each) for each in by_process]
+    cause.stranded = items
+    cause.evidence["count"] = len(items)
+    if others := len(by_process) - 1:
+        cause.text += f" {count_of(others, 'other process', 'other processes')} with work open {when}."
+    return cause
 
 
 def _death(inquiry: Inquiry, items: Sequence[OpenItem]) -> Cause:

@@ -125,7 +125,10 @@ def _describe_absence(inquiry: Inquiry, standoff: Standoff, cause: Cause) -> lis
     """Say where it is instead. Returns the items that are to blame."""
     first = standoff.absent[0]
     assert first.writer is not None
-    cause.text += f" never arrived at {standoff.stage}{_in_round(standoff)}: "
+    goal = standoff.stage
+    if any(item.stage == goal for item in _items_of(inquiry, first)):
+        goal = "the collective"
+    cause.text += f" never arrived at {goal}{_in_round(standoff)}: "
     cause.verdict = "never arrived"
     own = [item for each in standoff.absent for item in _items_of(inquiry, each)[:1]]
     if processes(inquiry.model)[first.writer].life == "closed":
@@ -194,7 +197,7 @@ def _culprit(inquiry: Inquiry, standoff: Standoff, absent: Absent) -> Culprit:
 def _in_round(standoff: Standoff) -> str:
     for item in standoff.items[:1]:
         if name := labelled("refit", item.version) or labelled("step", item.train_step):
-            return f" of {name}"
+            return f" in {name}"
     return ""
 
 

@@ -55,11 +55,14 @@ WITH opened AS MATERIALIZED (
     -- It is open, and yet nothing went wrong in this launch.
     SELECT span FROM lost WHERE life = 'earlier launch'
     UNION ALL SELECT span FROM lost SEMI JOIN returned USING (trace, writer)
+    WHERE span NOT IN (FROM retried)
+        AND writer NOT IN (SELECT writer FROM processes WHERE attr(mode, 'mode') = 'direct' OR death_reason NOT NULL)
     -- Tune and Train end their workers wherever those are, as when a scheduler stops a trial.
     UNION ALL SELECT phase.span FROM opened phase JOIN all_spans job USING (trace)
     WHERE is_job_phase AND is_job(job.name) AND phase.start_s BETWEEN job.start_s AND job.end_s
 ), left_behind AS (
     FROM dismissed
+    UNION ALL SELECT span FROM lost SEMI JOIN returned USING (trace, writer)
     UNION ALL SELECT lost.span FROM lost JOIN later_steps later ON later.run IS NOT DISTINCT FROM lost.run
     WHERE later.began_s > lost.start_s AND later.train_step > coalesce(lost.train_step, -1)
 )
