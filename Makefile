@@ -1,24 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+# The tests often wait, so there are more processes than cores.
+PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: compiled demo lint test test-all test-thorough tools
+# The tests start hundreds of processes, which are several times slower if none may keep its bytecode.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo lint test test-all test-thorough tools
 
 demo: .venv/.runtime
 	$(BIN)/otel-rl-trace demo $(ARGS)
 
-test: compiled
+test: .venv/.dev
 	$(PYTEST) -m 'not slow' $(ARGS)
 
-test-all: compiled test
+test-all: .venv/.dev test
 	$(PYTEST) -m 'slow and not thorough' $(ARGS)
 
-test-thorough: compiled
+test-thorough: .venv/.dev
 	$(PYTEST) -m thorough $(ARGS)
-
-# The tests start hundreds of processes, which may not be allowed to keep bytecode.
-compiled: .venv/.dev
-	$(BIN)/python -m compileall -q otel_rl_trace exporters
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -27,7 +27,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 # The outside programs that some tests need. Without them, those tests are skipped.
-tools:
+tools: .venv/.dev
 	PYTHON=$(PYTHON) .ci/install-tools
 
 $(BIN)/python:
@@ -38,5 +38,6 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+	$(BIN)/uv --quiet --native-tls pip install --python $(BIN)/python --editable '.[dev]'
 	touch $@ .venv/.runtime

@@ -31,6 +31,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name == "system" and not item.get_closest_marker("quick"):
             item.add_marker(pytest.mark.slow)
+    # The longest files are among these, and a process that began one last would finish it alone.
+    items.sort(key=lambda item: item.path.parent.name != "system")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -204,7 +204,7 @@ def test_each_sync_is_a_refit_and_the_engine_is_told_the_trace(server, cli):
 
 def test_each_rank_has_its_share_and_its_collectives(two_ranks, cli):
     query = "SELECT pid, count(*) AS n FROM spans WHERE name = 'rollout' AND uid NOT LIKE 'val%' GROUP BY pid"
-    assert [row["n"] for row in cli("sql", query, two_ranks.folder, "--json")["rows"]] == [12, 12]
+    assert [row["n"] for row in cli("sql", query, two_ranks.folder, "--json")] == [12, 12]
     assert {record["attrs"]["rl.process.rank"] for record in records(two_ranks.folder, "resource")} == {0, 1}
     groups = [
         beat["collectives"][0] for beat in records(two_ranks.folder, "heartbeat") if "collectives" in beat

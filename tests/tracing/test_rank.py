@@ -45,7 +45,8 @@ def test_a_ray_worker_ignores_the_rank_of_its_node(own, rank):
     child = "from otel_rl_trace.tracing import rank; print(rank.attributes().get('rl.process.rank'))"
     raylet = f"""
     import os, subprocess, sys
-    subprocess.run([sys.executable, "-c", {child!r}, "ray/workers/default_worker.py"], env=os.environ | {own!r})
+    worker = [sys.executable, "-c", {child!r}, "ray/workers/default_worker.py"]
+    subprocess.run(worker, env=os.environ | {own!r})
     """
     node = {"RANK": 1, "WORLD_SIZE": 2, "SLURM_STEP_NUM_TASKS": 2} | SLURM
     assert script(raylet, env=node).stdout == f"{rank}\n"
