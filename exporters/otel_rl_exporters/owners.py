@@ -5,6 +5,8 @@ import os
 import sys
 import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from msgspec import Struct
@@ -64,6 +66,17 @@ def current_owner() -> Owner:
     if task is not None:
         task = weakref.ref(task)
     return Owner(owner.ident, owner.thread, owner.lifetime, here.loop_number, task)
+
+
+@contextmanager
+def acting_for(owner: Owner) -> Iterator[None]:
+    """In a background thread with no event loop, begin spans that belong to another thread."""
+    own = current_owner()
+    try:
+        _local.here.owner = owner
+        yield
+    finally:
+        _local.here.owner = own
 
 
 def _watch(loop: Any) -> int:
