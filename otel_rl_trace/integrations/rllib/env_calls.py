@@ -1,0 +1,156 @@
+"""Finds a call to an env that hangs, with no span for those that do not.
+
+A runner only notes when its call began. The writer's thread opens a span for one that is late, and reads
+from the runner's stack which env of the vector it is in.
+"""
+
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from otel_rl_trace.integrations.rllib import episodes
+from otel_rl_trace.integrations.rllib.blocks import Under
+from otel_rl_trace.tracing.block import Block
+from otel_rl_trace.tracing.held import HeldSpan
+from otel_rl_trace.tracing.scope import current_scope
+
+STEP = "env.step"
+RESET = "env.reset"
+
+_LEAST_LATE_S = 1.0
+_TIMES_USUAL = 3
+_VECTOR_MODULES = ("sync_vector_env", "async_vector_env", "sync_vector_multi_agent_env")
+
+_running: dict[int, "EnvCall"] = {}  # by thread
+
+
+@dataclass
+class Usual:
+    """How long a runner's calls of one kind have taken."""
+
+    calls: int = 0
+    total_s: float = 0.0
+    longest_s: float = 0.0
+
+    def add(self, length_s: float) -> None:
+        self.calls += 1
+        self.total_s += length_s
+        self.longest_s = max(self.longest_s, length_s)
+
+    def is_late(self, length_s: float) -> bool:
+        return length_s > _LEAST_LATE_S and length_s * self.calls >= _TIMES_USUAL * self.total_s
+
+    def attributes(self) -> dict[str, float]:
+        """For `stuck`, which finds no other spans to compare a late one with."""
+        if not self.calls:
+            return {}
+        return {"rl.usual_s": round(self.total_s / self.calls, 6), "rl.longest_s": round(self.longest_s, 6)}
+
+
+class EnvCall(Block[None]):
+    """One step or reset of a runner's vector of envs."""
+
+    def __init__(self, runner: Any, its_episodes: episodes.Episodes, usual: Usual) -> None:
+        self._runner = runner
+        self._episodes = its_episodes
+        self._usual = usual
+        self._thread = threading.get_ident()
+        self._scope = current_scope()
+        self._in_validation = episodes.validating.get()
+        self._began = time.monotonic()
+        self._was_seen = False
+        self._spans: list[HeldSpan] = []  # whichever thread pops one ends it
+
+    def open(self) -> None:
+        _running[self._thread] = self
+
+    def close(self, error: BaseException | None) -> None:
+        if _running.pop(self._thread, None) is None:
+            return
+        length_s = time.monotonic() - self._began
+        if error is not None:
+            self._fail(error)
+        elif self._was_seen:
+            self._end_spans(None)
+        if self._was_seen:
+            # Its span has this time, so the runner's other episodes do not seem slow for it.
+            self._episodes.paused_s += length_s
+        if error is None:
+            self._usual.add(length_s)
+
+    def open_span_if_late(self) -> None:
+        """Called from the writer's thread."""
+        length_s = time.monotonic() - self._began
+        if self._was_seen or not self._usual.is_late(length_s):
+            return
+        frame = sys._current_frames().get(self._thread)
+        suspects = self._suspects(traceback.walk_stack(frame))
+        if _running.get(self._thread) is not self:
+            return
+        self._was_seen = True
+        self._open_span(suspects, length_s)
+        if _running.get(self._thread) is not self:
+            self._end_spans(None)
+
+    def _open_span(self, suspects: dict[int, Any], length_s: float) -> None:
+        fields = episodes.fields_of(self._runner, self._in_validation) | self._usual.attributes()
+        if len(suspects) == 1:
+            ((env_index, episode),) = suspects.items()
+            fields |= {"rllib.env_index": env_index, "rllib.env_steps": episodes.steps_so_far(episode)}
+        # A vector resets an env that is done in its next step.
+        name = STEP if any(episode.is_reset for episode in suspects.values()) else RESET
+        samples = [{"uid": episode.id_} for episode in suspects.values()]
+        span = HeldSpan()
+        with Under(self._scope):
+            span.start(samples, name, timestamp_s=time.time() - length_s, **fields)
+        self._spans.append(span)
+
+    def _end_spans(self, error: BaseException | None) -> None:
+        spans = self._spans
+        self._spans = []
+        for span in spans:
+            span.end(error)
+
+    def _fail(self, error: BaseException) -> None:
+        if type(error) is RuntimeError and not error.args:  # RLlib's own, from the env's
+            error = error.__cause__ or error
+        self._end_spans(error)
+        for env_index, episode in self._suspects(traceback.walk_tb(error.__traceback__)).items():
+            self._episodes.record(self._runner, env_index, episode, error)
+
+    def _suspects(self, frames: Iterable[tuple[FrameType, int]]) -> dict[int, Any]:
+        """The episode whose env these frames are in, by its index. All, if the envs step as one."""
+        ongoing = dict(enumerate(self._runner._ongoing_episodes))
+        vector = self._runner.env.unwrapped
+        for frame, _ in frames:
+            if (env_index := _env_index(frame, vector)) is not None:
+                return {env_index: ongoing[env_index]}
+        return ongoing
+
+
+def current() -> EnvCall | None:
+    """The call that this thread is in."""
+    return _running.get(threading.get_ident())
+
+
+def open_late_spans() -> dict[str, Any]:
+    """A heartbeat entry that adds no key."""
+    for call in list(_running.values()):
+        call.open_span_if_late()
+    return {}
+
+
+def _env_index(frame: FrameType, vector: Any) -> int | None:
+    """Where the vector's loop over its envs, or over their processes, stands in this frame."""
+    if frame.f_globals.get("__name__", "").rpartition(".")[2] not in _VECTOR_MODULES:
+        return None
+    variables = frame.f_locals
+    pipes = getattr(vector, "parent_pipes", None)
+    if pipes is not None:
+        return pipes.index(variables["pipe"]) if variables.get("pipe") in pipes else None
+    return variables.get("i") if variables.get("self") is vector else None
