@@ -10,9 +10,11 @@ import time
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 from types import FrameType
 from typing import Any
 
+from otel_rl_exporters.interruptions import ignoring
 from otel_rl_trace.integrations.rllib import episodes
 from otel_rl_trace.integrations.rllib.blocks import Under
 from otel_rl_trace.tracing.block import Block
@@ -24,7 +26,6 @@ RESET = "env.reset"
 
 _LEAST_LATE_S = 1.0
 _TIMES_USUAL = 3
-_VECTOR_MODULES = ("sync_vector_env", "async_vector_env", "sync_vector_multi_agent_env")
 
 _running: dict[int, "EnvCall"] = {}  # by thread
 
@@ -64,7 +65,7 @@ class EnvCall(Block[None]):
         self._in_validation = episodes.validating.get()
         self._began = time.monotonic()
         self._was_seen = False
-        self._spans: list[HeldSpan] = []  # whichever thread pops one ends it
+        self._spans: list[HeldSpan] = []  # one at most. Whichever thread pops it ends it
 
     def open(self) -> None:
         _running[self._thread] = self
@@ -73,15 +74,16 @@ class EnvCall(Block[None]):
         if _running.pop(self._thread, None) is None:
             return
         length_s = time.monotonic() - self._began
-        if error is not None:
-            self._fail(error)
-        elif self._was_seen:
-            self._end_spans(None)
+        if type(error) is RuntimeError and not error.args:  # RLlib's own, from the env's
+            error = error.__cause__ or error
         if self._was_seen:
+            self._end_span(error)
             # Its span has this time, so the runner's other episodes do not seem slow for it.
             self._episodes.paused_s += length_s
         if error is None:
             self._usual.add(length_s)
+        elif isinstance(error, Exception):  # and not the SystemExit with which Ray ends a runner
+            self._fail(error)
 
     def open_span_if_late(self) -> None:
         """Called from the writer's thread."""
@@ -89,13 +91,13 @@ class EnvCall(Block[None]):
         if self._was_seen or not self._usual.is_late(length_s):
             return
         frame = sys._current_frames().get(self._thread)
-        suspects = self._suspects(traceback.walk_stack(frame))
+        suspects = self._suspects(reversed(list(traceback.walk_stack(frame))))
         if _running.get(self._thread) is not self:
             return
         self._was_seen = True
         self._open_span(suspects, length_s)
         if _running.get(self._thread) is not self:
-            self._end_spans(None)
+            self._end_span(None)
 
     def _open_span(self, suspects: dict[int, Any], length_s: float) -> None:
         fields = episodes.fields_of(self._runner, self._in_validation) | self._usual.attributes()
@@ -110,27 +112,22 @@ class EnvCall(Block[None]):
             span.start(samples, name, timestamp_s=time.time() - length_s, **fields)
         self._spans.append(span)
 
-    def _end_spans(self, error: BaseException | None) -> None:
-        spans = self._spans
-        self._spans = []
-        for span in spans:
-            span.end(error)
+    def _end_span(self, error: BaseException | None) -> None:
+        with ignoring(IndexError):
+            self._spans.pop().end(error)
 
     def _fail(self, error: BaseException) -> None:
-        if type(error) is RuntimeError and not error.args:  # RLlib's own, from the env's
-            error = error.__cause__ or error
-        self._end_spans(error)
         for env_index, episode in self._suspects(traceback.walk_tb(error.__traceback__)).items():
             self._episodes.record(self._runner, env_index, episode, error)
 
     def _suspects(self, frames: Iterable[tuple[FrameType, int]]) -> dict[int, Any]:
-        """The episode whose env these frames are in, by its index. All, if the envs step as one."""
+        """The episode whose env these frames, outermost first, are in. All, if the envs step as one."""
         ongoing = dict(enumerate(self._runner._ongoing_episodes))
         vector = self._runner.env.unwrapped
-        for frame, _ in frames:
-            if (env_index := _env_index(frame, vector)) is not None:
-                return {env_index: ongoing[env_index]}
-        return ongoing
+        env_index = _env_index(vector, [frame for frame, _ in frames])
+        if env_index is None:
+            return ongoing
+        return {env_index: ongoing[env_index]}
 
 
 def current() -> EnvCall | None:
@@ -145,12 +142,17 @@ def open_late_spans() -> dict[str, Any]:
     return {}
 
 
-def _env_index(frame: FrameType, vector: Any) -> int | None:
-    """Where the vector's loop over its envs, or over their processes, stands in this frame."""
-    if frame.f_globals.get("__name__", "").rpartition(".")[2] not in _VECTOR_MODULES:
-        return None
-    variables = frame.f_locals
-    pipes = getattr(vector, "parent_pipes", None)
-    if pipes is not None:
-        return pipes.index(variables["pipe"]) if variables.get("pipe") in pipes else None
-    return variables.get("i") if variables.get("self") is vector else None
+def _env_index(vector: Any, frames: list[FrameType]) -> int | None:
+    """Which of its envs, or of the pipes to their processes, the vector has called."""
+    pipes = list(getattr(vector, "parent_pipes", ()))
+    if None in pipes:  # it drops the pipe of an env that has raised
+        return pipes.index(None)
+    members = pipes or getattr(vector, "envs", ())
+    for caller, callee in pairwise(frames):
+        if caller.f_globals.get("__name__") != type(vector).__module__:
+            continue
+        owner = callee.f_locals.get("self")
+        for index, member in enumerate(members):
+            if member is owner:
+                return index
+    return None
