@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from support.common import ROOT, python, script
+from support.common import ROOT, python, script, tracing_on
 
 pytestmark = pytest.mark.timeout(600)
 
 UV = [Path(sys.executable).with_name("uv"), "--quiet", "--native-tls"]
-# Old enough to be replaced, in an environment that has nothing else that would pin them.
+# The newest OTLP encoder and the newest anyio ask for newer ones.
 MAY_MOVE = {"opentelemetry-proto", "typing-extensions"}
 
 RAY_2_49 = ["--exclude-newer=2025-09-05", "ray[default]==2.49.0"]
@@ -54,14 +54,12 @@ def replaced(before, after):
 
 def send_a_span(executable, receiver, folder):
     code = """
-        import sys
         import otel_rl_trace as rl
-        rl.configure_trace(rl.TraceConfig(
-            enabled=True, output_dir=sys.argv[1], min_free_mb=0, otlp_endpoint=sys.argv[2], otlp_protocol="grpc"))
         with rl.trace_step(1), rl.trace_span({"uid": 7}, "judge", reward=0.5):
             pass
     """
-    done = script(code, folder, receiver.endpoints["grpc"], executable=executable, cwd=folder.parent)
+    env = tracing_on(folder, otlp_endpoint=receiver.endpoints["grpc"], otlp_protocol="grpc")
+    done = script(code, executable=executable, env=env, cwd=folder.parent)
     assert done.stderr == ""
     return sorted(span.name for span in receiver.spans)
 

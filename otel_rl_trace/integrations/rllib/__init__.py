@@ -25,21 +25,21 @@ def _runner_hooks(runner: str) -> tuple[Hook, ...]:
 
 _HOOKS = (
     Hook(f"{_ALGORITHM}.step", "train.step", algorithm.Step),
-    Hook(f"{_ALGORITHM}.evaluate", "validation", algorithm.validation, role="validation"),
-    Hook(f"{_ALGORITHM}.save_to_path", "checkpoint", algorithm.after_step, role="checkpoint"),
+    Hook(f"{_ALGORITHM}.evaluate", "validation", algorithm.validation, role="validation", always=True),
+    Hook(f"{_ALGORITHM}.save_to_path", "checkpoint", algorithm.after_step, role="checkpoint", always=True),
     Hook(_SAMPLE_ALL, "train.sample", algorithm.phase, role="generation"),
     Hook(f"{_RUNNERS}.sync_weights", "train.send_weights", algorithm.phase, role="weight_sync"),
     Hook(f"{_RUNNERS}.sync_env_runner_states", "train.sync_connectors", algorithm.phase, role="training"),
     Hook(f"{_LEARNERS}.update", "train.update", algorithm.phase, role="training"),
     Hook(f"{_LEARNER}.update", "learner.update", algorithm.update, role="training"),
     Hook(f"{_ASYNC_LEARNER}.update", "learner.receive", algorithm.receive, role="training"),
-    Hook(f"{_LEARNER}._make_batch_if_necessary", "received", algorithm.note_staleness, ("training_data",)),
+    Hook(f"{_LEARNER}._make_batch_if_necessary", "consumed", algorithm.note_staleness, ("training_data",)),
     Hook(f"{_ANY_RUNNER}._try_env_step", env_calls.STEP, runners.env_call),
     Hook(f"{_ANY_RUNNER}._try_env_reset", env_calls.RESET, runners.env_call),
     *_runner_hooks("ray.rllib.env.single_agent_env_runner:SingleAgentEnvRunner"),
     *_runner_hooks("ray.rllib.env.multi_agent_env_runner:MultiAgentEnvRunner"),
 )
 
-INTEGRATION = Integration("RLlib", ">=2.61,<2.62", hooks=_HOOKS)
+INTEGRATION = Integration("ray[rllib]", ">=2.61,<2.62", hooks=_HOOKS)
 
 hooks.heartbeat_entries.append(env_calls.open_late_spans)

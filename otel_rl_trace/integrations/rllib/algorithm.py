@@ -10,7 +10,7 @@ from otel_rl_trace.integrations.rllib.blocks import BACKGROUND, Under, record_pa
 from otel_rl_trace.tracing.block import Block
 from otel_rl_trace.tracing.points import trace_event
 from otel_rl_trace.tracing.scope import Scope, current_scope
-from otel_rl_trace.tracing.spans import trace_span, trace_step
+from otel_rl_trace.tracing.spans import trace_step
 
 _last_step: WeakKeyDictionary[Any, Scope | None] = WeakKeyDictionary()  # by algorithm
 _last_batch: WeakKeyDictionary[Any, Scope | None] = WeakKeyDictionary()  # by asynchronous learner
@@ -28,7 +28,7 @@ class Step(Spanned):
         _last_step[self._algorithm] = current_scope()
 
 
-class _Validation(Spanned):
+class _Validation(Under):
     """With no evaluation runners, the local one evaluates, and its config does not say so."""
 
     def open(self) -> None:
@@ -71,8 +71,7 @@ def after_step(hook: Hook, arguments: Arguments) -> Under:
 
 def validation(hook: Hook, arguments: Arguments) -> Under:
     """One evaluation, in a step or after it."""
-    block = _Validation(trace_span(None, hook.stage, **hook.keywords))
-    return Under(_last_step.get(arguments["self"]), block)
+    return _Validation(_last_step.get(arguments["self"]), hook.span())
 
 
 def update(hook: Hook, arguments: Arguments) -> Block[None]:
@@ -101,11 +100,11 @@ def note_staleness(hook: Hook, arguments: Arguments) -> Block[None]:
     if episodes.is_asynchronous(learner.config):
         for episode in arguments["training_data"].episodes or ():
             if episode.is_done:
-                _note_received(hook, learner, episode)
+                _note_consumed(hook, learner, episode)
     return Block()
 
 
-def _note_received(hook: Hook, learner: Any, episode: Any) -> None:
+def _note_consumed(hook: Hook, learner: Any, episode: Any) -> None:
     version = episodes.last_version(episode)
     if version is not None and version < learner._weights_seq_no:
         staleness = learner._weights_seq_no - version

@@ -122,7 +122,7 @@ class EnvCall(Block[None]):
 
     def _suspects(self, frames: Iterable[tuple[FrameType, int]]) -> dict[int, Any]:
         """The episode whose env these frames, outermost first, are in. All, if the envs step as one."""
-        ongoing = dict(enumerate(self._runner._ongoing_episodes))
+        ongoing = dict(enumerate(episodes.ongoing(self._runner)))
         vector = self._runner.env.unwrapped
         env_index = _env_index(vector, [frame for frame, _ in frames])
         if env_index is None:

@@ -53,6 +53,14 @@ class Episodes:
         record_past("rollout", max(time.monotonic() - beginning.at - paused_s, 0), error, fields)
 
 
+def ongoing(runner: Any) -> list[Any]:
+    """The episode of each env. A runner of the user's own may keep none."""
+    found = getattr(runner, "_ongoing_episodes", None)
+    if found is None:
+        return getattr(runner, "_episodes", [])  # its name in Ray 2.49
+    return found  # type: ignore[no-any-return]
+
+
 def fields_of(runner: Any, in_validation: bool) -> dict[str, Any]:
     """What the spans of all this runner's episodes say."""
     config = runner.config

@@ -96,7 +96,7 @@ def new_episode(hook: Hook, arguments: Arguments) -> Block[None]:
     runner = arguments["self"]
     env_index = arguments["env_index"]
     state = _state_of(runner)
-    episode = (arguments.get("episodes") or runner._ongoing_episodes)[env_index]
+    episode = (arguments.get("episodes") or episodes.ongoing(runner))[env_index]
     if episode is not None and episode.is_done:
         state.is_reset_due = True
         state.episodes.record(runner, env_index, episode)
@@ -107,7 +107,7 @@ def new_episode(hook: Hook, arguments: Arguments) -> Block[None]:
 def env_call(hook: Hook, arguments: Arguments) -> Block[None]:
     """A step or a reset. A step in which the vector resets an env may take as long as a reset."""
     runner = arguments["self"]
-    if not hasattr(runner, "_ongoing_episodes"):  # a runner of the user's own
+    if not episodes.ongoing(runner):
         return Block()
     state = _state_of(runner)
     usual = state.usual_step
