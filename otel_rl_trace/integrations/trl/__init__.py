@@ -41,4 +41,4 @@ _HOOKS = (
     Hook(f"{_BASE}._save_checkpoint", "checkpoint", training.aside, role="checkpoint", always=True),
 )
 
-INTEGRATION = Integration("trl", ">=1.20,<2", hooks=_HOOKS)
+INTEGRATION = Integration("trl", ">=1.4,<2", hooks=_HOOKS)

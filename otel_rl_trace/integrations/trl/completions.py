@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from otel_rl_exporters.format.attributes import VALIDATION
 from otel_rl_trace.integrations.functions.hook import After, Arguments, Hook
 from otel_rl_trace.integrations.sync import RankSync
-from otel_rl_trace.integrations.trl.rows import Row, count_batch, rows_of
+from otel_rl_trace.integrations.trl.rows import Row, rows_of
 from otel_rl_trace.tracing.block import Block
 from otel_rl_trace.tracing.handle import SpanHandle
 from otel_rl_trace.tracing.held import HeldSpan
@@ -26,7 +26,7 @@ class Batch(Block[None]):
 
     def __init__(self, hook: Hook, arguments: Arguments) -> None:
         self.trainer = arguments["self"]
-        self.rows = rows_of(self.trainer, arguments["inputs"], count_batch(self.trainer))
+        self.rows = rows_of(self.trainer, arguments["inputs"])
         self.has_its_own_function = getattr(self.trainer, "rollout_func", None) is not None
         self.results: list[dict[str, Any]] = [{} for _ in self.rows]
         self.histories: tuple[Tokens, Tokens] | None = None  # prompts and completions, while tools are used

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import count
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from otel_rl_trace.tracing.scope import current_scope
 
@@ -12,20 +12,12 @@ Row = dict[str, Any]
 _TASK_COLUMNS = ("task_name", "task", "data_source", "environment")
 _A_NAME = re.compile(r"[\w./:-]{1,64}")  # a column called `task` may as well hold the prompt
 
-_latest: WeakKeyDictionary[Any, tuple[int, int]] = WeakKeyDictionary()
+_batches = count()  # of this process, which may train several times
 
 
-def count_batch(trainer: Any) -> int:
-    """How many batches the trainer has generated before this one, since it last changed its weights."""
-    version, count = _latest.get(trainer, (None, 0))
-    if version != trainer.state.global_step:
-        count = 0
-    _latest[trainer] = trainer.state.global_step, count + 1
-    return count
-
-
-def rows_of(trainer: Any, inputs: Sequence[Mapping[str, Any]], batch: int) -> list[Row]:
+def rows_of(trainer: Any, inputs: Sequence[Mapping[str, Any]]) -> list[Row]:
     """A group's rows are next to each other in the whole batch, and may lie on two ranks."""
+    batch = next(_batches)
     version = trainer.state.global_step
     if trainer.model.training:
         step = version + 1
