@@ -7,11 +7,11 @@ import time
 from contextlib import suppress
 
 from otel_rl_trace import close_trace, trace_span, trace_step
+from otel_rl_trace.tracing import clock
 
 from .incident import healthy
-from .jobs import Plan, Ranks, forking, in_process, started, steps_for, train, train_in_threads
+from .jobs import Plan, Ranks, forking, in_process, started, train, train_in_threads
 
-LENGTH_S = 10
 FAIL_AFTER_S = 15  # longer than any stage here, and shorter than the clocks are wrong
 watched = healthy(fail_after_s=FAIL_AFTER_S)
 watched_in_ci = healthy(fail_after_s=FAIL_AFTER_S, quick=True)
@@ -28,13 +28,13 @@ def single_turn(plan, sigma=0.2, units=4):
 @watched_in_ci
 def heavy_tails(scene):
     plan = started(scene)
-    asyncio.run(train(plan, single_turn(plan, sigma=1, units=6), seconds=LENGTH_S, size=512))
+    asyncio.run(train(plan, single_turn(plan, sigma=1, units=6), size=512))
 
 
 @watched
 def heavy_tails_in_small_steps(scene):
     plan = started(scene)
-    train_in_threads(plan, lambda sample: plan.blocking_stage(plan.generate, 1, 6, sample), seconds=LENGTH_S)
+    train_in_threads(plan, lambda sample: plan.blocking_stage(plan.generate, 1, 6, sample))
 
 
 @watched
@@ -47,7 +47,7 @@ def heavy_tailed_turns(scene):
                 await plan.stage(plan.generate, units=2)
                 await plan.stage(plan.tool)
 
-    asyncio.run(train(plan, rollout, seconds=LENGTH_S, size=64))
+    asyncio.run(train(plan, rollout, size=64))
 
 
 def mixed_job(plan, long_task):
@@ -58,7 +58,7 @@ def mixed_job(plan, long_task):
             return await rollout(sample)
         await rollout(sample | {"task_name": long_task}, units=4 * 20)
 
-    asyncio.run(train(plan, either, seconds=LENGTH_S, size=128))
+    asyncio.run(train(plan, either, size=128))
 
 
 @watched_in_ci
@@ -76,7 +76,7 @@ def validating_job(plan, phase, task=None, **keywords):
     rollout = single_turn(plan, sigma=0.1)
 
     async def run():
-        for step in steps_for(LENGTH_S):
+        for step in plan.steps():
             with trace_step(step):
                 await asyncio.gather(*map(rollout, plan.samples(step)))
                 if step % 10 == 9:
@@ -110,7 +110,7 @@ def slow_first_step(scene):
     async def warming_up(sample):
         await rollout(sample, units=150 if sample["uid"] < plan.size else 4)
 
-    asyncio.run(train(plan, warming_up, seconds=LENGTH_S))
+    asyncio.run(train(plan, warming_up))
 
 
 @watched
@@ -127,7 +127,7 @@ def a_checkpoint_that_pauses_rollouts(scene):
                     await engine_runs.wait()
 
         producers = [asyncio.create_task(produce(slot)) for slot in range(plan.size)]
-        for step in steps_for(LENGTH_S):
+        for step in plan.steps():
             engine_runs.set()
             with trace_step(step):
                 await plan.stage(plan.update, units=8)
@@ -145,7 +145,7 @@ def a_synchronous_update_on_the_loop(scene):
     plan = started(scene)
 
     async def run():
-        for step in steps_for(LENGTH_S):
+        for step in plan.steps():
             with trace_step(step):
                 await asyncio.gather(*map(single_turn(plan), plan.samples(step)))
                 plan.blocking_stage(plan.update, units=100)
@@ -166,7 +166,7 @@ def a_queue_behind_a_longer_task(scene):
             await plan.stage(plan.tool, units=150 if is_long else 0.2)
             slot.release()
 
-    asyncio.run(train(plan, rollout, seconds=LENGTH_S))
+    asyncio.run(train(plan, rollout))
 
 
 @watched
@@ -184,7 +184,7 @@ def tools_in_parallel_through_a_pool(scene):
         with trace_span(sample, plan.root):
             await asyncio.gather(*(call() for _ in range(plan.random.randint(1, 8))))
 
-    asyncio.run(train(plan, rollout, seconds=LENGTH_S))
+    asyncio.run(train(plan, rollout))
 
 
 @watched
@@ -201,7 +201,7 @@ def errors_that_retries_mend(scene):
                     raise ConnectionError("429")
                 await asyncio.sleep(0.3)
 
-    asyncio.run(train(plan, rollout, seconds=LENGTH_S))
+    asyncio.run(train(plan, rollout))
 
 
 @watched
@@ -214,7 +214,7 @@ def some_rollouts_fail_in_every_step(scene):
             if plan.random.random() < 0.15:
                 raise TimeoutError
 
-    asyncio.run(train(plan, rollout, seconds=LENGTH_S))
+    asyncio.run(train(plan, rollout))
 
 
 def ranks_job(plan, before_the_barrier):
@@ -226,7 +226,7 @@ def ranks_job(plan, before_the_barrier):
             with trace_span(None, plan.collective):
                 barrier.wait()
 
-    Ranks(plan, work).train(LENGTH_S)
+    Ranks(plan, work).train()
 
 
 @watched_in_ci
@@ -276,13 +276,13 @@ def idle_workers(scene):
 
     for number in range(plan.ranks):
         in_process(work_once, number)
-    asyncio.run(train(plan, single_turn(plan), seconds=LENGTH_S))
+    asyncio.run(train(plan, single_turn(plan)))
 
 
 @watched
 def new_workers_for_each_step(scene):
     plan = started(scene)
-    for step in steps_for(LENGTH_S):
+    for step in plan.steps():
         with trace_step(step), trace_span(None, plan.buffer):
             samples = plan.samples(step, size=2)
             for worker in [in_process(plan.blocking_stage, plan.generate, 0.5, 30, each) for each in samples]:
@@ -293,11 +293,12 @@ def new_workers_for_each_step(scene):
 def a_driver_that_closes_and_then_ends_its_workers(scene):
     plan = started(scene)
     ranks = Ranks(plan, lambda rank, step: plan.blocking_stage(plan.update, units=4))
-    ranks.train(3)
+    ranks.train(steps=5)
     close_trace()
     for process in ranks.started:
         process.kill()
-    time.sleep(LENGTH_S - 3)
+    for _ in plan.steps():
+        time.sleep(0.1)
 
 
 def two_hosts(scene, ahead_s):
@@ -306,12 +307,12 @@ def two_hosts(scene, ahead_s):
 
     def run(host, ahead_s):
         true_ns = time.time_ns
-        time.time_ns = lambda: true_ns() + int(ahead_s * 1e9)
+        time.time_ns = clock.time_ns = lambda: true_ns() + int(ahead_s * 1e9)
         time.time = lambda: time.time_ns() / 1e9
         socket.gethostname = lambda: host
         plan.task = host
         scene.trace(run_id="run", launch_id="launch")
-        asyncio.run(train(plan, single_turn(plan, units=15), seconds=LENGTH_S))
+        asyncio.run(train(plan, single_turn(plan, units=15)))
         close_trace()
 
     for host in [in_process(run, "node-a", 0), in_process(run, "node-b", ahead_s)]:

@@ -32,6 +32,7 @@ class Scene:
         self.folder = Path(folder)
         self.traces = self.folder / "traces"
         self.truth_file = self.folder / "truth.json"
+        self.enough_file = self.folder / "enough"  # appears once a healthy live job may end
 
     def trace(self, **settings):
         """Turn tracing on, with heartbeats as much quicker as these jobs are."""
@@ -105,7 +106,7 @@ class Incident:
     quick: bool = False  # CI runs it
     heavy: bool = False  # it starts Ray or imports torch, and runs alone
     environment: str | None = None  # the one in .tools/ whose Python runs the job
-    timeout_s: float = 120.0
+    timeout_s: float = 240.0
 
     @property
     def name(self):

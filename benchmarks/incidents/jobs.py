@@ -42,6 +42,10 @@ class Plan:
         self.bad_rank = scene.random.randrange(self.ranks)
         self.gives_groups = pick([True, False])
 
+    def steps(self):
+        """Step numbers, until a healthy job has been asked about often enough."""
+        return itertools.takewhile(lambda step: not self.scene.enough_file.exists(), itertools.count())
+
     def samples(self, step, size=None, task=None):
         size = size or self.size
         uids = range(step * size, (step + 1) * size)
@@ -93,24 +97,18 @@ def next_line():
     return [f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno + 1})"]
 
 
-def steps_for(seconds):
-    """Step numbers until the time is up, or with None for ever."""
-    deadline = time.monotonic() + (seconds or float("inf"))
-    return itertools.takewhile(lambda step: time.monotonic() < deadline, itertools.count())
-
-
-async def train(plan, rollout, *, seconds=None, size=None, gives_steps=True):
+async def train(plan, rollout, *, size=None, gives_steps=True):
     """Each step gathers its rollouts on one event loop, and then learns."""
-    for step in steps_for(seconds):
+    for step in plan.steps():
         with trace_step(step) if gives_steps else nullcontext():
             with trace_span(None, plan.buffer):
                 await asyncio.gather(*map(rollout, plan.samples(step, size)))
             await plan.stage(plan.update)
 
 
-def train_in_threads(plan, rollout, *, seconds=None, gives_steps=True):
+def train_in_threads(plan, rollout, *, gives_steps=True):
     with ThreadPoolExecutor(plan.size) as pool:
-        for step in steps_for(seconds):
+        for step in plan.steps():
             with trace_step(step) if gives_steps else nullcontext():
                 list(pool.map(rollout, plan.samples(step)))
                 plan.blocking_stage(plan.update)
@@ -135,9 +133,9 @@ class Ranks:
         self._plan = plan
         self.started = [start(self._serve, rank, work) for rank in range(plan.ranks)]
 
-    def train(self, seconds=None):
+    def train(self, steps=None):
         plan = self._plan
-        for step in steps_for(seconds):
+        for step in itertools.islice(plan.steps(), steps):
             with trace_step(step):
                 plan.blocking_stage(plan.generate, sample=plan.samples(step))
                 with trace_span(None, "run_on_ranks"):

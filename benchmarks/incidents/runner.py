@@ -17,6 +17,8 @@ from .incident import Incident, Scene, warnings_in
 
 ROOT = Path(__file__).parents[2]
 _POLL_S = 1.5
+_WATCHED_S = 10.0  # at least, and for at least so many answers
+_WATCHED_ANSWERS = 5
 _PATIENCE_S = 30.0  # for a first warning, once a fault is ripe
 
 
@@ -106,9 +108,11 @@ def _first_warning(incident, scene, job):
 
 
 def _watch(incident, scene, job):
-    deadline = time.monotonic() + incident.timeout_s
+    began = time.monotonic()
     answers = 0
-    while job.poll() is None and time.monotonic() < deadline:
+    while job.poll() is None and time.monotonic() < began + incident.timeout_s:
+        if answers >= _WATCHED_ANSWERS and time.monotonic() > began + _WATCHED_S:
+            scene.enough_file.touch()
         time.sleep(_POLL_S)
         if any(shard.stat().st_size for shard in scene.traces.rglob("*.jsonl")):
             answers += 1

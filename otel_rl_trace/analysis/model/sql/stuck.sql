@@ -76,6 +76,8 @@ WITH done_inside AS MATERIALIZED (
         greatest(now_s - greatest(start_s, d.last_end_s, a.active_s,
             CASE WHEN i.subject <> 'other' OR usual_s IS NULL THEN p.active_s END), 0) AS idle_s,
         now_s - baselines.last_end_s AS stage_idle_s,
+        -- Its end may be on the way, on a disk that shows lines late.
+        CASE WHEN life IN ('alive', 'late') THEN greatest(now_s - heard_s, 0) ELSE 0 END AS unseen_s,
         CASE WHEN unusual_s IS NOT NULL THEN greatest(unusual_s, 1) END AS unusual_s,
         CASE WHEN beyond_chance_s IS NOT NULL THEN greatest(beyond_chance_s, 2) END AS limit_s,
         coalesce(d.kids > 0 OR n.has_more, false) AS between_stages,
@@ -95,7 +97,8 @@ WITH done_inside AS MATERIALIZED (
 SELECT * EXCLUDE (paused_s),
     -- Whether it can be what holds the run up.
     NOT (retried OR left_behind) AND (lost AND NOT with_job OR blocked_s IS NOT NULL OR waits_for IS NULL) AS blamed,
-    lost AND NOT with_job OR idle_s - coalesce(paused_s, 0) > coalesce(limit_s, greatest(600, unusual_s)) AS overdue,
+    lost AND NOT with_job
+        OR idle_s - coalesce(paused_s, 0) - unseen_s > coalesce(limit_s, greatest(600, unusual_s)) AS overdue,
     overdue OR coalesce(idle_s - coalesce(paused_s, 0) > unusual_s, false) AS unusual
 FROM facts LEFT JOIN paused USING (span);
 
