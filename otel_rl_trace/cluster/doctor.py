@@ -69,6 +69,10 @@ def examine(config: TraceConfig, functions: list[Data], cluster: list[Node] | No
         notes.append(
             f"The nodes do not share {folder}. Bring their files together with `otel-rl-trace collect`."
         )
+    if kinds := sorted({node["file_system"] for node in nodes if node.get("network_disk")}):
+        notes.append(
+            f"{folder} is on a network disk ({', '.join(kinds)}), so `auto` writes in the background."
+        )
     return Checkup(list(_settings(config, destination)), functions, nodes, problems, notes)
 
 
@@ -142,6 +146,12 @@ def _node_faults(node: Data, config: TraceConfig, destination: Destination | Non
     if error := node.get("folder_error"):
         mend = "Mount that folder there, or choose another."
         yield Fault(f"{name} cannot write to {config.output_dir}: {error}", mend)
+    if driver := node.get("bucket_driver"):
+        yield Fault(
+            f"On {name}, {config.output_dir} is a bucket mounted by {driver}, which shows a file only once "
+            "it is closed. `stuck` could not follow the job, and a killed process's trace may be lost.",
+            "Write to a local or NFS folder, and copy that to the bucket.",
+        )
     if error := node.get("collector_error"):
         mend = "Start the collector, or check its port, protocol and headers."
         yield Fault(f"{name} cannot send spans to {destination}: {error}", mend)

@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any
 
 _SETTLED_S = 60.0  # long enough for a stalled write, and for clocks that differ
@@ -61,6 +62,12 @@ def inspect(
         found["version"] = __import__("otel_rl_trace.tracing.resource", fromlist=["version"]).version()
     except Exception as error:
         return found | {"import_error": repr(error)}
+    if folder is not None:
+        with suppress(ImportError):  # an older version, which is a finding of its own
+            disk = __import__("otel_rl_exporters.jsonl.disks", fromlist=["disk_of"]).disk_of(Path(folder))
+            found["file_system"] = disk.kind
+            found["network_disk"] = disk.is_network
+            found["bucket_driver"] = disk.bucket_driver
     if destination is not None:
         otlp = __import__("otel_rl_exporters.otlp", fromlist=["OtlpClient"])
         with closing(otlp.OtlpClient(otlp.Destination(*destination), timeout_s=3)) as client:

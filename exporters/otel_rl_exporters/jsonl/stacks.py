@@ -57,6 +57,8 @@ class StackRecorder:
         now = time.monotonic()
         self._allowance = min(self._allowance + (now - self._looked_at) * _BYTES_A_SECOND, _BURST_BYTES)
         self._looked_at = now
+        if self._allowance <= 0:
+            return
         deadline = time.thread_time() + _CPU_S_A_LOOK
         walker = Walker()
         seen: dict[str, list[str]] = defaultdict(list)

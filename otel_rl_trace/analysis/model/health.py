@@ -40,6 +40,7 @@ def health(model: TraceModel, *, clocks: bool = True) -> Health:
         clock_skew=_clock_skew(model) if clocks else [],
     )
     found.notes += _notes(found)
+    found.notes += _corrected_clocks(model)
     if db.value("SELECT 1 FROM activity WHERE writer IS NULL"):
         found.notes.append(
             "XTuner's files have no span ids, heartbeats, hosts, attributes or refits. Nesting and groups "
@@ -65,6 +66,17 @@ def _pauses(model: TraceModel) -> list[Pause]:
         else:
             merged.append(pause)
     return merged
+
+
+def _corrected_clocks(model: TraceModel) -> Iterator[str]:
+    """Those that were measured against the disk's. `collect` tells of its own."""
+    for host, ahead_s in model.db.tuples(
+        """SELECT host, median(ahead_s) AS off_s FROM selected_writers
+        WHERE ahead_s <> 0 AND run_ahead_of_disk_s IS NOT NULL GROUP BY host
+        ORDER BY abs(off_s) DESC LIMIT 3"""
+    ):
+        way = "ahead" if ahead_s > 0 else "behind"
+        yield f"The clock of {host} is {seconds(abs(ahead_s))} {way}; its times are corrected."
 
 
 def _clock_skew(model: TraceModel) -> list[ClockSkew]:

@@ -28,6 +28,7 @@ class Sign(NamedTuple):
 
 
 class _Thread(NamedTuple):
+    state: str
     naps: int
     cpu_ticks: int
     awake_s: float  # running, or waiting for a core
@@ -79,13 +80,19 @@ def _sign(pid: int, ours: int | None, before: dict[int, _Thread]) -> Sign:
         return Sign("stopped", [])
     after = _threads(pid)
     both = [number for number in after if number in before]
-    busy = [number for number in both if after[number].cpu_ticks > before[number].cpu_ticks + 1]
+    busy = [number for number in both if _computes(before[number], after[number])]
     if any(after[number].naps for number in both):
         watched = [number for number in both if ours in (None, number)]
         is_frozen = any(_waits_for_the_gil(before[number], after[number]) for number in watched)
     else:  # a sandbox such as gVisor counts none
         is_frozen = bool(busy)
     return Sign("frozen" if is_frozen else "running", busy)
+
+
+def _computes(before: _Thread, after: _Thread) -> bool:
+    """On a crowded machine it may have got no core, but then it has wanted one all along."""
+    never_slept = before.state == after.state == "R" and before.naps == after.naps
+    return never_slept or after.cpu_ticks > before.cpu_ticks + 2
 
 
 def _waits_for_the_gil(before: _Thread, after: _Thread) -> bool:
@@ -101,7 +108,8 @@ def _threads(pid: int) -> dict[int, _Thread]:
             with suppress(*_UNREADABLE):
                 status = (folder / "status").read_text(errors="replace")
                 naps = _last_number(status, "voluntary_ctxt_switches") or 0
-                thread = _Thread(naps, status_of(folder).cpu_ticks, _awake_s(folder), time.monotonic())
+                now = status_of(folder)
+                thread = _Thread(now.state, naps, now.cpu_ticks, _awake_s(folder), time.monotonic())
                 threads[_last_number(status, "NSpid") or int(folder.name)] = thread
     return threads
 

@@ -73,11 +73,12 @@ def _time_on_the_runs_clock(db: Queries, source: Source) -> float:
     )
     if run_ahead_s is None or (own_ahead_s := source.ahead_of_disk_s()) is None:
         return wall_s
-    # A copy on another disk has only its own host's clock to offer.
-    if abs(own_ahead_s) <= _CLOCKS_AGREE_S and not source.is_on_network_disk():
-        return wall_s
     difference_s = float(own_ahead_s - run_ahead_s)
-    return wall_s if abs(difference_s) <= _CLOCKS_AGREE_S else wall_s - difference_s
+    # A local disk may hold a copy, and then its clock must not make anything look older.
+    may_be_a_copy = abs(own_ahead_s) <= _CLOCKS_AGREE_S and not source.is_on_network_disk()
+    if abs(difference_s) <= _CLOCKS_AGREE_S or (may_be_a_copy and difference_s < 0):
+        return wall_s
+    return wall_s - difference_s
 
 
 def _look_on_this_machine(db: Queries) -> None:

@@ -56,7 +56,9 @@ def dump(pid: int) -> list[SpiedThread]:
 
 
 def _stack(thread: _Thread) -> Stack:
-    return Stack(tuple(frames_of((frame.filename, frame.line, frame.name) for frame in thread.frames)))
+    # Without their classes, as a process records its own.
+    places = [(frame.filename, frame.line, frame.name.rpartition(".")[2]) for frame in thread.frames]
+    return Stack(tuple(frames_of(places)))
 
 
 def _refusal(pid: int, reason: str) -> str:

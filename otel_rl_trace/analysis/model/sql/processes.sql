@@ -13,7 +13,8 @@ WITH launches AS (
     ) told
     JOIN heard h ON attr(data, 'actor_id') = actor_id OR attr(data, 'worker_id') = attr(attrs, 'ray.worker.id')
     -- A restarted actor keeps its id.
-    WHERE coalesce(number(data, 'pid') = pid, last_s <= at_s + 0.5) AND NOT closed
+    WHERE coalesce(number(data, 'pid') = pid, attr(data, 'worker_id') IS NOT NULL OR last_s <= at_s + 0.5)
+        AND NOT closed
         -- Once the driver has closed, Ray ends the actors.
         AND NOT EXISTS (FROM heard d WHERE d.ray_role = 'driver' AND d.launch = told.launch AND d.closed_s <= at_s)
     GROUP BY h.writer
@@ -56,7 +57,7 @@ SELECT * EXCLUDE (host_last_s, clock_s, may_be_delayed, all_closed, driver_close
     CASE
         WHEN is_past THEN run_last_s
         -- What it has done since is not known, so nothing of its own grows older.
-        WHEN is_delayed OR life = 'mute' THEN last_s
+        WHEN life IN ('late', 'mute') THEN last_s
         WHEN has_survivor THEN clock_s
         WHEN has_no_beats AND run_last_s = max(last_s) OVER () AND clock_s - run_last_s <= given_up_after_s
             THEN clock_s

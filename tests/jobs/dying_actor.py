@@ -1,0 +1,46 @@
+"""An actor is killed inside a span. The driver catches that outside any, and prints what a reader knows."""
+
+import json
+import os
+import signal
+import sys
+import time
+
+import msgspec
+import ray
+
+import otel_rl_trace as rl
+from otel_rl_trace.analysis import Run
+from otel_rl_trace.analysis.model.lives import lives
+from otel_rl_trace.analysis.model.stacks import raised_in
+
+
+@ray.remote
+class Engine:
+    def refuse(self):
+        raise ValueError("no such model")
+
+    def generate(self):
+        with rl.trace_span({"uid": 1}, "generate"):
+            rl.flush_trace(10)
+            os.kill(os.getpid(), signal.SIGKILL)
+            time.sleep(100)
+
+
+rl.configure_trace(rl.TraceConfig(enabled=True, output_dir=sys.argv[1], min_free_mb=0))
+ray.init(runtime_env=rl.trace_runtime_env())
+engine = Engine.remote()
+try:
+    with rl.trace_span({"uid": 0}, "request"):
+        ray.get(engine.refuse.remote())
+except ValueError:
+    pass
+for call in [engine.generate.remote() for _ in range(3)]:
+    try:
+        ray.get(call)
+    except ray.exceptions.ActorDiedError:
+        continue
+rl.flush_trace(10)
+model = Run.open(sys.argv[1]).model
+(raised,) = raised_in(model, model.db.column("SELECT span FROM all_spans")).values()
+print(json.dumps(msgspec.to_builtins({"lives": list(lives(model).values()), "raised": raised.stack.place})))
