@@ -311,7 +311,7 @@ def test_a_job_that_was_killed_still_shows_what_had_held_it_up(script, has_hung)
     ranks = job.ranks(script, **options)
     job.others_wait(ranks, 0)
     answer = script.open().stuck()
-    expected = ("process_dead", "critical", [(0,), (1,), (3,)])
+    expected = ("run_silent", "warning", [])
     if has_hung:
         expected = ("rank_never_arrived", "warning", [(2,)])
     assert first_of(answer, "rank") == expected and answer["counts"]["lost"] == 3

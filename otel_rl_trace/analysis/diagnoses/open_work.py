@@ -28,6 +28,7 @@ def judged(model: TraceModel, item: OpenItem) -> JudgedItem:
         severity=None,
         certain=item.life not in UNDECIDED,
         evidence=verdict.explain(model, item),
+        held_up_by=None,
         at=str(stack.place) if stack else None,
         stack=stack.frames if stack else (),
     )
@@ -37,7 +38,7 @@ def judged(model: TraceModel, item: OpenItem) -> JudgedItem:
     found.certain &= cause.certain
     if inquiry.is_victim(item):
         found.blamed = False
-        found.waits_for = cause.name
+        found.held_up_by = cause.name
         found.verdict = "held up"
         found.evidence = f"It waits for {cause.name}."
         return found

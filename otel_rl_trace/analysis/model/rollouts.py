@@ -71,7 +71,8 @@ def _items(model: TraceModel, condition: str) -> list[OpenItem]:
             age_s / nullif(usual_s, 0) AS times_usual, actor, host, pid, process_rank,
             overdue, unusual, blamed, lost, retried, left_behind, dismissed, with_job,
             waits_for, queued_for, after_stage, between_stages, blocked_s, blocked_at,
-            hex_trace(trace) AS trace_id, hex_id(span) AS span_id, writer, life, unheard_s
+            hex_trace(trace) AS trace_id, hex_id(span) AS span_id, writer, life,
+            CASE WHEN with_job OR life IN ('late', 'mute') THEN unheard_s ELSE now_s - heard_s END AS unheard_s
         FROM open_work WHERE {condition} ORDER BY blamed DESC, overdue DESC, idle_s DESC, rollout, rank""",
     )
 

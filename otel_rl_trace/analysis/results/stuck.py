@@ -37,7 +37,7 @@ class OpenItem(Struct):
     left_behind: bool
     dismissed: bool  # it was left open, and yet nothing went wrong in this launch
     with_job: bool  # it was lost only when the whole job was killed
-    waits_for: str | None  # a sibling, or else the cause that holds it up
+    waits_for: str | None  # a sibling
     queued_for: str | None  # the stage that usually comes next, in another process
     after_stage: str | None
     between_stages: bool  # it has, or usually has, spans inside it, and none is open
@@ -62,6 +62,7 @@ class JudgedItem(OpenItem):
     severity: Severity | None  # None unless a finding blames it
     certain: bool
     evidence: str
+    held_up_by: str | None  # the cause of which it is a victim
     at: str | None  # the line of the user's code at which it stands
     stack: tuple[Frame, ...]  # innermost first
 

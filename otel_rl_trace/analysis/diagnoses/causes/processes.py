@@ -33,9 +33,10 @@ def dead(inquiry: Inquiry) -> None:
 def killed_job(inquiry: Inquiry) -> None:
     """What was going well when every process ended at once. What was not has its own cause, which comes first."""
     lost = [item for item in inquiry.unexplained() if item.with_job]
-    if not lost:
-        return
-    lost.sort(key=lambda item: lives(inquiry.model)[item.writer or ""].growth is None)
+    grown = {writer for writer, life in lives(inquiry.model).items() if life.growth}
+    if all(item.life == "silent" and item.writer not in grown for item in lost):
+        return  # `run_silent` says all that is known
+    lost.sort(key=lambda item: item.writer not in grown)
     cause = _deaths(inquiry, lost, "ended with it")
     if all(other.severity == "info" for other in inquiry.causes):
         cause.severity = "critical"

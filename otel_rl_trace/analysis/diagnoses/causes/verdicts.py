@@ -17,6 +17,12 @@ def _life(model: TraceModel, item: OpenItem) -> str:
         return "With no heartbeats, the files cannot tell slow from dead."
     if life.life != item.life:  # only the failed call to it says so
         return joined(", ", "Ray told the caller that its process died", life.growth) + "."
+    if item.life == "silent":
+        silence = joined(", ", f"No heartbeat for {seconds(item.unheard_s or 0)}", life.growth)
+        return (
+            f"{silence}; the files cannot tell a dead process from one that is frozen holding the GIL "
+            "or cannot write."
+        )
     return life.evidence
 
 
@@ -63,7 +69,9 @@ class Verdict(NamedTuple):
     explain: Callable[[TraceModel, OpenItem], str]
 
 
-DEAD = Verdict("process dead", lambda item: item.lost, _explain_death)
+DEAD = Verdict(
+    "process dead", lambda item: item.lost and not (item.with_job and item.waits_for), _explain_death
+)
 BLOCKED = Verdict(
     "event loop blocked", lambda item: bool(item.blocked_s and item.rollout), _explain_blocked_loop
 )

@@ -70,7 +70,8 @@ SELECT judged.*, span IN (SELECT span FROM lost) AS lost, span IN (FROM retried)
     span IN (FROM left_behind) AS left_behind, span IN (FROM dismissed) AS dismissed,
     span IN (FROM abandoned) AS abandoned,
     coalesce(life <> 'reported' AND writer IN (FROM killed_with_job), false) AS with_job,
-    greatest(start_s, CASE WHEN span IN (SELECT span FROM lost) THEN heard_s ELSE now_s END) AS until_s
+    greatest(start_s, CASE WHEN span IN (SELECT span FROM lost) AND writer NOT IN (FROM killed_with_job)
+        THEN heard_s ELSE now_s END) AS until_s
 FROM judged;
 
 -- Where each open rollout, refit cycle, step or phase of a job stands. A rollout has one row.
