@@ -86,6 +86,36 @@ def only_released(now, before):
     return now
 
 
+def correct_the_killed_job(question, answer):
+    """These traces are of a job that was killed weeks ago. The release said that two of its processes lived."""
+    unheard = (
+        "No heartbeat for 481.1 h; the files cannot tell a dead process from one that is frozen "
+        "holding the GIL or cannot write."
+    )
+    hung = f"It was overdue before the whole job stopped. {unheard}"
+    if question in ("show a lost one", "show an open one"):
+        for each in answer["attempts"] + answer["spans"]:
+            each["outcome"] = each["outcome"].replace("open", "lost")
+        answer["state"] = "lost"
+    if question.startswith(("report", "stuck")):
+        answer["run"]["description"] += " `otel-rl-trace stuck` on one of its hosts would tell which."
+    if question in ("report", "stuck", "stuck, failing"):
+        alive = "slow but alive. Its process sends heartbeats."
+        answer["findings"][1] = answer["findings"][1].replace(alive, f"process dead. {hung}")
+    if question == "report":
+        answer["findings"][3] = answer["findings"][3].replace("1 lost", "3 lost")
+        answer["totals"] |= {"running": 0, "lost": 3}
+    if question.startswith("stuck"):
+        answer["counts"]["lost"] = 3
+        _, slow, waiting = answer["stuck"]
+        for row in (slow, waiting):
+            row |= {"lost": True, "life": "silent", "certain": False}
+            row["unheard_s"] += answer["run"]["silence_s"]
+        slow |= {"verdict": "process dead", "evidence": hung}
+        # The release also took a group that failed early for a usual one.
+        waiting |= {"usual_s": 0.24057, "times_usual": waiting["age_s"] / 0.24057}
+
+
 @pytest.fixture(scope="module")
 def asked(tmp_path_factory):
     scratch = tmp_path_factory.mktemp("released")
@@ -101,8 +131,7 @@ def asked(tmp_path_factory):
 @pytest.mark.slow
 def test_the_releases_traces_get_the_releases_answers_and_exit_codes(asked, question):
     before = released.pinned("answers.json")[question]
-    if question == "show a lost one":  # the release called its attempt open, and in `report` the rollout lost
-        before["json"]["attempts"][0]["outcome"] = "lost"
+    correct_the_killed_job(question, before["json"])
     assert only_released(asked[1][question], before) == before
 
 

@@ -36,6 +36,8 @@ def to_decide(model: TraceModel, item: OpenItem) -> str | None:
 
 def _explain_death(model: TraceModel, item: OpenItem) -> str:
     why = _life(model, item)
+    if item.with_job and item.overdue:
+        return f"It was overdue before the whole job stopped. {why}"
     if item.retried:
         return f"{why} It was retried."
     if item.left_behind and item.life != "earlier launch":
