@@ -103,6 +103,11 @@ def validation_that_only_its_rollouts_declare(scene):
 
 
 @watched
+def validation_that_nothing_declares(scene):
+    validating_job(started(scene), "benchmark")
+
+
+@watched
 def slow_first_step(scene):
     plan = started(scene)
     rollout = single_turn(plan)
@@ -276,6 +281,20 @@ def idle_workers(scene):
 
     for number in range(plan.ranks):
         in_process(work_once, number)
+    asyncio.run(train(plan, single_turn(plan)))
+
+
+@watched
+def a_worker_that_waits_in_a_span_for_work(scene):
+    plan = started(scene)
+
+    def serve():
+        for length_s in [0.05] * 5 + [3600]:
+            with trace_span(None, "wait_for_request"):
+                time.sleep(length_s)
+
+    with trace_step(0):
+        in_process(serve)
     asyncio.run(train(plan, single_turn(plan)))
 
 

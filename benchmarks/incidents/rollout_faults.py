@@ -285,6 +285,65 @@ def pool_held_by_one_that_wants_more(scene):
 
 
 @fault()
+def slots_never_given_back(scene):
+    plan = started(scene)
+    slots = asyncio.Semaphore(plan.random.randint(3, 6))
+
+    async def rollout(sample):
+        with trace_span(sample, plan.root):
+            while True:
+                with trace_span(None, plan.queue):
+                    await slots.acquire()
+                await plan.stage(plan.tool)
+                if not plan.is_bad(sample):
+                    return slots.release()
+                plan.blame_rollout()
+
+    asyncio.run(train(plan, rollout))
+
+
+@fault()
+def slot_held_in_untraced_code(scene):
+    plan = started(scene)
+    slot = asyncio.Lock()
+
+    async def rollout(sample):
+        with trace_span(sample, plan.root):
+            for _ in range(plan.turns):
+                await plan.stage(plan.generate)
+                async with slot:
+                    if plan.is_bad(sample):
+                        plan.blame_rollout(says=next_line())
+                        await asyncio.sleep(3600)
+
+    asyncio.run(train(plan, rollout))
+
+
+@fault()
+def group_waits_for_one_that_failed(scene):
+    plan = started(scene)
+
+    async def rollout(sample, done):
+        with suppress(KeyError), trace_span(sample, plan.root):
+            await plan.stage(plan.generate)
+            with trace_span(None, plan.reward):
+                if plan.is_bad(sample):
+                    plan.blame_rollout(plan.reward, code="wait_cannot_end", says=next_line())
+                    raise KeyError("answer")
+            done.release()
+
+    async def run():
+        for step in itertools.count():
+            samples = plan.samples(step)
+            done = asyncio.Semaphore(0)
+            with trace_step(step), trace_span(samples, "group"):
+                for _ in await asyncio.gather(*(rollout(sample, done) for sample in samples)):
+                    await done.acquire()
+
+    asyncio.run(run())
+
+
+@fault()
 def lock_held_inside_a_stage(scene):
     plan = started(scene)
     lock = threading.Lock()

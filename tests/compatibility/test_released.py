@@ -87,7 +87,7 @@ def only_released(now, before):
 
 
 def correct_the_killed_job(question, answer):
-    """These traces are of a job that was killed weeks ago. The release said that two of its processes lived."""
+    """The job was killed weeks before it is asked about. The release said that two processes lived."""
     unheard = (
         "No heartbeat for 481.1 h; the files cannot tell a dead process from one that is frozen "
         "holding the GIL or cannot write."

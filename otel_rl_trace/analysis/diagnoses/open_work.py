@@ -20,7 +20,10 @@ def judged(model: TraceModel, item: OpenItem) -> JudgedItem:
     """The item with its verdict, and the evidence for that in words."""
     inquiry = inquire(model)
     verdict = verdict_on(item)
+    cause = inquiry.cause_of(item)
     stack = inquiry.stack_of(item)
+    if cause is not None and cause.writer is not None and not (inquiry.is_victim(item) or cause.stranded):
+        stack = cause.stack or stack  # what has stopped the process is the later sighting
     found = JudgedItem(
         **asdict(item),
         what=wording.name_of(item),
@@ -32,7 +35,10 @@ def judged(model: TraceModel, item: OpenItem) -> JudgedItem:
         at=str(stack.place) if stack else None,
         stack=stack.frames if stack else (),
     )
-    cause = inquiry.cause_of(item)
+    if item.span_id in inquiry.idle:
+        found.blamed = False
+        found.verdict = "idle"
+        found.evidence = "It waits for work, and the run goes on without it."
     if cause is None:
         return found
     found.certain &= cause.certain

@@ -28,14 +28,15 @@ def failures(model: TraceModel) -> list[Failure]:
     return model.need("rollouts", "ranks").fetch(
         Failure,
         """WITH spans AS MATERIALIZED (
-            SELECT s.span, s.parent, s.rollout, s.rollout_key, s.name, s.error, s.outcome, s.train_step, s.writer,
-                s.rank, s.start_s, s.end_s, s.status, now_s, r.state, r.start_s AS began_s
+            SELECT s.span, s.parent, s.rollout, s.rollout_key, s.name, s.error, s.outcome, s.train_step,
+                s.writer, s.rank, s.start_s, s.end_s, s.status, now_s, r.state, r.start_s AS began_s
             FROM member_spans s JOIN processes USING (writer) LEFT JOIN rollouts r USING (rollout_key)
             WHERE life <> 'earlier launch' AND s.end_s IS NOT NULL
         ), failed AS (
             FROM spans WHERE state = 'failed' AND (outcome = 'error' OR fate_of(status) = 'failed')
             UNION ALL FROM spans s WHERE rollout IS NULL AND outcome = 'error' AND start_s > coalesce((
-                SELECT max(start_s) FROM spans WHERE name = s.name AND writer = s.writer AND outcome = 'ok'), 0)
+                SELECT max(start_s) FROM spans
+                WHERE name = s.name AND writer = s.writer AND outcome = 'ok'), 0)
         ), origins AS (
             FROM failed WHERE span NOT IN (SELECT parent FROM failed WHERE parent IS NOT NULL)
             QUALIFY row_number() OVER (
@@ -49,6 +50,20 @@ def failures(model: TraceModel) -> list[Failure]:
             end_s > coalesce((SELECT max(latest_s) FROM completed), 0) AS is_runs_last
         FROM origins LEFT JOIN completed USING (writer) ORDER BY end_s""",
     )
+
+
+def origin_of(model: TraceModel, span: int) -> tuple[int, str, str | None]:
+    """The id, name and error of the innermost span that failed along with this one."""
+    ((origin, name, error),) = model.db.tuples(
+        """WITH RECURSIVE chain AS (
+            SELECT span, name, error, end_s FROM all_spans WHERE span = $span
+            UNION SELECT kid.span, kid.name, kid.error, kid.end_s FROM chain
+            JOIN all_spans kid ON kid.parent = chain.span AND kid.error = chain.error
+        )
+        SELECT span, name, error FROM chain ORDER BY end_s, span = $span LIMIT 1""",
+        span=span,
+    )
+    return origin, name, error
 
 
 def waits_for_rollouts(model: TraceModel, stage: str) -> bool:

@@ -64,6 +64,42 @@ def quiet_s(model: TraceModel, writer: str, rank: int | None) -> float:
     return float("inf") if found is None else float(found)
 
 
+@once
+def latest_step(model: TraceModel) -> tuple[int | None, float]:
+    """The step that began last, and how long ago."""
+    ((step, began_s),) = model.db.tuples(
+        """SELECT arg_max(train_step, start_s), max(start_s) FROM all_spans
+        WHERE subject = 'step' AND parent IS NULL"""
+    )
+    return step, model.liveness.now_s - (began_s or 0)
+
+
+class Served(NamedTuple):
+    """The rollout that was the last to come through a queue."""
+
+    rollout: str
+    writer: str | None
+    train_step: int | None
+    times: int
+    others: int  # the most times that any other has
+
+
+def last_served(model: TraceModel, stage: str) -> Served | None:
+    found = model.db.fetch(
+        Served,
+        """WITH served AS (
+            SELECT rollout, any_value(writer) AS writer, train_step, count(*) AS times, max(end_s) AS last_s
+            FROM all_spans WHERE name = $stage AND outcome = 'ok' AND rollout IS NOT NULL
+            GROUP BY rollout_key, rollout, train_step
+        )
+        SELECT rollout, writer, train_step, times,
+            coalesce((SELECT max(times) FROM served other WHERE other.rollout <> served.rollout), 1) AS others
+        FROM served ORDER BY last_s DESC LIMIT 1""",
+        stage=stage,
+    )
+    return next(iter(found), None)
+
+
 class Crowd(NamedTuple):
     """Several spans of one stage that one rollout has open at once."""
 

@@ -49,8 +49,8 @@ def process_groups(model: TraceModel) -> list[list[GroupRank]]:
     rows = model.db.tuples(
         """WITH entries AS (
             SELECT writer, process_rank, now_s, ahead_s, first_s,
-                unnest(from_json(json_extract(counts, '/collectives'), '[{"group": "VARCHAR", "rank": "BIGINT",
-                    "ranks": ["BIGINT"], "seq": "BIGINT",
+                unnest(from_json(json_extract(counts, '/collectives'), '[{"group": "VARCHAR",
+                    "rank": "BIGINT", "ranks": ["BIGINT"], "seq": "BIGINT",
                     "last": [{"op": "VARCHAR", "start_s": "DOUBLE", "end_s": "DOUBLE"}]}]')) AS entry
             FROM processes WHERE life NOT IN ('earlier launch', 'restarted')
         ), beats AS (

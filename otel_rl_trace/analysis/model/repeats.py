@@ -37,10 +37,12 @@ def repeats(model: TraceModel) -> list[Repeat]:
         return []
     return model.need("repeats", "ranks").fetch(
         Repeat,
-        """SELECT coalesce(r.subject, 'rollout') AS kind, r.rollout, r.grp AS "group", last.version, r.train_step,
-            hex_trace(r.trace) AS trace_id, r.writer, last.rank, r.name AS stage, times, usual_times, age_s,
-            usual_s, overdue, coalesce(is_retry, false) AS is_retry, errors, failed_span, failed.error
-        FROM repeats r JOIN member_spans last USING (span) LEFT JOIN all_spans failed ON failed.span = failed_span
+        """SELECT coalesce(r.subject, 'rollout') AS kind, r.rollout, r.grp AS "group", last.version,
+            r.train_step, hex_trace(r.trace) AS trace_id, r.writer, last.rank, r.name AS stage, times,
+            usual_times, age_s, usual_s, overdue, coalesce(is_retry, false) AS is_retry, errors, failed_span,
+            failed.error
+        FROM repeats r JOIN member_spans last USING (span)
+        LEFT JOIN all_spans failed ON failed.span = failed_span
         ORDER BY age_s DESC""",
     )
 

@@ -70,9 +70,11 @@ def _items(model: TraceModel, condition: str) -> list[OpenItem]:
             train_step, name AS stage, role, age_s, idle_s, usual_s, longest_s, limit_s, stage_idle_s,
             age_s / nullif(usual_s, 0) AS times_usual, actor, host, pid, process_rank,
             overdue, unusual, blamed, lost, retried, left_behind, dismissed, with_job,
-            waits_for, queued_for, after_stage, between_stages, blocked_s, blocked_at,
+            waits_for, queued_for, after_stage, hex_id(failed_kid) AS after_failure, between_stages,
+            loop, blocked_s, blocked_at,
             hex_trace(trace) AS trace_id, hex_id(span) AS span_id, writer, life,
-            CASE WHEN with_job OR life IN ('late', 'mute') THEN unheard_s ELSE now_s - heard_s END AS unheard_s
+            CASE WHEN with_job OR life IN ('late', 'mute') THEN unheard_s
+                ELSE now_s - heard_s END AS unheard_s
         FROM open_work WHERE {condition} ORDER BY blamed DESC, overdue DESC, idle_s DESC, rollout, rank""",
     )
 
@@ -82,5 +84,6 @@ def open_by_stage(model: TraceModel) -> list[OpenStage]:
     return model.need("stuck").fetch(
         OpenStage,
         f"""SELECT name AS stage, count(*) AS count, max(age_s) AS oldest_s, median(usual_s) AS usual_s
-        FROM stuck WHERE NOT lost GROUP BY name ORDER BY count DESC, name LIMIT {_MOST_OPEN_STAGES}""",
+        FROM stuck WHERE with_job OR NOT lost
+        GROUP BY name ORDER BY count DESC, name LIMIT {_MOST_OPEN_STAGES}""",
     )

@@ -34,7 +34,7 @@ def stuck(model: TraceModel, *, fail_after_s: float | None = None, limit: int | 
 
 def _place_in_list(inquiry: Inquiry, item: OpenItem) -> tuple[bool, bool]:
     """What a warning blames, then what else could hold the run up, then what only waits."""
-    if not item.blamed or inquiry.is_victim(item):
+    if not inquiry.is_blamed(item):
         return True, True
     cause = inquiry.cause_of(item)
     return False, cause is None or cause.severity == "info"
@@ -42,7 +42,7 @@ def _place_in_list(inquiry: Inquiry, item: OpenItem) -> tuple[bool, bool]:
 
 def _failures(inquiry: Inquiry, after_s: float) -> list[str]:
     failures = []
-    blamed = [item for item in inquiry.items if item.blamed and not inquiry.is_victim(item)]
+    blamed = [item for item in inquiry.items if inquiry.is_blamed(item)]
     too_long = sum(item.idle_s >= after_s for item in blamed)
     # A cause may be busy, or have nothing open.
     for cause in inquiry.causes:

@@ -40,7 +40,9 @@ class OpenItem(Struct):
     waits_for: str | None  # a sibling
     queued_for: str | None  # the stage that usually comes next, in another process
     after_stage: str | None
+    after_failure: str | None  # the id of that stage's span, if it failed
     between_stages: bool  # it has, or usually has, spans inside it, and none is open
+    loop: int | None  # the number of its event loop
     blocked_s: float | None
     blocked_at: list[str] | None
     trace_id: str | None

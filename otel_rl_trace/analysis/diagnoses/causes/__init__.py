@@ -1,6 +1,15 @@
 """Follows who waits for whom, and names the end of each chain."""
 
-from otel_rl_trace.analysis.diagnoses.causes import endless, feeders, pools, processes, ranks, slow
+from otel_rl_trace.analysis.diagnoses.causes import (
+    endless,
+    feeders,
+    loops,
+    pools,
+    processes,
+    ranks,
+    slow,
+    waits,
+)
 from otel_rl_trace.analysis.diagnoses.causes.inquiry import Inquiry
 from otel_rl_trace.analysis.model.trace_model import TraceModel, once
 
@@ -8,12 +17,15 @@ from otel_rl_trace.analysis.model.trace_model import TraceModel, once
 RULES = [
     processes.dead,
     processes.frozen,
-    processes.blocked_loops,
+    loops.blocked_loops,
     endless.repeating_work,
     ranks.absent_ranks,
     pools.held_pools,
+    waits.idle_workers,
     slow.working,
+    feeders.stopped_after_a_failure,
     feeders.waits_that_cannot_end,
+    pools.leaked_slots,
     slow.waiting,
     processes.killed_job,
     processes.earlier_deaths,

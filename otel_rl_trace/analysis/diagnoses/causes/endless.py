@@ -74,13 +74,14 @@ def _cause(inquiry: Inquiry, alike: list[Repeat], stalled_s: float) -> Cause:
         cause.code = "retry_loop"
         cause.advice = "Mend what raises the error, and limit the tries so that a lasting error is seen."
         cause.text += (
-            f"has failed in {first.stage} {first.errors:,} times in {seconds(first.age_s)}, and keeps trying: "
-            f"{wording.failure(inquiry.model, first.failed_span, first.error)}."
+            f"has failed in {first.stage} {first.errors:,} times in {seconds(first.age_s)}, "
+            f"and keeps trying: {wording.failure(inquiry.model, first.failed_span, first.error)}."
         )
     else:
         cause.text += (
             f"takes turns without end: {first.times:,} of {first.stage} against a usual "
-            f"{whole(first.usual_times or 0)}, in {seconds(first.age_s)} (usually {seconds(first.usual_s or 0)})."
+            f"{whole(first.usual_times or 0)}, in {seconds(first.age_s)} "
+            f"(usually {seconds(first.usual_s or 0)})."
         )
     cause.verdict = cause.code.replace("_", " ")
     if others := len(alike) - 1:

@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from otel_rl_trace.analysis.diagnoses.causes import waits, wording
-from otel_rl_trace.analysis.diagnoses.causes.inquiry import Cause, Inquiry, grouped
+from otel_rl_trace.analysis.diagnoses.causes.inquiry import Cause, Inquiry, culprit_of, grouped
 from otel_rl_trace.analysis.diagnoses.causes.processes import halted
-from otel_rl_trace.analysis.model.feeders import Failure, failures, waits_for_rollouts, writers_of
+from otel_rl_trace.analysis.model.feeders import Failure, failures, origin_of, waits_for_rollouts, writers_of
 from otel_rl_trace.analysis.model.places import Process, processes
 from otel_rl_trace.analysis.model.rollouts import late_steps
 from otel_rl_trace.analysis.results.finding import Culprit
@@ -14,6 +16,7 @@ from otel_rl_trace.analysis.results.stuck import OpenItem
 
 _FEW = 4  # more failed rollouts than this have a cause in common, and are its victims
 _SURE_WAIT_S = 3.0  # with nothing left to feed it, a wait needs no baseline
+_MEND_IT = "Mend that error. Have a producer that fails tell its consumer, and give the wait a time limit."
 
 
 class Wait(NamedTuple):
@@ -39,6 +42,31 @@ def waits_that_cannot_end(inquiry: Inquiry) -> None:
             waits.gather_victims(inquiry)
     if all(cause.severity == "info" for cause in inquiry.causes):
         _blame_constant_failure(inquiry)
+
+
+def stopped_after_a_failure(inquiry: Inquiry) -> None:
+    """A rollout has done nothing since a stage failed, and those around it have done their work."""
+    parked = [item for item in inquiry.unexplained() if item.rollout and item.between_stages]
+    for items in grouped(parked, lambda item: item.stage).values():
+        failed = [item for item in items if item.after_failure is not None and item.overdue]
+        if not failed:
+            continue
+        first = failed[0]
+        span, stage, error = origin_of(inquiry.model, int(first.after_failure or "", 16))
+        cause = Cause(
+            code="wait_cannot_end",
+            severity="warning",
+            name=f"{wording.name_of(first)}, which failed",
+            text=f"Rollout {first.rollout} failed in {stage}: {wording.failure(inquiry.model, span, error)}. "
+            f"It has stood in {first.stage} for {seconds(first.idle_s)} since, with nothing running inside.",
+            advice=_MEND_IT,
+            culprits=[replace(culprit_of(item), stage=stage) for item in failed],
+            stalled_s=first.idle_s,
+            verdict="stopped after an error",
+            stack=inquiry.stack_of(first),
+        )
+        inquiry.add(cause, own=failed)
+        waits.gather_victims(inquiry)
 
 
 def blame_processes(inquiry: Inquiry, wait: Wait) -> bool:
@@ -182,7 +210,7 @@ def _failed(inquiry: Inquiry, wait: Wait, found: list[Failure], *, certain: bool
         severity="critical" if certain and wait.overdue else "warning",
         name=f"{name}, which failed",
         text=f"{wording.capitalised(name)} failed in {first.stage}: {error}. {_waited(wait)}, and {outlook}.",
-        advice="Mend that error. Have a producer that fails tell its consumer, and give the wait a time limit.",
+        advice=_MEND_IT,
         culprits=culprits,
         stalled_s=wait.stalled_s,
         certain=certain,

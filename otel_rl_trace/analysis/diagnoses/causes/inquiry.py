@@ -45,12 +45,13 @@ class Inquiry:
         self.model = model
         self.items = open_items(model)
         self.causes: list[Cause] = []
+        self.idle: set[str] = set()  # ids of spans that neither hold anything up nor are held up
         self._blamed_by: dict[str, Cause] = {}
         self._victim_of: dict[str, Cause] = {}
 
     def unexplained(self) -> list[OpenItem]:
         """What could hold the run up, and has no cause yet. The longest idle first."""
-        found = [item for item in self.items if item.blamed and self.cause_of(item) is None]
+        found = [item for item in self.items if self.is_blamed(item) and self.cause_of(item) is None]
         return sorted(found, key=lambda item: -item.idle_s)
 
     def add(self, cause: Cause, own: Iterable[OpenItem] = (), victims: Iterable[OpenItem] = ()) -> Cause:
@@ -70,6 +71,10 @@ class Inquiry:
 
     def cause_of(self, item: OpenItem) -> Cause | None:
         return self._blamed_by.get(item.span_id) or self._victim_of.get(item.span_id)
+
+    def is_blamed(self, item: OpenItem) -> bool:
+        """Whether it can be what holds the run up."""
+        return item.blamed and not self.is_victim(item) and item.span_id not in self.idle
 
     def is_victim(self, item: OpenItem) -> bool:
         return item.span_id in self._victim_of

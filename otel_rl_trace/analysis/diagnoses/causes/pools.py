@@ -1,9 +1,10 @@
 """A pool whose slots are all held by one rollout."""
 
 from otel_rl_trace.analysis.diagnoses.causes import waits, wording
-from otel_rl_trace.analysis.diagnoses.causes.inquiry import Cause, Inquiry, culprit_of
-from otel_rl_trace.analysis.model.places import Crowd, crowds
+from otel_rl_trace.analysis.diagnoses.causes.inquiry import Cause, Inquiry, culprit_of, grouped
+from otel_rl_trace.analysis.model.places import Crowd, crowds, last_served, processes
 from otel_rl_trace.analysis.model.stacks import open_stacks
+from otel_rl_trace.analysis.results.finding import Culprit
 from otel_rl_trace.analysis.results.phrases import seconds
 from otel_rl_trace.analysis.results.stuck import OpenItem
 
@@ -30,6 +31,38 @@ def held_pools(inquiry: Inquiry) -> None:
         waiters = [item for item in inside + before if item.unusual]
         if holder is not None and has_it_alone and any(item.overdue for item in waiters):
             inquiry.add(_cause(inquiry, crowd, holder, waiters), own=[holder], victims=waiters)
+
+
+def leaked_slots(inquiry: Inquiry) -> None:
+    """A queue stands still with nothing at work behind it, and its last slots went to one rollout."""
+    queued = [item for item in inquiry.unexplained() if item.rollout and item.role == "queue"]
+    for stage, items in grouped(queued, lambda item: item.stage).items():
+        if not any(item.overdue for item in items) or (items[0].stage_idle_s or 0) < items[0].idle_s / 2:
+            continue
+        served = last_served(inquiry.model, stage)
+        if served is None or served.times <= served.others:
+            continue
+        culprit = Culprit(rollout=served.rollout, step=served.train_step)
+        if process := processes(inquiry.model).get(served.writer):
+            culprit.host = process.host
+            culprit.pid = process.pid
+        cause = Cause(
+            code="pool_held",
+            severity="warning",
+            name=f"rollout {served.rollout}",
+            text=f"Rollout {served.rollout} probably holds the whole pool: it came through {stage} "
+            f"{served.times:,} times, more than any other, "
+            f"and none has for {seconds(items[0].stage_idle_s or 0)}.",
+            advice="Give each slot back in a `finally`, and limit how many one rollout may hold.",
+            culprits=[culprit],
+            stalled_s=items[0].idle_s,
+            certain=False,
+            verdict="holds the pool",
+            evidence={"held": served.times},
+        )
+        own = [item for item in inquiry.unexplained() if item.rollout == served.rollout]
+        inquiry.add(cause, own=own, victims=items)
+        waits.gather_victims(inquiry)
 
 
 def _cause(inquiry: Inquiry, crowd: Crowd, holder: OpenItem, waiters: list[OpenItem]) -> Cause:

@@ -1,21 +1,19 @@
-"""A process that is dead or frozen, or whose event loop is blocked. What is open in it only suffers."""
+"""A process that is dead or frozen. What is open in it only suffers."""
 
 from collections.abc import Sequence
 
 from otel_rl_trace.analysis.diagnoses.causes import wording
 from otel_rl_trace.analysis.diagnoses.causes.inquiry import Cause, Inquiry, grouped, rank_of
-from otel_rl_trace.analysis.diagnoses.causes.verdicts import BLOCKED, DEAD, FROZEN, UNDECIDED, to_decide
+from otel_rl_trace.analysis.diagnoses.causes.verdicts import DEAD, FROZEN, UNDECIDED, to_decide
 from otel_rl_trace.analysis.model.lives import lives
 from otel_rl_trace.analysis.model.places import Place, Process, place_of, processes
-from otel_rl_trace.analysis.model.stacks import freezes, loop_blocks
+from otel_rl_trace.analysis.model.stacks import freezes
 from otel_rl_trace.analysis.results.finding import Culprit
 from otel_rl_trace.analysis.results.phrases import count_of, joined, labelled, seconds
-from otel_rl_trace.analysis.results.stacks import LoopBlock
 from otel_rl_trace.analysis.results.stuck import OpenItem
 
 _DEATHS = ("gone", "reported", "restarted", "silent")
 _HALTS = ("frozen", "stopped")
-_MEANT_TO_BLOCK = ("training", "checkpoint", "weight_sync")
 _READ_ITS_LOG = "Read that process's log, and its host's kernel log for an out-of-memory kill."
 
 
@@ -31,7 +29,7 @@ def dead(inquiry: Inquiry) -> None:
 
 
 def killed_job(inquiry: Inquiry) -> None:
-    """What was going well when every process ended at once. What was not has its own cause, which comes first."""
+    """What was going well when every process ended at once. What was not has its own cause."""
     lost = [item for item in inquiry.unexplained() if item.with_job]
     grown = {writer for writer, life in lives(inquiry.model).items() if life.growth}
     if all(item.life == "silent" and item.writer not in grown for item in lost):
@@ -61,13 +59,13 @@ def frozen(inquiry: Inquiry) -> None:
     for writer, items in grouped(inside, lambda item: item.writer).items():
         process = processes(inquiry.model)[writer]
         place = place_of(inquiry.model, freezes(inquiry.model)[process.writer].span)
-        holders = _at(items, place)
+        holders = standing_at(items, place)
         cause = halted(inquiry, process)
         cause.stalled_s = (holders or items)[0].idle_s
         if holders and all(item.limit_s is not None and not item.unusual for item in holders):
             cause.severity = "info"  # this stage has held the GIL as long before, and ended well
         if place is None:
-            cause.culprits = [_process_of(items)]
+            cause.culprits = [culprit_process(items)]
         inquiry.add(cause, own=holders or items, victims=items)
 
 
@@ -93,57 +91,11 @@ def halted(inquiry: Inquiry, process: Process, rank: int | None = None) -> Cause
     return cause
 
 
-def blocked_loops(inquiry: Inquiry) -> None:
-    """A synchronous call on an event loop. The stage that makes it is blamed, not those that await."""
-    blocked = [item for item in inquiry.unexplained() if item.blocked_s is not None]
-    for (writer, lag_s), items in grouped(blocked, lambda item: (item.writer, item.blocked_s)).items():
-        blocks = [each for each in loop_blocks(inquiry.model) if each.current and each.writer == writer]
-        block = next((each for each in blocks if each.lag_s == lag_s), None)
-        place = place_of(inquiry.model, block.span if block else None)
-        if not _does_harm(items, block, place):
-            continue
-        cause = Cause(
-            code="event_loop_blocked",
-            severity="warning",
-            name=f"the event loop on {wording.process_of(items[0])}",
-            text=f"{wording.standing(items, BLOCKED.label, None)} {BLOCKED.explain(inquiry.model, items[0])}",
-            advice="Move the synchronous call off the event loop, for example with asyncio.to_thread.",
-            culprits=[_process_of(items)],
-            stalled_s=items[0].idle_s,
-            writer=writer,
-            stack=block.stack if block else None,
-        )
-        if cause.stack is not None:
-            cause.text = (
-                f"{wording.capitalised(_doing(place) or 'untraced code')} blocks {cause.name}"
-                f"{wording.at(cause.stack)}: the loop has not turned for {seconds(lag_s or 0)}."
-            )
-        if place is None:
-            cause.stranded = items
-            inquiry.add(cause, own=items)
-        else:
-            _narrow(cause.culprits[0], place)
-            inquiry.add(cause, own=_at(items, place), victims=items)
-
-
-def _does_harm(items: Sequence[OpenItem], block: LoopBlock | None, place: Place | None) -> bool:
-    """A loop with nothing else to run may block freely, as a trainer's does for all of an update."""
-    if all(item.rollout is None for item in items):
-        return False
-    if place is not None and place.rollout is None and place.role in _MEANT_TO_BLOCK:
-        return False
-    if any(item.unusual for item in items):
-        return True
-    # One that runs none of the job's code is only short of CPU time.
-    is_starved = block and block.stack and block.stack.frames[0].function == "select"
-    return len(items) > 1 and not is_starved
-
-
 def _deaths(inquiry: Inquiry, items: list[OpenItem], when: str) -> Cause:
     """Several processes' in one, told of the first item's."""
     by_process = list(grouped(items, lambda item: item.writer).values())
     cause = _death(inquiry, by_process[0])
-    cause.culprits = [_process_of(each) for each in by_process]
+    cause.culprits = [culprit_process(each) for each in by_process]
     cause.stranded = items
     cause.evidence["count"] = len(items)
     if others := len(by_process) - 1:
@@ -160,7 +112,7 @@ def _death(inquiry: Inquiry, items: Sequence[OpenItem]) -> Cause:
         name=wording.process_of(first),
         text=f"{wording.standing(items, DEAD.label, stack)} {DEAD.explain(inquiry.model, first)}",
         advice=joined(" ", to_decide(inquiry.model, first), _READ_ITS_LOG),
-        culprits=[_process_of(items)],
+        culprits=[culprit_process(items)],
         stalled_s=None,
         certain=first.life not in UNDECIDED,
         stack=stack,
@@ -183,8 +135,8 @@ def _describe_freeze(inquiry: Inquiry, process: Process, cause: Cause) -> None:
     where = ""
     if place is not None:
         cause.certain = freeze.certain
-        where = f" in {_doing(place)}" if freeze.certain else f", probably in {_doing(place)}"
-        _narrow(cause.culprits[0], place)
+        where = f" in {doing(place)}" if freeze.certain else f", probably in {doing(place)}"
+        narrow(cause.culprits[0], place)
     cause.text = (
         f"{subject} is alive but frozen{where}{wording.at(freeze.stack)}: "
         f"one thread has held the GIL for about {unheard}."
@@ -194,7 +146,7 @@ def _describe_freeze(inquiry: Inquiry, process: Process, cause: Cause) -> None:
     )
 
 
-def _doing(place: Place | None) -> str:
+def doing(place: Place | None) -> str:
     """Such as `the stage verify of rollout math:19`."""
     if place is None:
         return ""
@@ -202,7 +154,7 @@ def _doing(place: Place | None) -> str:
     return joined(" of ", f"the stage {place.stage}", whose)
 
 
-def _at(items: Sequence[OpenItem], place: Place | None) -> list[OpenItem]:
+def standing_at(items: Sequence[OpenItem], place: Place | None) -> list[OpenItem]:
     """The items that stand at a place. If its span has ended, another of its stage has taken over."""
     if place is None:
         return []
@@ -211,7 +163,7 @@ def _at(items: Sequence[OpenItem], place: Place | None) -> list[OpenItem]:
     return [item for item in items if item.stage == place.stage]
 
 
-def _narrow(culprit: Culprit, place: Place) -> None:
+def narrow(culprit: Culprit, place: Place) -> None:
     culprit.stage = place.stage
     culprit.step = place.step
     if place.is_open:
@@ -220,7 +172,7 @@ def _narrow(culprit: Culprit, place: Place) -> None:
         culprit.rank = place.rank
 
 
-def _process_of(items: Sequence[OpenItem]) -> Culprit:
+def culprit_process(items: Sequence[OpenItem]) -> Culprit:
     first = items[0]
     culprit = Culprit(rank=first.process_rank, host=first.host, pid=first.pid, version=first.version)
     if all(item.rank == first.rank for item in items):

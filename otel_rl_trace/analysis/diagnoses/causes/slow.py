@@ -19,12 +19,17 @@ def working(inquiry: Inquiry) -> None:
     if behind and inquiry.causes:
         inquiry.add_victims(max(inquiry.causes, key=lambda cause: cause.stalled_s or 0), behind)
     waits.gather_victims(inquiry)
-    _excuse_queues(inquiry, [item for item in workers if item.rollout and inquiry.cause_of(item) is None])
+    _excuse_queues(
+        inquiry, [item for item in workers if _is_at_work(item) and inquiry.cause_of(item) is None]
+    )
 
 
 def waiting(inquiry: Inquiry) -> None:
     """Overdue waits that nothing explains; and if all is well, what is merely the longest yet."""
     tier = waits.tier_in(inquiry)
+    for cause in _add(inquiry, _odd_ones(inquiry)):
+        cause.may_be_waiting = False
+    waits.gather_victims(inquiry)
     for wanted in (Tier.QUEUED, Tier.BETWEEN_STAGES, Tier.OVERSEEING):
         late = [item for item in inquiry.unexplained() if item.overdue and tier(item) is wanted]
         _add(inquiry, [item for item in late if not _is_a_queued_call(item)])
@@ -43,8 +48,24 @@ def waiting(inquiry: Inquiry) -> None:
         _add(inquiry, [item for item in unusual if tier(item) is first_tier])
 
 
+def _odd_ones(inquiry: Inquiry) -> list[OpenItem]:
+    """A rollout that hangs in untraced code, at a line of its own, while more stand together elsewhere."""
+    tier = waits.tier_in(inquiry)
+    late = [item for item in inquiry.unexplained() if item.unusual and item.rollout is not None]
+    by_stack = grouped(late, inquiry.stack_of)
+    alone = [items[0] for stack, items in by_stack.items() if stack is not None and len(items) == 1]
+    odd = [item for item in alone if item.overdue and tier(item) is Tier.BETWEEN_STAGES]
+    odd = [item for item in odd if not _is_a_queued_call(item)]
+    return odd if 2 * len(odd) <= len(late) else []
+
+
 def _is_a_queued_call(item: OpenItem) -> bool:
     return item.queued_for is not None and item.rollout is not None
+
+
+def _is_at_work(item: OpenItem) -> bool:
+    """A phase with no role may be one that is open for the whole of the job."""
+    return item.rollout is not None or (item.role is not None and not item.between_stages)
 
 
 def _excuse_queues(inquiry: Inquiry, workers: list[OpenItem]) -> None:
@@ -54,7 +75,9 @@ def _excuse_queues(inquiry: Inquiry, workers: list[OpenItem]) -> None:
     oldest = workers[0]
     tier = waits.tier_in(inquiry)
     late = [item for item in inquiry.unexplained() if item.overdue and item.idle_s / 2 <= oldest.idle_s]
-    queued = [item for item in late if tier(item) is Tier.QUEUED or _is_a_queued_call(item)]
+    queued = [
+        item for item in late if tier(item) is Tier.QUEUED or item.role == "queue" or _is_a_queued_call(item)
+    ]
     # One rollout between stages may have hung there. Several beside the worker are waiting for a slot.
     parked = [item for item in late if tier(item) is Tier.BETWEEN_STAGES and item.writer == oldest.writer]
     if len(parked) > 1:

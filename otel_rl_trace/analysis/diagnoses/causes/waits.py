@@ -4,6 +4,7 @@ from collections.abc import Callable
 from enum import IntEnum
 
 from otel_rl_trace.analysis.diagnoses.causes.inquiry import Cause, Inquiry, grouped
+from otel_rl_trace.analysis.model.places import latest_step
 from otel_rl_trace.analysis.results.stacks import Stack
 from otel_rl_trace.analysis.results.stuck import OpenItem
 
@@ -61,6 +62,16 @@ def is_at_a_lock(stack: Stack | None) -> bool:
         if frame.function.endswith("acquire"):
             return True
     return False
+
+
+def idle_workers(inquiry: Inquiry) -> None:
+    """A phase that waits for work is no fault while steps go on without it."""
+    for item in inquiry.unexplained():
+        if item.rollout is None and item.role == "queue" and not item.lost and item.idle_s > _NOTICEABLE_S:
+            step, ago_s = latest_step(inquiry.model)
+            # The one who gives out the work begins a step a moment after the worker begins to wait.
+            if step is not None and step > (item.train_step or 0) + 1 and ago_s < item.idle_s - _NOTICEABLE_S:
+                inquiry.idle.add(item.span_id)
 
 
 def gather_victims(inquiry: Inquiry) -> None:

@@ -21,8 +21,12 @@ WITH roles AS (
     FROM all_spans s JOIN roles ON s.name = roles.name AND given_role(attrs) IS NOT DISTINCT FROM given
     LEFT JOIN (SELECT span, until_s FROM open_spans) o USING (span)
     WHERE rollout IS NULL AND role IN ('validation', 'checkpoint')
+    -- A phase that no step has had before may be validation under another name.
+    UNION ALL SELECT span, coalesce(launch, ''), 'new', start_s, until_s FROM open_spans
+    WHERE subject = 'step' AND parent IS NOT NULL AND role IS NULL AND NOT lost
+        AND name NOT IN (SELECT name FROM all_spans WHERE rollout IS NULL AND end_s IS NOT NULL)
 )
-SELECT *, max(end_s) FILTER (role = 'validation') OVER so_far AS validating_until_s,
+SELECT *, max(end_s) FILTER (role <> 'checkpoint') OVER so_far AS validating_until_s,
     max(end_s) OVER so_far AS until_s
 FROM found WINDOW so_far AS (PARTITION BY launch ORDER BY start_s);
 

@@ -3,7 +3,8 @@
 CREATE TABLE open_work AS
 WITH done_inside AS MATERIALIZED (
     SELECT coalesce("within", parent) AS span, count(*) AS kids, max(end_s) AS last_end_s,
-        arg_max(status, end_s) AS status, arg_max(name, end_s) AS after_stage
+        arg_max(status, end_s) AS status, arg_max(name, end_s) AS after_stage,
+        arg_max_null(CASE WHEN outcome = 'error' THEN span END, end_s) AS failed_kid
     FROM all_spans WHERE end_s IS NOT NULL AND coalesce("within", parent) IN (SELECT span FROM innermost)
     GROUP BY 1
 ), ungrouped AS MATERIALIZED (
@@ -70,7 +71,7 @@ WITH done_inside AS MATERIALIZED (
     WHERE i.is_job_phase AND inside.start_s >= i.start_s AND NOT (inside.retried OR inside.left_behind)
         AND (inside.subject IN ('rollout', 'refit') OR inside.subject = 'step' AND inside.writer = i.writer)
 ), facts AS MATERIALIZED (
-    SELECT i.*, d.after_stage, waits_for, usual_s, longest_s, validating,
+    SELECT i.*, d.after_stage, failed_kid, waits_for, usual_s, longest_s, validating,
         coalesce(worker_rank, r.rank) AS rank, i.span IN (FROM explained) AS explained,
         greatest(now_s - start_s, 0) AS age_s,
         greatest(now_s - greatest(start_s, d.last_end_s, a.active_s,
@@ -92,7 +93,7 @@ WITH done_inside AS MATERIALIZED (
 ), paused AS (
     SELECT f.span, max(least(i.end_s, now_s) - greatest(i.start_s, now_s - idle_s)) AS paused_s
     FROM facts f JOIN interludes i ON i.launch = coalesce(f.launch, '') AND i.start_s > f.start_s
-    WHERE f.rollout IS NOT NULL AND NOT validating AND i.end_s > now_s - idle_s GROUP BY ALL
+    WHERE f.rollout IS NOT NULL AND NOT validating AND i.role <> 'new' AND i.end_s > now_s - idle_s GROUP BY ALL
 )
 SELECT * EXCLUDE (paused_s),
     -- Whether it can be what holds the run up.
