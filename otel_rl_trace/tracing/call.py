@@ -146,14 +146,16 @@ class Call:
             raise
 
     def _start_rollouts(self, found: samples.Found, kind: str) -> None:
-        self._name_call(len(found))
+        if len(found) > 1:
+            self._name_call()
         by_rollout: dict[str, AnySpan] = {}
         for rollout_id, (sample, rollout) in found.items():
             by_rollout[rollout_id] = self._add_rollout_span(sample, rollout, self._fields, kind)
         self._start(by_rollout, self._frame)
 
     def _start_inherited(self, outer: Scope, kind: str) -> None:
-        self._name_call(len(outer.rollouts))
+        if len(outer.rollouts) > 1:
+            self._name_call()
         by_rollout: dict[str, AnySpan] = {}
         for rollout_id, parent in outer.rollouts.items():
             known = parent.details.rollout
@@ -228,8 +230,8 @@ class Call:
         details.train_step = self._fields.get("train_step", details.train_step)
         return details
 
-    def _name_call(self, spans: int) -> None:
-        if spans > 1 and self._id is None:
+    def _name_call(self) -> None:
+        if self._id is None:
             self._id = ids.new_span_id()
 
     def _read_again(self, result: Any) -> None:
@@ -256,7 +258,8 @@ class Call:
     def _start_late(self, found: samples.Found) -> None:
         early = self.spans
         self.spans = list(early)  # the user's handle keeps the spans that it had
-        self._name_call(len(early) + len(found))
+        if len(early) + len(found) > 1:
+            self._name_call()
         late = [
             self._add_rollout_span(sample, rollout, self._fields, "end") for sample, rollout in found.values()
         ]

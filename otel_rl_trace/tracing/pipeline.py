@@ -69,7 +69,9 @@ class Pipeline:
         span_id: int | None = None,
     ) -> RlSpan:
         """A span on our provider, not yet started. A tracer would choose the trace id itself."""
-        context = SpanContext(trace_id, span_id or ids.new_span_id(), False, FLAGS[sampled])
+        # Our ids need none of the constructor's checks.
+        fields = (trace_id, span_id or ids.new_span_id(), *sdk.CONTEXT_ENDINGS[sampled])
+        context = tuple.__new__(SpanContext, fields)
         span = RlSpan.make(details.name, context, parent, self._resource)
         span.details = details
         span.pipeline = self

@@ -83,7 +83,7 @@ class Activation:
 
     def leave(self, error: BaseException | None) -> None:
         """Safe to repeat, and to call when `enter` was not."""
-        current = current_scope()
+        current: Scope | None = get_current().get(SCOPE_KEY)  # type: ignore[assignment]
         if current is self._scope:
             self._left_in_order = True
             attach(self._outside)

@@ -9,7 +9,7 @@ from opentelemetry import trace
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import Span, SpanLimits, SpanProcessor, TracerProvider
 from opentelemetry.sdk.util import BoundedList
-from opentelemetry.trace import INVALID_SPAN_CONTEXT, Link, SpanContext, Status
+from opentelemetry.trace import INVALID_SPAN_CONTEXT, Link, SpanContext, Status, TraceFlags
 
 from otel_rl_exporters.format.schema import LIBRARY
 from otel_rl_exporters.format.values import MAX_ITEMS, MAX_TEXT_BYTES
@@ -29,6 +29,11 @@ LIMITS = SpanLimits(
     max_span_attribute_length=MAX_TEXT_BYTES,
 )
 _MOST_WRAPPERS = 8
+# A context is a tuple. This is what follows its two ids, by whether it is sampled.
+CONTEXT_ENDINGS = {
+    True: SpanContext(1, 1, False, TraceFlags(TraceFlags.SAMPLED))[2:],
+    False: SpanContext(1, 1, False, TraceFlags(TraceFlags.DEFAULT))[2:],
+}
 
 
 class BareSpan(Span):

@@ -64,7 +64,8 @@ def test_stacks_are_kept_when_history_is_skipped(folder):
         worker._record(step * 400 + 1, "seen", {"stacks": {f"s{step}": [done.span]}})
     script.open(recent=True).model.source.save_summary(at_least_bytes=0)
     model = Run.open(folder, recent=True).model
-    assert model.source.summary.skips_history and model.db.value("SELECT count(*) FROM stacks") < 8
+    assert model.source.summary.skips_history
+    assert model.db.value("SELECT count(*) FROM records WHERE kind = 'stack'") < 8
     assert [stack.place.line for stack in open_stacks(model).values()] == [7]
 
 

@@ -1,6 +1,7 @@
 """The architecture page's example of a heartbeat entry and a sink, run as it stands there."""
 
 import re
+from unittest.mock import ANY
 
 import pytest
 
@@ -43,5 +44,5 @@ hooks.sinks.insert(0, lambda pipeline: object())
     check = "print(len(rl.get_tracer().store.events()), rl.flush_trace(30))"
     done = script(broken + JOB + check, env=tracing_on(folder, heartbeat_interval_s=0.05))
     assert done.stdout.split() == ["6", "False"]
-    assert records(folder, "heartbeat")[-1] == {"events": 6, "open": 0, "good": [1]}
+    assert records(folder, "heartbeat")[-1] == {"events": 6, "open": 0, "good": [1], "memory": ANY}
     assert "adding to a heartbeat" in done.stderr and "keeping an event" in done.stderr

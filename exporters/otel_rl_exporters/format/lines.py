@@ -210,7 +210,7 @@ def _encode_ids(span: ReadableSpan) -> tuple[str, str, str | None, bool]:
     parent = span.parent
     return (
         context[0].to_bytes(16, "big").hex(),
-        _hex(context[1]),
+        context[1].to_bytes(8, "big").hex(),
         parent and _hex(parent[1]),
         not context[3] & 1,
     )

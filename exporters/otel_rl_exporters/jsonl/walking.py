@@ -77,6 +77,8 @@ class Walker:
             coroutine = task.get_coro()
             if type(coroutine) is CoroutineType and coroutine.cr_running:
                 return self._down_to(coroutine.cr_frame, ident) + places
+            if _is_compiled(coroutine) and coroutine.cr_running:
+                return self.of_thread(ident) + places
             frames = list(_awaiting(coroutine))
             places = [place_of(frame) for frame in reversed(frames)] + places
             task = _awaited(task, frames[-1]) if frames else None
@@ -115,11 +117,19 @@ def _awaiting(call: Any) -> Iterator[FrameType]:
         if type(call).__name__ in _OPAQUE:
             call = next(iter(gc.get_referents(call)), None)
             continue
+        if _is_compiled(call):
+            call = call.cr_await
+            continue
         if type(call) not in _SUSPENDED:
             return
         frame, call = (getattr(call, name) for name in _SUSPENDED[type(call)])
         if frame is not None:
             yield frame
+
+
+def _is_compiled(call: Any) -> bool:
+    """Ray runs an async actor's methods inside Cython's coroutines, which have no real frames."""
+    return type(call).__name__ == "coroutine" and type(call) is not CoroutineType
 
 
 def _awaited(task: Any, innermost: FrameType) -> Any:

@@ -16,6 +16,7 @@ from otel_rl_trace.analysis.results.health import MOST_LOCATED, Problem
 
 Progress = Callable[[int, int], None]  # bytes read, and bytes in all
 
+CLOCKS_AGREE_S = 2.0  # some file systems keep whole seconds
 _FOLLOWED_ROWS = 400_000
 _CLOCK_INTERVAL_S = 60.0
 
@@ -43,6 +44,7 @@ class Source:
         self._progress = progress
         self._ahead_of_disk_s: float | None = None
         self._next_clock_reading = 0.0
+        self._clocks_differ = False
         self._list_shards()
         is_summarised = only is not None and summary_file(self.location).exists()
         self.db = Database(0 if is_summarised else self._unread_bytes())
@@ -52,7 +54,8 @@ class Source:
             self.loader.load(self.summary.wanted_history(self.shards, only))
         self.summary.history_loaded(self.loader.rows)
         self._rows_of_history = self.loader.rows
-        self.db.execute(script(__package__, "writers") + script(__package__, "joined"))
+        self._describe_writers()
+        self.db.execute(script(__package__, "joined"))
 
     def read_new(self) -> bool:
         """Load what was added since the last call. False if nothing was."""
@@ -64,7 +67,7 @@ class Source:
         if not self.loader.load(pieces):
             return False
         self.summary.forget_false_opens()
-        self.db.execute(script(__package__, "writers"))
+        self._describe_writers()
         return True
 
     def is_on_network_disk(self) -> bool:
@@ -130,6 +133,17 @@ class Source:
             names = f"{ROLLOUT_PREFIX}*.jsonl or {OTHER_PREFIX}*.jsonl"
             raise InputError(f"no {names} files in or below {self.location}")
         raise InputError(f"the trace files in {self.location} are empty")
+
+    def _describe_writers(self) -> None:
+        db = self.db
+        db.execute(script(__package__, "writers"))
+        if not self.loader.rows:
+            return
+        spread_s = db.value("SELECT max(ahead_of_disk_s) - min(ahead_of_disk_s) FROM writers")
+        self._clocks_differ |= (spread_s or 0) >= CLOCKS_AGREE_S
+        if self._clocks_differ:
+            db.execute(script(__package__, "disk_clocks"), agree_s=CLOCKS_AGREE_S)
+            db.execute(script(__package__, "writers"))
 
     def _list_shards(self) -> None:
         if self.storage is None:

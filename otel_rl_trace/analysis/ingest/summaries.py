@@ -175,6 +175,7 @@ class Summary:
         return recent_s, _NEVER_S
 
     def _update(self, shards: dict[str, Shard]) -> None:
+        self._db.execute(script(__package__, "sightings"))
         found = self._db.tuples(
             script(__package__, "summarise"),
             first_row=self._saved_rows,

@@ -72,7 +72,7 @@ def _corrected_clocks(model: TraceModel) -> Iterator[str]:
     """Those that were measured against the disk's. `collect` tells of its own."""
     for host, ahead_s in model.db.tuples(
         """SELECT host, median(ahead_s) AS off_s FROM selected_writers
-        WHERE ahead_s <> 0 AND run_ahead_of_disk_s IS NOT NULL GROUP BY host
+        WHERE ahead_s <> 0 AND ahead_of_disk_s IS NOT NULL GROUP BY host
         ORDER BY abs(off_s) DESC LIMIT 3"""
     ):
         way = "ahead" if ahead_s > 0 else "behind"

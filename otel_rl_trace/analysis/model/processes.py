@@ -9,13 +9,12 @@ import msgspec
 from otel_rl_exporters.format.schema import BAD_JSON
 from otel_rl_exporters.identity import Identity
 from otel_rl_trace.analysis.ingest.database import Queries, script
-from otel_rl_trace.analysis.ingest.source import Source
+from otel_rl_trace.analysis.ingest.source import CLOCKS_AGREE_S, Source
 from otel_rl_trace.analysis.model import local
 from otel_rl_trace.analysis.results.health import Liveness, RunState
 from otel_rl_trace.analysis.results.phrases import seconds
 
 _GIVEN_UP_AFTER_S = 3600.0  # of silence, a run that did not say so is taken to be over
-_CLOCKS_AGREE_S = 2.0  # some file systems keep whole seconds
 _DESCRIPTIONS = {
     "live": "Data is arriving.",
     "ended": "The run ended {ago} ago; ages count to its end.",
@@ -68,15 +67,15 @@ def _time_on_the_runs_clock(db: Queries, source: Source) -> float:
     """The disk's clock is the one that a reader and the writers can all see."""
     wall_s = source.read_at_s or time.time()
     run_ahead_s = db.value(
-        """SELECT arg_max(run_ahead_of_disk_s, last_s) FROM selected_writers
+        """SELECT arg_max(ahead_of_disk_s - ahead_s, last_s) FROM selected_writers
         HAVING NOT coalesce(bool_and(closed) FILTER (ray_role = 'driver'), bool_and(closed))"""
     )
     if run_ahead_s is None or (own_ahead_s := source.ahead_of_disk_s()) is None:
         return wall_s
     difference_s = float(own_ahead_s - run_ahead_s)
     # A local disk may hold a copy, and then its clock must not make anything look older.
-    may_be_a_copy = abs(own_ahead_s) <= _CLOCKS_AGREE_S and not source.is_on_network_disk()
-    if abs(difference_s) <= _CLOCKS_AGREE_S or (may_be_a_copy and difference_s < 0):
+    may_be_a_copy = abs(own_ahead_s) <= CLOCKS_AGREE_S and not source.is_on_network_disk()
+    if abs(difference_s) <= CLOCKS_AGREE_S or (may_be_a_copy and difference_s < 0):
         return wall_s
     return wall_s - difference_s
 

@@ -9,6 +9,8 @@ import msgspec
 from otel_rl_exporters.format import frames
 from otel_rl_exporters.format.schema import BAD_JSON
 from otel_rl_exporters.jsonl.stacks import PROCESS
+from otel_rl_trace.analysis import ingest
+from otel_rl_trace.analysis.ingest.database import Queries, script
 from otel_rl_trace.analysis.model import spy
 from otel_rl_trace.analysis.model.trace_model import TraceModel, once
 from otel_rl_trace.analysis.results.stacks import Frame, Freeze, LoopBlock, Raised, Stack
@@ -40,7 +42,7 @@ class _Halted(NamedTuple):
 @once
 def open_stacks(model: TraceModel) -> dict[int, Stack]:
     """The latest stack of each open span that has one."""
-    found = model.db.tuples(
+    found = _with_sightings(model).tuples(
         """SELECT list(span), any_value(frames) FROM open_sightings JOIN stacks USING (writer, stack)
         WHERE span IS NOT NULL GROUP BY writer, stack"""
     )
@@ -66,7 +68,7 @@ def open_stacks(model: TraceModel) -> dict[int, Stack]:
 @once
 def process_stacks(model: TraceModel) -> dict[str, Stack]:
     """By writer, the latest stack of the thread that began its latest span, whether or not that is open."""
-    found = model.db.tuples(
+    found = _with_sightings(model).tuples(
         "SELECT writer, frames FROM open_sightings JOIN stacks USING (writer, stack) WHERE name = $name",
         name=PROCESS,
     )
@@ -113,6 +115,12 @@ def raised_in(model: TraceModel, spans: Iterable[int]) -> dict[int, Raised]:
             cause_stack = Stack(tuple(raised.cause_frames)) if raised.cause_frames else None
             found[span] = Raised(Stack(tuple(raised.frames)), raised.cause, cause_stack)
     return found
+
+
+@once
+def _with_sightings(model: TraceModel) -> Queries:
+    model.db.execute(script(ingest.__name__, "sightings"))
+    return model.db
 
 
 def _freeze(model: TraceModel, process: _Halted) -> Freeze:

@@ -15,7 +15,8 @@ WITHOUT = "`stuck` cannot give Ray's reason for a worker's death"
 
 _MOST_REMEMBERED = 4096
 _ACTOR = re.compile(r"^\tactor_id: (\w+)$(?:\n\tpid: (\d+)$)?(?:\n\t.*)*\n", re.MULTILINE)
-_KILLED_WORKER = re.compile(r"worker ID=(\w+)|this worker \(ID: (\w+)\)")
+# It also lists workers that it spared.
+_KILLED_WORKER = re.compile(r"Selected to kill: .*worker ID=(\w+)|this worker \(ID: (\w+)\)")
 # From here on Ray lists what might have happened, and how to find out.
 _ADVICE = re.compile(r"Some common causes|There are some potential root causes|Ray killed|To see more|\n")
 

@@ -28,29 +28,10 @@ CREATE VIEW line_origins AS
 -- What writers say of themselves, and the start lines that no end has answered. Both grow as lines come.
 CREATE TABLE records AS SELECT row_id, writer, seq, kind, at_s, rare AS data FROM good_lines LIMIT 0;
 CREATE TABLE activity (writer VARCHAR, first_s DOUBLE, last_s DOUBLE);
+CREATE TABLE disk_clocks (writer VARCHAR, apart_s DOUBLE);
 CREATE TABLE unanswered AS FROM good_lines LIMIT 0;
 CREATE TABLE named_spans AS
     SELECT *, at_s AS start_s, at_s AS end_s, at_s AS duration_s, row_id AS start_row FROM good_lines LIMIT 0;
-
--- Where each open span was last seen. `name` is its id in hex, or `process`.
-CREATE VIEW open_sightings AS
-    WITH oldest AS (SELECT writer, min(seq) AS seq FROM unanswered GROUP BY writer
-    ), recent AS (
-        FROM records WHERE kind = 'seen' AND row_id IN (
-            SELECT row_id FROM records r JOIN oldest USING (writer) WHERE kind = 'seen' AND r.seq > oldest.seq
-            UNION ALL SELECT arg_max(row_id, seq) FROM records
-            WHERE kind = 'seen' AND contains(data, '"process"') GROUP BY writer)
-    ), named AS (
-        SELECT row_id, writer, seq, key AS stack, unnest(json_extract_string(value, '$[*]')) AS name
-        FROM recent, json_each(data, '$.stacks')
-    )
-    SELECT writer, name, try_cast('0x' || name AS UBIGINT) AS span, arg_max(stack, seq) AS stack,
-        arg_max(row_id, seq) AS row_id
-    FROM named WHERE name = 'process' OR name IN (SELECT hex_id(span) FROM unanswered) GROUP BY writer, name;
-CREATE VIEW stacks AS
-    SELECT writer, attr(data, 'id') AS stack, json_extract(arg_max(data, seq), '/frames') AS frames,
-        arg_max(row_id, seq) AS row_id, max(at_s) AS at_s
-    FROM records WHERE kind = 'stack' GROUP BY writer, stack;
 
 -- Our end line holds the whole span, so only open spans need their start.
 CREATE VIEW paired AS

@@ -19,26 +19,16 @@ WITH said AS (
     FROM records WHERE kind = 'clock' GROUP BY node
 ), heard AS (
     SELECT writer, min(first_s) AS first_s, max(last_s) AS last_s FROM activity GROUP BY writer
-), described AS (
-    SELECT *, json_extract(resource, '/attrs')::VARCHAR AS attrs, attr(attrs, 'rl.run.id') AS run,
-        attr(attrs, 'host.name') AS host, number(monitor, 'ahead_of_disk_s') AS measured_s
-    FROM heard LEFT JOIN said USING (writer)
-), against_disk AS (
-    -- A run's clock is that of its host which is nearest to the disk's. The processes of a host stay in step.
-    SELECT *, arg_min(measured_s, abs(measured_s)) OVER (PARTITION BY run) AS run_ahead_of_disk_s,
-        coalesce(median(measured_s) OVER (PARTITION BY run, host, round(measured_s / 7)),
-            median(measured_s) OVER (PARTITION BY run, host)) - run_ahead_of_disk_s AS apart_s
-    FROM described
 )
-SELECT writer, run, attr(attrs, 'rl.launch.id') AS launch,
-    host, try_cast(attr(attrs, 'process.pid') AS BIGINT) AS pid,
+SELECT writer, attr(attrs, 'rl.run.id') AS run, attr(attrs, 'rl.launch.id') AS launch,
+    attr(attrs, 'host.name') AS host, try_cast(attr(attrs, 'process.pid') AS BIGINT) AS pid,
     try_cast(attr(attrs, 'rl.process.rank') AS BIGINT) AS process_rank,
     attr(attrs, 'ray.actor.class') AS actor, attr(attrs, 'ray.actor.id') AS actor_id,
     attr(attrs, 'ray.role') AS ray_role, number(resource, 'heartbeat_interval_s') AS beat_s,
-    -- Some file systems keep whole seconds.
-    coalesce(offset_s, CASE WHEN abs(apart_s) BETWEEN 2 AND 9e9 THEN apart_s END, 0) AS ahead_s,
+    coalesce(offset_s, apart_s, 0) AS ahead_s,
     first_s - ahead_s AS first_s, last_s - ahead_s AS last_s,
     closed_s IS NOT NULL AS closed, closed_s - ahead_s AS closed_s, counts, mode, attrs,
     json_extract(resource, '/process')::VARCHAR AS identity, try_cast(attr(monitor, 'thread') AS BIGINT) AS thread,
-    CASE WHEN offset_s IS NULL THEN run_ahead_of_disk_s END AS run_ahead_of_disk_s
-FROM against_disk LEFT JOIN clocks ON node = attr(attrs, 'ray.node.id');
+    CASE WHEN offset_s IS NULL THEN number(monitor, 'ahead_of_disk_s') END AS ahead_of_disk_s
+FROM heard LEFT JOIN (SELECT *, json_extract(resource, '/attrs')::VARCHAR AS attrs FROM said) USING (writer)
+LEFT JOIN disk_clocks USING (writer) LEFT JOIN clocks ON node = attr(attrs, 'ray.node.id');
