@@ -41,7 +41,9 @@ class Sink(Protocol):
 def deliver(parcel: Parcel, sinks: Sequence[Sink]) -> None:
     """Hand `parcel` to each sink that does not have it yet."""
     position = parcel.taken
-    for sink in sinks[position:]:
+    if position:
+        sinks = sinks[position:]
+    for sink in sinks:
         try:
             sink.take(parcel)
         except Exception as fault:

@@ -27,7 +27,10 @@ def first_of_rollout(frame: AnySpan | None, details: Details, pipeline: Pipeline
     """A span of a rollout that has no other around it."""
     rollout = details.rollout
     assert rollout is not None
-    trace_id = pipeline.trace_ids.of("rollout", _within_trial(frame, rollout.id))
+    key: object = rollout.id
+    if frame is not None and frame.details.origin.trial is not None:
+        key = _within_trial(frame, key)
+    trace_id = pipeline.trace_ids.of("rollout", key)
     parent = _foreign_parent(current, trace_id)
     deciding = parent
     if parent is None and frame is not None:

@@ -11,7 +11,7 @@ from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 from opentelemetry.trace import SpanContext, TraceFlags
 
-from otel_rl_exporters.format.lines import Details, details_of, end_line, start_line
+from otel_rl_exporters.format.lines import Details, details_of, encode_ids, end_line, start_line
 from otel_rl_exporters.format.schema import Line, encode_line
 from otel_rl_exporters.guard import Guard
 from otel_rl_exporters.jsonl.budget import Budget
@@ -73,6 +73,7 @@ class Pipeline:
         fields = (trace_id, span_id or ids.new_span_id(), *sdk.CONTEXT_ENDINGS[sampled])
         context = tuple.__new__(SpanContext, fields)
         span = RlSpan.make(details.name, context, parent, self._resource)
+        details.origin.ids = encode_ids(context, parent)
         span.details = details
         span.pipeline = self
         return span

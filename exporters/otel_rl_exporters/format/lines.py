@@ -141,7 +141,7 @@ def _line(
 ) -> Line:
     origin = details.origin
     if origin.ids is None:
-        origin.ids = _encode_ids(span)
+        origin.ids = encode_ids(span.context, span.parent)
     otel.trace, otel.span, otel.parent, otel.unsampled = origin.ids
     otel.links = origin.links
     if origin.trial is not None:
@@ -205,9 +205,8 @@ def _hex(span_id: int) -> str:
     return span_id.to_bytes(8, "big").hex()  # three times as fast as a format string
 
 
-def _encode_ids(span: ReadableSpan) -> tuple[str, str, str | None, bool]:
-    context = span.context
-    parent = span.parent
+def encode_ids(context: SpanContext, parent: SpanContext | None) -> tuple[str, str, str | None, bool]:
+    """What `Origin.ids` holds."""
     return (
         context[0].to_bytes(16, "big").hex(),
         context[1].to_bytes(8, "big").hex(),

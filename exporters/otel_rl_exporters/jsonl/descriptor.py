@@ -12,6 +12,7 @@ _HIGH_NUMBER = 768
 # An open file can name a signal, which is never sent without O_ASYNC. It serves as our mark, since reading
 # it back before each write makes a span a tenth cheaper than `fstat` does.
 _MARK = 59
+_GET_MARK = getattr(fcntl, "F_GETSIG", 0)
 _last_opened: dict[int, "Descriptor"] = {}  # by number, since all of ours have that mark
 
 
@@ -34,8 +35,8 @@ class Descriptor:
     def is_ours(self) -> bool:
         """Whether the number still stands for the file that was opened."""
         try:
-            if sys.platform == "linux" and self._is_marked:
-                return fcntl.fcntl(self.number, fcntl.F_GETSIG) == _MARK and _last_opened[self.number] is self
+            if self._is_marked:
+                return fcntl.fcntl(self.number, _GET_MARK) == _MARK and _last_opened[self.number] is self
             return os.path.samestat(os.fstat(self.number), self._opened)
         except OSError as error:
             raise_interruption(error)

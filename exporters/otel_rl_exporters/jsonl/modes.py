@@ -23,6 +23,7 @@ class ModeChooser:
         self.reason = "configured"
         if mode == "auto":
             self.reason = "network disk" if network_disk else "local disk"
+        self.is_calm = self.direct  # and then a fast write need not be observed
         self._recent = 0  # one bit a write, set for a slow one
         self._calm_needed_s = _FIRST_CALM_S / 2
         self._calm_since = 0.0
@@ -34,12 +35,13 @@ class ModeChooser:
 
     def observe(self, seconds: float, size: int) -> bool:
         """Take note of one write. True if that changed the mode."""
-        if (seconds < SLOW_WRITE_S and self.direct and not self._recent) or not self.adaptive:
+        if not self.adaptive:
             return False
         slow = seconds > SLOW_WRITE_S + size * 1e-8  # 100 MB/s for a large batch
         if not self.direct:
             return self._observe_in_background(slow)
         self._recent = (self._recent << 1 | slow) & 0xFF
+        self.is_calm = not self._recent
         if self._recent.bit_count() < _SLOW_OF_LAST_EIGHT and not (slow and seconds > STALLED_WRITE_S):
             return False
         return self.go_buffered(f"a write took {seconds * 1000:.1f} ms: slow disk or CPU-bound thread")
@@ -47,6 +49,7 @@ class ModeChooser:
     def go_buffered(self, reason: str) -> bool:
         if not self.direct:
             return False
+        self.is_calm = False
         self.direct = False
         self.reason = reason
         self._begin_calm()

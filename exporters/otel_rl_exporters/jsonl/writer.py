@@ -21,7 +21,7 @@ from otel_rl_exporters.guard import warn_once
 from otel_rl_exporters.interruptions import raise_interruption
 from otel_rl_exporters.jsonl.budget import Budget
 from otel_rl_exporters.jsonl.disks import disk_of
-from otel_rl_exporters.jsonl.modes import STALLED_WRITE_S, ModeChooser, WriteMode
+from otel_rl_exporters.jsonl.modes import SLOW_WRITE_S, STALLED_WRITE_S, ModeChooser, WriteMode
 from otel_rl_exporters.jsonl.monitor import HEARTBEAT_INTERVAL_S, HeartbeatEntry, Monitor
 from otel_rl_exporters.jsonl.shards import SHARD_BYTES, Shards
 from otel_rl_exporters.owners import Owner
@@ -88,6 +88,7 @@ class JsonlWriter:
         self._rollouts = _Lane(rollouts, holds_events=True)
         self._others = _Lane(others, holds_events=True)
         self._records = _Lane(others, holds_events=False)
+        self._lanes = (self._rollouts, self._others, self._records)
         # Reentrant, since a signal handler or a finalizer can end a span in the middle of a write.
         self._lock = threading.RLock()
         self._busy = False
@@ -261,7 +262,7 @@ class JsonlWriter:
                 raise_interruption(error)
 
     def _write_all(self) -> None:
-        for lane in (self._rollouts, self._others, self._records):
+        for lane in self._lanes:
             while lane.queue:
                 self._write_some(lane)
 
@@ -293,7 +294,10 @@ class JsonlWriter:
                 self.dropped["disk"] += events
                 self.queued_bytes -= size
                 del lane.queue[:count]
-        if written and self.mode.observe(monotonic() - began, size):
+        took_s = monotonic() - began
+        if took_s < SLOW_WRITE_S and self.mode.is_calm:
+            return
+        if written and self.mode.observe(took_s, size):
             self._monitor.record_mode()
 
     def _count_loss(self, events: int, error: OSError) -> None:
