@@ -88,7 +88,7 @@ def _explain(inquiry: Inquiry, standoff: Standoff) -> Cause:
         f"for {seconds(standoff.waited_s)}."
     )
     if not cause.certain and cause.code == "rank_never_arrived":
-        cause.text += " That it waits there for the other is inferred; their stacks would confirm it."
+        cause.text += " That is inferred from their past steps; a stack in a collective would confirm it."
     cause.evidence["waiting_ranks"] = waiters
     cause.evidence["count"] = len(standoff.absent)
     inquiry.add(cause, own=own, victims=standoff.items)

@@ -40,7 +40,10 @@ class Standoff(NamedTuple):
 def standoffs(inquiry: Inquiry) -> list[Standoff]:
     """The best founded first."""
     by_spans = sorted(_by_spans(inquiry), key=lambda each: (-len(each.waiters), -each.visits))
-    return by_spans + list(_by_collectives(inquiry))
+    by_counts = list(_by_collectives(inquiry))
+    missed = {absent.writer for standoff in by_counts for absent in standoff.absent}
+    confirmed = [each._replace(certain=each.certain or each.absent[0].writer in missed) for each in by_spans]
+    return confirmed + by_counts
 
 
 def has_failed(peer: Peer | None) -> bool:
@@ -169,7 +172,8 @@ def _by_collectives(inquiry: Inquiry) -> Iterator[Standoff]:
         most = max(rank.seq for rank in group)
         ahead = [rank for rank in group if rank.seq == most]
         items = [item for rank in ahead for item in by_writer.get(rank.writer, []) if item.idle_s > 1]
-        late = [item for item in items if item.unusual]
+        # Counts differ in a healthy pipeline too, so one that hangs in a tool may well be ahead.
+        late = [item for item in items if item.unusual and _may_wait_for_ranks(item)]
         waited_s = max([item.idle_s for item in late] + [rank.inside_s or 0 for rank in ahead])
         if not late and waited_s < _NO_BASELINE_S:
             continue
@@ -186,7 +190,7 @@ def _by_collectives(inquiry: Inquiry) -> Iterator[Standoff]:
             items=[item for rank in waiters for item in by_writer.get(rank.writer, []) if item.idle_s > 1],
             absent=[Absent(rank.writer, rank.rank) for rank in behind if rank.seq == least],
             waited_s=waited_s,
-            overdue=any(item.overdue for item in items) or waited_s > _OVERDUE_S,
+            overdue=any(item.overdue for item in (items if ahead[0].op else late)) or waited_s > _OVERDUE_S,
         )
 
 
