@@ -33,7 +33,7 @@ class Repeat(NamedTuple):
 
 def repeats(model: TraceModel) -> list[Repeat]:
     """The oldest first."""
-    if not (has_open_work(model) or _has_just_failed(model)):
+    if not (_has_open_repeats(model) or _has_just_failed(model)):
         return []
     return model.need("repeats", "ranks").fetch(
         Repeat,
@@ -45,6 +45,13 @@ def repeats(model: TraceModel) -> list[Repeat]:
         LEFT JOIN all_spans failed ON failed.span = failed_span
         ORDER BY age_s DESC""",
     )
+
+
+def _has_open_repeats(model: TraceModel) -> bool:
+    """Far cheaper than comparing each rollout with its like."""
+    query = """SELECT 1 FROM paired WHERE trace IN (SELECT trace FROM open_spans)
+        GROUP BY trace, name, CASE WHEN rollout IS NULL THEN writer END HAVING count(*) >= 4 LIMIT 1"""
+    return has_open_work(model) and bool(model.db.value(query))
 
 
 def _has_just_failed(model: TraceModel) -> bool:

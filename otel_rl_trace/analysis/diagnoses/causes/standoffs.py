@@ -84,7 +84,7 @@ def _standoff(inquiry: Inquiry, items: list[OpenItem], found: list[Peer]) -> Sta
     behind = [peer for peer in others if peer.done < visits and not peer.moved_on]
     broken = [peer for peer in behind if peer in halted or _failed_first(peer, waiters)]
     failed = [peer for peer in broken if peer not in halted]
-    members = [(peer.writer, peer.rank) for peer in waiters]
+    members: list[Member] = [(peer.writer, peer.rank) for peer in waiters]
     own = [item for item in items if (item.writer, rank_of(item)) in members]
     if not own:
         return None
