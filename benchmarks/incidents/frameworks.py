@@ -144,9 +144,8 @@ def trl_reward_hangs(scene):
 
     def verify(completions, **columns):
         if next(calls) == bad_call:
-            scene.planted(
-                culprit={"stage": "reward.verify"}, victims=[{"stage": "rollout"}], says=next_line()
-            )
+            victims = [{"stage": "rollout"}]
+            scene.planted(culprit={"stage": "reward.verify"}, victims=victims, says=next_line())
             time.sleep(3600)
         return [float("42" in text) for text in completions]
 
