@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import shutil
 
 import pytest
@@ -191,6 +192,15 @@ class TestSummaries:
         assert step_again.steps() == step.steps() and step_again.stages() == step.stages()
         for run in (recent, step_again):
             assert run.model.source.loader.rows < whole.model.source.loader.rows / 7
+
+    @pytest.mark.slow
+    def test_shards_that_are_read_in_place_keep_their_order(self, long_run):
+        for file in long_run.iterdir():
+            os.utime(file, (1e9, 1e9))
+        with Run.open(long_run) as run:
+            misplaced = """SELECT count(*) FROM good_lines l JOIN line_origins o USING (row_id)
+                WHERE l.writer <> o.writer"""
+            assert run.model.db.value(misplaced) == 0
 
     @pytest.mark.slow
     def test_an_end_that_comes_after_the_summary_closes_its_span(self, long_run):

@@ -59,7 +59,7 @@ class Walker:
         """Where each call that a thread pool is running stands, by the id of its future."""
         found = {}
         for innermost in self._threads.values():
-            places = []
+            places: list[Place] = []
             for frame in _outwards(innermost):
                 if frame.f_code.co_name == "run" and _module_of(frame) == "concurrent.futures.thread":
                     found[id(getattr(frame.f_locals.get("self"), "future", frame))] = places

@@ -99,7 +99,9 @@ def loop_blocks(model: TraceModel) -> list[LoopBlock]:
             WHERE kind = 'heartbeat' AND contains(data, '"blocked"')
         ) WHERE loop IS NOT NULL AND lag_s IS NOT NULL ORDER BY at_s"""
     )
-    return [LoopBlock(**row | {"stack": _stack(row["stack"])}) for row in rows]
+    for row in rows:
+        row["stack"] = _stack(row["stack"])
+    return [LoopBlock(**row) for row in rows]
 
 
 def raised_in(model: TraceModel, spans: Iterable[int]) -> dict[int, Raised]:

@@ -1,4 +1,5 @@
 -- A line that is not JSON comes out of read_json as a row of nulls; a field of the wrong type as a null.
+-- Rows must stay in order. DuckDB makes a join of an IN with five values or more, and then they do not.
 INSERT INTO lines
 SELECT
     CASE
@@ -11,8 +12,8 @@ SELECT
         ELSE 'damaged'
     END,
     trace_id, stage[:-1 - strlen(edge)], edge, timestamp_s, status, task_name,
-    CASE WHEN uid[1] NOT IN ('[', '{', 'n', 't', 'f') THEN uid END,
-    CASE WHEN session_uid[1] NOT IN ('[', '{', 'n', 't', 'f') THEN session_uid END,
+    CASE WHEN NOT contains('[{ntf', uid[1]) THEN uid END,
+    CASE WHEN NOT contains('[{ntf', session_uid[1]) THEN session_uid END,
     train_step, model_step, producer_future_step, produce_batch_id, worker_rank,
     CASE WHEN elapsed_s BETWEEN 0 AND 9e9 THEN elapsed_s END, error_msg,
     otel.v, otel.kind, otel.writer, otel.seq, trace, span, try_cast('0x' || otel.parent AS UBIGINT),
