@@ -136,7 +136,7 @@ def test_a_killed_job_is_never_alive_from_another_host(folder, ago_s, life):
     process(script, until=10_000 - ago_s)
     liveness, found, ages_s = standing(script)
     assert (liveness.state, liveness.too_soon, found, ages_s) == ("silent", life == "late", [life], [2])
-    assert "killed" in liveness.description
+    assert "one of its hosts" in liveness.description
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,8 @@ _DESCRIPTIONS = {
     "late": "No data for {ago}. It is too soon to tell a run that was killed from files that come late, "
     "or from clocks that differ. Ask again in a minute, or on one of its hosts.",
     "mute": "No data for {ago}, though the run's processes go on: they cannot write, or this is a copy.",
-    "silent": "No data for {ago}, and the run did not close: it was killed, is frozen or cannot write.",
+    "silent": "No data for {ago}, and the run did not close: it was killed, is frozen or cannot write. "
+    "`otel-rl-trace stuck` on one of its hosts would tell which.",
     "gone": "No data for {ago}, and the run did not close: it was killed, and its processes are gone.",
 }
 
