@@ -26,9 +26,8 @@ def late_calls():
 
 def misbehave(call):
     """The fault is in a file, since the env may be in another process."""
-    fault = FAULT.read_text()
+    fault, before = json.loads(FAULT.read_text())
     if fault == f"hang in {call}":
-        before = late_calls()
         while late_calls() == before:
             time.sleep(0.05)
     if fault == f"raise in {call}":
@@ -63,7 +62,7 @@ def make(config):
 
 
 def sample_with(runner, fault):
-    FAULT.write_text(fault)
+    FAULT.write_text(json.dumps([fault, late_calls()]))
     try:
         runner.sample(num_timesteps=3, random_actions=True, force_reset=fault.endswith("reset"))
     except RuntimeError:
@@ -75,7 +74,6 @@ running = {}
 for kind in ("sync", "async", "vector_entry_point"):
     config = PPOConfig().environment(make).debugging(seed=SEED)
     config.env_runners(num_envs_per_env_runner=3, gym_env_vectorize_mode=kind)
-    FAULT.write_text("")
     runner = SingleAgentEnvRunner(config=config, worker_index=None)
     sample_with(runner, "none")
     faults = ["hang in reset", "hang in step", "raise in step"]

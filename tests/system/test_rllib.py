@@ -11,7 +11,7 @@ from statistics import mean
 
 import pytest
 
-from support.common import ROOT, ancestry, ends, eventually, lines, name_of, python, tracing_on
+from support.common import ROOT, ancestry, ends, eventually, lines, name_of, python, records, tracing_on
 from support.programs import environment_python
 
 pytestmark = pytest.mark.timeout(900)
@@ -80,12 +80,23 @@ def run(work, *flags, traced=True):
 
 
 def stuck_on_the_hang(work):
-    def is_open():
-        starts = [line for line in lines(work / "traces") if line["stage"].startswith("env.")]
-        return any(line["uid"] == (work / "hanging").read_text() for line in starts)
-
-    eventually(is_open, 120)
+    eventually(lambda: stack_of_the_hang(work), 120)
     return ask("stuck", work / "traces")
+
+
+def stack_of_the_hang(work):
+    folder = work / "traces"
+    hung = (work / "hanging").read_text()
+    spans = {
+        line["otel"]["span"]
+        for line in lines(folder)
+        if line["stage"].startswith("env.") and line["uid"] == hung
+    }
+    for seen in records(folder, "seen"):
+        for stack, its_spans in seen["stacks"].items():
+            if spans & set(its_spans):
+                return next(each["frames"] for each in records(folder, "stack") if each["id"] == stack)
+    return None
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +121,7 @@ def impala(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def tuned(tmp_path_factory):
-    return run(tmp_path_factory.mktemp("tune"), "--trials=2", "--runners=1", "--iterations=2")
+    return run(tmp_path_factory.mktemp("tune"), "--trials=2", "--runners=0", "--iterations=2")
 
 
 @pytest.fixture(scope="module")
@@ -243,6 +254,7 @@ def test_stuck_finds_the_very_episode_that_hangs_and_its_runner(job, stage):
     ]
     (late,) = [line for line in job.spans(stage) if line["uid"] == hung]
     assert attrs(late)["rllib.env_index"] == 1
+    assert "wait" in [frame["function"] for frame in stack_of_the_hang(job.work)]
     assert attrs(late)["rl.usual_s"] <= attrs(late)["rl.longest_s"] < late["elapsed_s"]
 
 
@@ -315,6 +327,8 @@ def test_each_trial_has_its_own_steps_episodes_and_checkpoint(tuned):
         return Counter((line["otel"]["trial"], line["train_step"]) for line in found)
 
     assert by_trial(tuned.spans("train.step")) == {(trial, n): 1 for trial in tuned.numbers for n in (1, 2)}
+    first_refits = [line for line in tuned.spans("refit.cycle") if attrs(line)["rl.refit.version"] == "0"]
+    assert len({line["otel"]["trace"] for line in first_refits}) == 2
     assert by_trial(tuned.spans("checkpoint")) == {(trial, 2): 1 for trial in tuned.numbers}
     assert by_trial(tuned.trained(2)) == {
         (trial, 2): each["episodes"] for trial, each in tuned.numbers.items()

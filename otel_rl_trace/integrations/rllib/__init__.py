@@ -18,12 +18,13 @@ def _runner_hooks(runner: str) -> tuple[Hook, ...]:
     return (
         Hook(f"{runner}.make_env", "rollout", runners.make_env),
         Hook(f"{runner}._new_episode", "rollout", runners.new_episode, ("env_index", "episodes")),
-        Hook(f"{runner}.sample", "env_runner.sample", runners.Sampling, role="generation"),
+        Hook(f"{runner}.sample", "env_runner.sample", runners.Sampling, role="generation", always=True),
         Hook(f"{runner}.set_state", "refit.cycle", runners.load_weights, ("state",)),
     )
 
 
 _HOOKS = (
+    Hook(f"{_ALGORITHM}.__init__", "tune.trial", algorithm.join_trial, ("config",)),
     Hook(f"{_ALGORITHM}.step", "train.step", algorithm.Step),
     Hook(f"{_ALGORITHM}.evaluate", "validation", algorithm.validation, role="validation", always=True),
     Hook(f"{_ALGORITHM}.save_to_path", "checkpoint", algorithm.after_step, role="checkpoint", always=True),

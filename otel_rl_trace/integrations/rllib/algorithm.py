@@ -5,12 +5,15 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from otel_rl_trace.integrations.functions.hook import Arguments, Hook, Spanned
+from otel_rl_trace.integrations.ray import trials
 from otel_rl_trace.integrations.rllib import episodes
 from otel_rl_trace.integrations.rllib.blocks import BACKGROUND, Under, record_past
 from otel_rl_trace.tracing.block import Block
 from otel_rl_trace.tracing.points import trace_event
 from otel_rl_trace.tracing.scope import Scope, current_scope
 from otel_rl_trace.tracing.spans import trace_step
+
+_TRIAL_INFO = "__trial_info__"
 
 _last_step: WeakKeyDictionary[Any, Scope | None] = WeakKeyDictionary()  # by algorithm
 _last_batch: WeakKeyDictionary[Any, Scope | None] = WeakKeyDictionary()  # by asynchronous learner
@@ -57,6 +60,14 @@ class _ThreadUpdate(Block[None]):
         self._began = None
         if began is not None:
             record_past(self._stage, time.monotonic() - began, error, self._fields)
+
+
+def join_trial(hook: Hook, arguments: Arguments) -> Block[None]:
+    """RLlib drops what Tune tells it of its trial, so every algorithm's `trial_id` is `default`."""
+    config = arguments.get("config")
+    if not isinstance(config, dict) or _TRIAL_INFO not in config:
+        return Block()
+    return Under(trials.adopt(arguments["self"], config[_TRIAL_INFO].trial_id))
 
 
 def phase(hook: Hook, arguments: Arguments) -> Spanned:

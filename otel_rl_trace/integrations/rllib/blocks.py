@@ -14,7 +14,7 @@ BACKGROUND = "rl.background"
 
 
 class Under(Block[None]):
-    """Makes a scope that was kept current again, around another block."""
+    """Surrounds another block, and makes a scope that was kept current again, if it is given one."""
 
     _activation: Activation | None = None
 
@@ -29,6 +29,7 @@ class Under(Block[None]):
         self._inner.__enter__()
 
     def close(self, error: BaseException | None) -> None:
+        self._inner.result = self.result
         self._inner.leave(None, error, None)
         if self._activation is not None:
             self._activation.leave(error)

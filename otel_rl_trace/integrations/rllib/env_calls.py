@@ -4,6 +4,7 @@ A runner only notes when its call began. The writer's thread opens a span for on
 from the runner's stack which env of the vector it is in.
 """
 
+import os
 import sys
 import threading
 import time
@@ -15,6 +16,7 @@ from types import FrameType
 from typing import Any
 
 from otel_rl_exporters.interruptions import ignoring
+from otel_rl_exporters.owners import acting_for, current_owner
 from otel_rl_trace.integrations.rllib import episodes
 from otel_rl_trace.integrations.rllib.blocks import Under
 from otel_rl_trace.tracing.block import Block
@@ -28,6 +30,7 @@ _LEAST_LATE_S = 1.0
 _TIMES_USUAL = 3
 
 _running: dict[int, "EnvCall"] = {}  # by thread
+os.register_at_fork(after_in_child=_running.clear)  # an env's child is not in its parent's call
 
 
 @dataclass
@@ -60,7 +63,8 @@ class EnvCall(Block[None]):
         self._runner = runner
         self._episodes = its_episodes
         self._usual = usual
-        self._thread = threading.get_ident()
+        self._owner = current_owner()
+        self._thread = self._owner.ident
         self._scope = current_scope()
         self._in_validation = episodes.validating.get()
         self._began = time.monotonic()
@@ -108,7 +112,7 @@ class EnvCall(Block[None]):
         name = STEP if any(episode.is_reset for episode in suspects.values()) else RESET
         samples = [{"uid": episode.id_} for episode in suspects.values()]
         span = HeldSpan()
-        with Under(self._scope):
+        with acting_for(self._owner), Under(self._scope):
             span.start(samples, name, timestamp_s=time.time() - length_s, **fields)
         self._spans.append(span)
 

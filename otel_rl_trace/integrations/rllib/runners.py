@@ -6,14 +6,13 @@ from contextlib import AbstractContextManager
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from otel_rl_trace.integrations.functions.hook import Arguments, Hook, Spanned
+from otel_rl_trace.integrations.functions.hook import Arguments, Hook
 from otel_rl_trace.integrations.rllib import env_calls, episodes
-from otel_rl_trace.integrations.rllib.blocks import BACKGROUND
+from otel_rl_trace.integrations.rllib.blocks import BACKGROUND, Under
 from otel_rl_trace.refit import RefitTimingRecorder
 from otel_rl_trace.tracing import rank
 from otel_rl_trace.tracing.block import Block
 from otel_rl_trace.tracing.handle import SpanHandle
-from otel_rl_trace.tracing.spans import trace_span
 
 
 class _State:
@@ -30,20 +29,20 @@ class _State:
 _states: WeakKeyDictionary[Any, _State] = WeakKeyDictionary()
 
 
-class Sampling(Spanned):
+class Sampling(Under):
     """One `sample` call. Between two, the runner's episodes are paused."""
 
     def __init__(self, hook: Hook, arguments: Arguments) -> None:
         runner = arguments["self"]
         self._state = _state_of(runner)
-        fields = hook.keywords | {"worker_rank": runner.worker_index}
+        fields = {"worker_rank": runner.worker_index}
         if (
             runner.worker_index
             and episodes.is_asynchronous(runner.config)
             and not runner.config.in_evaluation
         ):
             fields[BACKGROUND] = True
-        super().__init__(trace_span(None, hook.stage, **fields), _sampled)
+        super().__init__(None, hook.span(None, _sampled, **fields))
 
     def open(self) -> None:
         state = self._state
