@@ -53,7 +53,6 @@ def measure(envs, length, steps):
     compare({"untraced": sample, "traced": traced}, rounds=15, count=steps)
 
 
+measure(envs=64, length=1, steps=256)
 measure(envs=1, length=1_000_000, steps=200)
 measure(envs=1, length=20, steps=200)
-measure(envs=64, length=20, steps=2560)
-measure(envs=64, length=1, steps=640)

@@ -204,13 +204,13 @@ def keep_learners_on_loopback(work):
 
 
 @contextmanager
-def cluster():
+def cluster(options):
     if "RAY_ADDRESS" in os.environ:
         yield
         return
     from otel_rl_trace.demo.cluster import private_ray
 
-    with private_ray(num_cpus=8):
+    with private_ray(num_cpus=max(options.runners + options.learners, options.trials, 1)):
         yield
 
 
@@ -234,7 +234,7 @@ def main():
     options = parse()
     options.work = options.work.resolve()
     options.work.mkdir(exist_ok=True)
-    with cluster():
+    with cluster(options):
         if options.learners:
             keep_learners_on_loopback(options.work)
         numbers = tune_it(options) if options.trials else train(options)

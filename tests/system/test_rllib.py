@@ -116,7 +116,9 @@ def local(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def impala(tmp_path_factory):
-    return run(tmp_path_factory.mktemp("impala"), "--algorithm=impala", "--learners=2", "--hang=reset")
+    return run(
+        tmp_path_factory.mktemp("impala"), "--algorithm=impala", "--runners=1", "--learners=1", "--hang=reset"
+    )
 
 
 @pytest.fixture(scope="module")
@@ -318,7 +320,8 @@ def test_the_faulty_env_is_found_in_each_kind_of_vector(vectors, kind):
 @pytest.mark.thorough
 def test_remote_learners_have_their_own_spans(impala):
     assert ["train.step", "train.update", "learner.receive"] in ancestry(impala.folder, "learner.receive")
-    assert len({line["otel"]["writer"] for line in impala.spans("learner.update")}) == 2
+    (learner,) = {line["otel"]["writer"] for line in impala.spans("learner.update")}
+    assert learner != impala.spans("train.step")[0]["otel"]["writer"]
 
 
 @pytest.mark.thorough

@@ -151,7 +151,7 @@ def _env_index(vector: Any, frames: list[FrameType]) -> int | None:
     pipes = list(getattr(vector, "parent_pipes", ()))
     if None in pipes:  # it drops the pipe of an env that has raised
         return pipes.index(None)
-    members = pipes or getattr(vector, "envs", ())
+    members = pipes or getattr(vector, "envs", [])
     for caller, callee in pairwise(frames):
         if caller.f_globals.get("__name__") != type(vector).__module__:
             continue
