@@ -56,7 +56,7 @@ class Integration:
     def installed_version(self) -> str | None:
         """None for a package that is run from a checkout."""
         with ignoring(importlib.metadata.PackageNotFoundError):
-            return importlib.metadata.version(self.package)
+            return importlib.metadata.version(self.package.partition("[")[0])
         return None
 
     def describe(self) -> str:

@@ -13,11 +13,20 @@ from otel_rl_exporters.guard import Guard
 from otel_rl_trace.integrations.ray import job
 from otel_rl_trace.tracing import propagation, runtime
 from otel_rl_trace.tracing.pipeline import FLAGS, Pipeline
-from otel_rl_trace.tracing.scope import Scope, context_with
+from otel_rl_trace.tracing.scope import SCOPE_KEY, Scope, context_with
 from otel_rl_trace.tracing.span import RemoteSpan
 
 _guard = Guard("entering a Tune trial")
 _contexts: "weakref.WeakKeyDictionary[Any, tuple[str, Context]]" = weakref.WeakKeyDictionary()
+_adopted: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
+
+
+def adopt(trainable: Any, trial_id: str) -> Scope | None:
+    """Give the trial of a trainable that does not know its own. Returns the trial's scope."""
+    _adopted[trainable] = clean_text(trial_id)
+    if (pipeline := runtime.active()) is None:
+        return None
+    return _context_of(_adopted[trainable], pipeline).get(SCOPE_KEY)  # type: ignore[return-value]
 
 
 def publish(trial_id: str, scope: Scope | None) -> None:
@@ -45,6 +54,8 @@ def train(original: Callable[..., Any], trainable: Any, /, *args: Any, **kwargs:
 def _enter_trial(trainable: Any) -> None:
     if (pipeline := runtime.active()) is not None:
         trial_id = clean_text(trainable.trial_id)
+        if trial_id == "default":
+            trial_id = _adopted.get(trainable, trial_id)
         if _contexts.get(trainable, ("",))[0] != trial_id:  # an actor may be reused
             _contexts[trainable] = trial_id, _context_of(trial_id, pipeline)
         attach(_contexts[trainable][1])
