@@ -1,7 +1,7 @@
 """What we wrap in Ray. Each feature stands alone, so a changed Ray costs only those that it touches."""
 
 from otel_rl_trace.integrations import ray
-from otel_rl_trace.integrations.ray import marker, parent, private, trials, workers
+from otel_rl_trace.integrations.ray import deaths, marker, parent, private, trials, workers
 from otel_rl_trace.integrations.table import Integration, Known
 
 INTEGRATIONS = (
@@ -36,6 +36,13 @@ INTEGRATIONS = (
         wrappers={Known("ray:init"): workers.init},
         without="workers get the config only from trace_runtime_env()",
         wanted=lambda config: config.configure_workers,
+    ),
+    Integration(
+        "Ray",
+        private.VERSIONS,
+        module="ray",
+        wrappers={deaths.ACTOR_DIED: deaths.made, deaths.OUT_OF_MEMORY: deaths.made},
+        without=deaths.WITHOUT,
     ),
     Integration(
         "Ray Tune",
