@@ -1,4 +1,4 @@
-"""The tools of verl_job.py."""
+"""The tools of the verl jobs."""
 
 import asyncio
 import os

@@ -1,7 +1,4 @@
-"""The `verl.plugins` entry point. verl only imports it; with tracing off, that changes nothing.
-
-verl finds us, and not we it, so that `VERL_USE_EXTERNAL_PLUGINS` has its say.
-"""
+"""The `verl.plugins` entry point, which verl has from 0.9. With tracing off, importing it changes nothing."""
 
 from otel_rl_trace.integrations import registry, verl
 
