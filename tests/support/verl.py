@@ -18,6 +18,7 @@ from support.programs import environment_python
 MODEL = ROOT / ".tools" / "smollm"
 JOBS = ROOT / "tests" / "jobs"
 
+_AT_IMPORT = {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
 _ROLLOUT = {
     "name": "vllm",
     "n": 2,
@@ -97,17 +98,31 @@ class Job:
 
 
 @contextmanager
-def main_ppo(work, rows, settings, *, ranks=1, traced=True, verl="verl", env=None, update=None, code=0):
+def forking_python(name):
+    """A command that does what the Python of this environment does, and starts sooner."""
+    python = environment_python(name)
+    with short_temporary_folder() as folder:
+        arguments = [str(JOBS / "verl_forks.py"), f"{folder}/socket"]
+        environment = os.environ | _AT_IMPORT | {"HOME": folder}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen([python, *arguments], env=environment, **pipes) as server:
+            assert server.stdout.readline()
+            yield [python, "-S", *arguments]
+
+
+@contextmanager
+def main_ppo(python, work, rows, settings, *, ranks=1, traced=True, env=None, update=None, code=0):
     """Gives the running job, and waits for its end. `update(body)` is called for each rank's weights."""
     _write_rows(work / "train.jsonl", rows)
     _write_rows(work / "val.jsonl", [asking("divide", 5, a=10, b=2), asking("divide", 0, a=7, b=7)])
-    command = [environment_python(verl), "-m", "verl.trainer.main_ppo"]
+    command = [*python, "-m", "verl.trainer.main_ppo"]
     if traced:
         command = [sys.executable, "-m", "otel_rl_trace", "run", "--output-dir", "traces", "--", *command]
     routes = {"/update_weights": update or (lambda body: {}), "/classify": _classify}
     with short_temporary_folder() as home, Engine(routes) as engine, (work / "log").open("w") as log:
         sizes = {"trainer.n_gpus_per_node": ranks, "actor_rollout_ref.rollout.tensor_model_parallel_size": ranks}
-        ray = {f"++ray_kwargs.ray_init.{key}": value for key, value in (_RAY | {"_temp_dir": home}).items()}
+        options = _RAY | {"_temp_dir": home, "runtime_env.py_executable": repr(" ".join(python))}
+        ray = {f"++ray_kwargs.ray_init.{key}": value for key, value in options.items()}
         command += [f"{key}={value}" for key, value in (_SETTINGS | sizes | ray | settings).items()]
         environment = os.environ | loopback_environment(Path(home)) | _variables(work, engine) | (env or {})
         with subprocess.Popen(command, env=environment, cwd=work, stdout=log, stderr=log) as process:
@@ -132,15 +147,13 @@ def slow_for(rank, version, seconds):
 
 
 def _variables(work, engine):
-    return {
+    return _AT_IMPORT | {
         "PYTHONPATH": str(JOBS),
         "VERL_USE_EXTERNAL_MODULES": "verl_cpu",
         "VERL_FILE_LOGGER_PATH": str(work / "metrics.jsonl"),
         "VERL_JOB_FOLDER": str(work),
         "VERL_JOB_ENGINE": engine.address,
         "GLOO_SOCKET_IFNAME": "lo",
-        "HF_HUB_OFFLINE": "1",
-        "OMP_NUM_THREADS": "1",
         "OTEL_RL_TRACE_MIN_FREE_MB": "0",
         # Or Ray starts an idle process for each CPU that it is told of.
         "RAY_enable_worker_prestart": "0",
