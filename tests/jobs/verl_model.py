@@ -1,7 +1,5 @@
 """Stands in for FSDP and its model: one score for each token, really trained with verl's own losses."""
 
-import os
-import time
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -25,6 +23,9 @@ class Model(BaseEngine):
     def initialize(self):
         pass
 
+    def to(self, device, **parts):
+        pass
+
     def train_mode(self, **options):
         return nullcontext()
 
@@ -33,7 +34,9 @@ class Model(BaseEngine):
     def forward_backward_batch(self, data, loss_function, forward_only=False):
         tokens = torch.as_tensor(data["loss_mask"].sum())
         dist.all_reduce(tokens)
-        tensordict_utils.assign_non_tensor(data, batch_num_tokens=tokens.item(), dp_size=dist.get_world_size())
+        tensordict_utils.assign_non_tensor(
+            data, batch_num_tokens=tokens.item(), dp_size=dist.get_world_size()
+        )
         ids = data["input_ids"]
         following = ids.values().roll(-1) % SIZE
         log_probs = self.scores.log_softmax(0)[following]
@@ -50,7 +53,6 @@ class Model(BaseEngine):
         self.scores.grad = None
 
     def optimizer_step(self):
-        time.sleep(float(os.getenv("VERL_JOB_UPDATE_S", "0")))
         dist.all_reduce(self.scores.grad)
         self.scores.data -= self.scores.grad
         return self.scores.grad.norm().item()

@@ -3,51 +3,50 @@
 import asyncio
 import json
 import os
-from collections import Counter
+import zlib
 from pathlib import Path
 from types import SimpleNamespace
 
 from tokenizers import Tokenizer
 
+FOLDER = Path(os.environ["VERL_JOB_FOLDER"])
 END = "<|im_end|>"
 
 
 class Server:
     """Calls the tool that the prompt spells out, then repeats its answer, or every other time gives up.
 
-    To a prompt with `ramble` it answers at length. With `slow`, its first answer lasts until it is aborted.
+    To a prompt with `ramble` it answers at length. With `slow`, version 0 goes on until it is aborted.
     """
 
     def __init__(self, model):
         self.tokenizer = Tokenizer.from_file(f"{model}/tokenizer.json")
-        self.answers = Counter()
-        self.running = asyncio.Event()
-        self.running.set()
+        self.state = "running"
         self.aborts = 0
 
     async def generate(self, prompt_ids, **unused):
-        await self.running.wait()
+        while self.state == "paused":
+            await asyncio.sleep(0.02)
         version = self.version
         text = self.tokenizer.decode(prompt_ids, skip_special_tokens=False)
-        *_, last, begun = text.split("<|im_start|>")
-        role, said = last.removesuffix(f"{END}\n").split("\n", 1)
-        begun = begun.removeprefix("assistant\n")
+        role, said = text.split("<|im_start|>")[-2].removesuffix(f"{END}\n").split("\n", 1)
         stop_reason = "completed"
-        if role == "user" and "slow" in said and not begun:
+        if self.state == "rejecting" or ("slow" in said and version == 0):
             aborts = self.aborts
-            while self.aborts == aborts:
+            while self.aborts == aborts and self.state == "running":
                 await asyncio.sleep(0.02)
-            answer = "Well. "
+            answer = "Well."
             stop_reason = "aborted"
         elif role == "user":
             answer = f"<tool_call>{said}</tool_call>{END}"
         elif "ramble" in text:
             answer = "and so on " * 200
+        elif times_asked(text.replace("Well.", "")) % 2:
+            answer = f"It is {said}{END}"
         else:
-            self.answers[text] += 1
-            answer = (f"It is {said}" if self.answers[text] % 2 else "No idea") + END
+            answer = f"No idea{END}"
         tokens = self.tokenizer.encode(answer).ids
-        with Path(os.environ["VERL_JOB_FOLDER"], "tokens.jsonl").open("a") as file:
+        with (FOLDER / "tokens.jsonl").open("a") as file:
             print(json.dumps({"input": len(prompt_ids), "output": len(tokens)}), file=file)
         return SimpleNamespace(
             token_ids=tokens,
@@ -64,13 +63,20 @@ class Server:
         self.log_probs = log_probs
 
     async def abort_all_requests(self, reject_request=False):
-        self.running.clear()
+        self.state = "rejecting" if reject_request else "paused"
         self.aborts += 1
 
     async def resume_generation(self):
-        self.running.set()
+        self.state = "running"
 
     async def sleep(self):
         pass
 
     wake_up = release_kv_cache = resume_kv_cache = sleep
+
+
+def times_asked(text):
+    """Of any replica."""
+    with (FOLDER / f"asked-{zlib.crc32(text.encode())}").open("ab", buffering=0) as file:
+        file.write(b".")
+        return file.tell()

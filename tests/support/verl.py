@@ -4,13 +4,11 @@ import json
 import os
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from jobs.stand_in_engine import Engine
-
 from otel_rl_trace.demo.cluster import loopback_environment, short_temporary_folder
 from support.common import ROOT, ends, name_of
 from support.programs import environment_python
@@ -43,11 +41,10 @@ _SETTINGS = {f"actor_rollout_ref.rollout.{key}": value for key, value in _ROLLOU
     "data.dataloader_num_workers": 0,
     "reward.num_workers": 1,
     "reward.custom_reward_function.path": JOBS / "verl_reward.py",
-    "trainer.device": "cpu",
     "trainer.total_epochs": 1,
     "trainer.val_before_train": False,
     "trainer.logger": "[file]",
-    "transfer_queue.backend.SimpleStorage.num_data_storage_units": 1,
+    "++transfer_queue.backend.SimpleStorage.num_data_storage_units": 1,
 }
 _RAY = {
     "address": "local",
@@ -111,20 +108,27 @@ def forking_python(name):
 
 
 @contextmanager
-def main_ppo(python, work, rows, settings, *, ranks=1, traced=True, env=None, update=None, code=0):
-    """Gives the running job, and waits for its end. `update(body)` is called for each rank's weights."""
+def main_ppo(python, work, rows, settings, *, ranks=1, traced=True, driver=None, update=None, code=0):
+    """Gives the running job, and waits for its end. `update(body)` is called for each rank's weights.
+
+    A setting of None is left to verl. `python` is the command for Ray's workers, and for the driver unless that is given.
+    """
     _write_rows(work / "train.jsonl", rows)
     _write_rows(work / "val.jsonl", [asking("divide", 5, a=10, b=2), asking("divide", 0, a=7, b=7)])
-    command = [*python, "-m", "verl.trainer.main_ppo"]
+    command = [*(driver or python), "-m", "verl.trainer.main_ppo"]
     if traced:
         command = [sys.executable, "-m", "otel_rl_trace", "run", "--output-dir", "traces", "--", *command]
     routes = {"/update_weights": update or (lambda body: {}), "/classify": _classify}
     with short_temporary_folder() as home, Engine(routes) as engine, (work / "log").open("w") as log:
-        sizes = {"trainer.n_gpus_per_node": ranks, "actor_rollout_ref.rollout.tensor_model_parallel_size": ranks}
+        sizes = {
+            "trainer.n_gpus_per_node": ranks,
+            "actor_rollout_ref.rollout.tensor_model_parallel_size": ranks,
+        }
         options = _RAY | {"_temp_dir": home, "runtime_env.py_executable": repr(" ".join(python))}
         ray = {f"++ray_kwargs.ray_init.{key}": value for key, value in options.items()}
-        command += [f"{key}={value}" for key, value in (_SETTINGS | sizes | ray | settings).items()]
-        environment = os.environ | loopback_environment(Path(home)) | _variables(work, engine) | (env or {})
+        every = _SETTINGS | sizes | ray | settings
+        command += [f"{key}={value}" for key, value in every.items() if value is not None]
+        environment = os.environ | loopback_environment(Path(home)) | _variables(work, engine)
         with subprocess.Popen(command, env=environment, cwd=work, stdout=log, stderr=log) as process:
             job = Job(work, engine, process)
             try:
@@ -133,17 +137,6 @@ def main_ppo(python, work, rows, settings, *, ranks=1, traced=True, env=None, up
                 assert process.wait(600) == code, job.log[-8000:]
             finally:
                 process.terminate()
-
-
-def slow_for(rank, version, seconds):
-    """An `update` for `main_ppo`."""
-
-    def update(body):
-        if body == {"rank": rank, "weight_version": version}:
-            time.sleep(seconds)
-        return {}
-
-    return update
 
 
 def _variables(work, engine):

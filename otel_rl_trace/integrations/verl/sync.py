@@ -58,7 +58,9 @@ class Sync(Block[None]):
     def __init__(self, hook: Hook, arguments: Arguments) -> None:
         version = _version(arguments)
         self.stages = _Stages(arguments["self"].backend, version)
-        self._whole = refit_phase(_short(hook), version, train_step=arguments["global_steps"], **hook.keywords)
+        self._whole = refit_phase(
+            _short(hook), version, train_step=arguments["global_steps"], **hook.keywords
+        )
         self._before = _sync.get()
 
     def open(self) -> None:
@@ -139,7 +141,7 @@ def sender(hook: Hook, arguments: Arguments) -> RankCycle:
 
 
 def receiver(hook: Hook, arguments: Arguments) -> RankCycle:
-    """A rank of a separate engine takes them. Each replica counts its ranks from 0, so they are numbered on."""
+    """A rank of a separate engine takes them. Ranks are counted through all the replicas."""
     worker = arguments["self"]
     backend = worker.rollout_config.checkpoint_engine.backend
     rank = worker.extra_rollout_kwargs.get("replica_rank", 0) * worker.world_size + worker.rank
