@@ -33,6 +33,15 @@ if verl.__version__ >= "0.9":
             pass
 
     set_platform(Cpu())
+else:
+
+    @wrapt.when_imported("verl.utils.attention_utils")
+    def do_without_flash_attn(module):
+        def unpad_input(values, mask):
+            kept = mask.flatten().nonzero().flatten()
+            return values.flatten(0, 1)[kept], kept, torch.nn.functional.pad(mask.sum(1).cumsum(0), (1, 0))
+
+        module.unpad_input = unpad_input
 
 
 @wrapt.patch_function_wrapper("torch.distributed", "init_process_group")

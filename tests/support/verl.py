@@ -134,7 +134,7 @@ def main_ppo(python, work, rows, settings, *, ranks=1, traced=True, driver=None,
             try:
                 yield job
                 (work / "release").touch()
-                assert process.wait(600) == code, job.log[-8000:]
+                assert process.wait(600) == code, job.log[-3000:]
             finally:
                 process.terminate()
 

@@ -400,7 +400,7 @@ def test_a_request_that_brings_an_engine_its_weights_names_its_span(job):
 @on(["classic", *thorough("older")])
 def test_a_healthy_run_has_no_warning_in_any_report(job, cli):
     for command in ("report", "steps", "refit", "stuck"):
-        findings = cli(command, job.folder, "--json")["findings"]
+        findings = cli(command, job.folder, "--json")["diagnoses"]
         # The data holds a division by zero and an unknown tool.
         warned = [row for row in findings if row["severity"] == "warning" and "tool" not in row["text"]]
         assert warned == []
@@ -432,7 +432,7 @@ def test_a_sync_that_fails_names_its_rank_and_ends_the_step(forked, tmp_path, cl
         *failed
     }
     (finding,) = [
-        row for row in cli("refit", job.folder, "--json")["findings"] if row["code"] == "refit_failed"
+        row for row in cli("refit", job.folder, "--json")["diagnoses"] if row["code"] == "refit_failed"
     ]
     assert [(culprit["rank"], culprit["version"]) for culprit in finding["culprits"]] == [(0, "1")]
 

@@ -30,6 +30,7 @@ class Rollout(Block[None]):
     span = NO_SPAN
     status = "completed"
     oldest_version: int | None = None
+    has_answered = False  # a later request is a distillation teacher's
 
     def __init__(self, hook: Hook, arguments: Arguments) -> None:
         trajectory = arguments["trajectory"]
@@ -81,6 +82,7 @@ def reward(hook: Hook, arguments: Arguments) -> Block[None]:
     whole = NO_SPAN
     if (rollout := _current.get()) is not None:
         whole = rollout.span
+        rollout.has_answered = True
         whole.set(reward=output.reward_score, **{"verl.turns": output.num_turns})
         if len(output.response_ids) >= worker.rollout_config.response_length:
             rollout.status = "truncated"
@@ -144,7 +146,8 @@ def _generated(span: SpanHandle, output: Any) -> None:
     span.set(output_tokens=len(output.token_ids), **{"verl.stop_reason": output.stop_reason})
     if status == "aborted":
         span.set(status=status)
-    if (rollout := _current.get()) is None:
+    rollout = _current.get()
+    if rollout is None or rollout.has_answered:
         return
     version = output.extra_fields.get("global_steps")
     span.set(**policy_version(version, rollout.step))
