@@ -151,6 +151,10 @@ def _variables(work, engine):
         # Or Ray starts an idle process for each CPU that it is told of.
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
+        # For a busy machine.
+        "RAY_raylet_start_wait_time_s": "180",
+        "RAY_agent_register_timeout_ms": "180000",
+        "RAY_worker_register_timeout_seconds": "180",
     }
 
 

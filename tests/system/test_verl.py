@@ -163,7 +163,7 @@ def rewards(job, rollouts):
 
 
 def warnings_of(log):
-    return [line for line in log.splitlines() if "otel-rl-trace:" in line and "is tracing" not in line]
+    return [line for line in log.splitlines() if "otel-rl-trace:" in line]
 
 
 def results(job):
@@ -178,6 +178,7 @@ def results(job):
 
 @on(EVERY)
 def test_every_hook_attaches_with_no_warning(job):
+    assert "Attached to verl" in job.log
     assert warnings_of(job.log) == []
 
 
