@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jobs.stand_in_engine import Engine
-from otel_rl_trace.demo.cluster import loopback_environment, short_temporary_folder
+from otel_rl_trace.demo.cluster import short_temporary_folder
 from support.common import ROOT, ends, name_of
 from support.programs import environment_python
 
 MODEL = ROOT / ".tools" / "smollm"
 JOBS = ROOT / "tests" / "jobs"
 
-_AT_IMPORT = {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
 _ROLLOUT = {
     "name": "vllm",
     "n": 2,
@@ -32,8 +31,6 @@ _SETTINGS = {f"actor_rollout_ref.rollout.{key}": value for key, value in _ROLLOU
     "actor_rollout_ref.actor.ppo_mini_batch_size": 2,
     "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu": 2,
     "algorithm.adv_estimator": "grpo",
-    "data.train_files": "train.jsonl",
-    "data.val_files": "val.jsonl",
     "data.train_batch_size": 2,
     "data.max_response_length": 200,
     "data.shuffle": False,
@@ -46,16 +43,27 @@ _SETTINGS = {f"actor_rollout_ref.rollout.{key}": value for key, value in _ROLLOU
     "trainer.logger": "[file]",
     "++transfer_queue.backend.SimpleStorage.num_data_storage_units": 1,
 }
-_RAY = {
-    "address": "local",
-    "num_cpus": 16,
-    "num_gpus": 4,
-    "resources": "{TPU:0}",
-    "object_store_memory": 200 * 2**20,
-    "include_dashboard": False,
-    "dashboard_host": "127.0.0.1",
-    "_node_ip_address": "127.0.0.1",
+_VARIABLES = {
+    "PYTHONPATH": str(JOBS),
+    "VERL_USE_EXTERNAL_MODULES": "verl_cpu",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "OMP_NUM_THREADS": "1",
+    # Or Ray starts an idle process for each CPU that it is told of.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_worker_register_timeout_seconds": "180",  # for a busy machine
 }
+_HOLD = """
+import json, os, sys
+from otel_rl_trace.demo.cluster import private_ray
+with private_ray(num_cpus=16, num_gpus=4):
+    import ray
+    env = {name: value for name, value in os.environ.items() if name.startswith("RAY_") or name == "HOME"}
+    print(json.dumps(env | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}), flush=True)
+    sys.stdin.read()
+"""
+_PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
 
 
 def asking(tool, answer=None, note=None, **arguments):
@@ -94,42 +102,47 @@ class Job:
         return [line for line in ends(self.folder) if name_of(line) == name]
 
 
+@dataclass
+class Setup:
+    python: list  # a command that does what the environment's Python does, and starts sooner
+    cluster: dict  # the variables that lead to it
+
+
 @contextmanager
-def forking_python(name):
-    """A command that does what the Python of this environment does, and starts sooner."""
-    python = environment_python(name)
+def cluster_with_gpus():
+    """verl asks Ray for GPUs, and the session's cluster claims none."""
+    with subprocess.Popen([sys.executable, "-c", _HOLD], env=os.environ | _VARIABLES, **_PIPES) as holder:
+        yield json.loads(next(line for line in holder.stdout if line.startswith("{")))
+
+
+@contextmanager
+def set_up(environment, cluster):
+    python = environment_python(environment)
     with short_temporary_folder() as folder:
         arguments = [str(JOBS / "verl_forks.py"), f"{folder}/socket"]
-        environment = os.environ | _AT_IMPORT | {"HOME": folder}
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with subprocess.Popen([python, *arguments], env=environment, **pipes) as server:
+        variables = os.environ | _VARIABLES | {"HOME": folder}
+        with subprocess.Popen([python, *arguments], env=variables, **_PIPES) as server:
             assert server.stdout.readline()
-            yield [python, "-S", *arguments]
+            yield Setup([python, "-S", *arguments], cluster)
 
 
 @contextmanager
-def main_ppo(python, work, rows, settings, *, ranks=1, traced=True, driver=None, update=None, code=0):
+def main_ppo(setup, work, rows, settings, *, ranks=1, traced=True, driver=None, update=None, code=0):
     """Gives the running job, and waits for its end. `update(body)` is called for each rank's weights.
 
-    A setting of None is left to verl. `python` is the command for Ray's workers, and for the driver unless that is given.
+    A setting of None is left to verl. `driver` is the command for the driver's Python, if not the workers'.
     """
     _write_rows(work / "train.jsonl", rows)
-    _write_rows(work / "val.jsonl", [asking("divide", 5, a=10, b=2), asking("divide", 0, a=7, b=7)])
-    command = [*(driver or python), "-m", "verl.trainer.main_ppo"]
+    _write_rows(work / "val.jsonl", [asking("divide", 5, a=10, b=2), asking("divide", 1, a=7, b=7)])
+    command = [*(driver or setup.python), "-m", "verl.trainer.main_ppo"]
     if traced:
         command = [sys.executable, "-m", "otel_rl_trace", "run", "--output-dir", "traces", "--", *command]
     routes = {"/update_weights": update or (lambda body: {}), "/classify": _classify}
-    with short_temporary_folder() as home, Engine(routes) as engine, (work / "log").open("w") as log:
-        sizes = {
-            "trainer.n_gpus_per_node": ranks,
-            "actor_rollout_ref.rollout.tensor_model_parallel_size": ranks,
-        }
-        options = _RAY | {"_temp_dir": home, "runtime_env.py_executable": repr(" ".join(python))}
-        ray = {f"++ray_kwargs.ray_init.{key}": value for key, value in options.items()}
-        every = _SETTINGS | sizes | ray | settings
+    with Engine(routes) as engine, (work / "log").open("w") as log:
+        every = _SETTINGS | _own_settings(setup, work, engine, ranks) | settings
         command += [f"{key}={value}" for key, value in every.items() if value is not None]
-        environment = os.environ | loopback_environment(Path(home)) | _variables(work, engine)
-        with subprocess.Popen(command, env=environment, cwd=work, stdout=log, stderr=log) as process:
+        variables = os.environ | _VARIABLES | setup.cluster | {"OTEL_RL_TRACE_MIN_FREE_MB": "0"}
+        with subprocess.Popen(command, env=variables, cwd=work, stdout=log, stderr=log) as process:
             job = Job(work, engine, process)
             try:
                 yield job
@@ -139,22 +152,21 @@ def main_ppo(python, work, rows, settings, *, ranks=1, traced=True, driver=None,
                 process.terminate()
 
 
-def _variables(work, engine):
-    return _AT_IMPORT | {
-        "PYTHONPATH": str(JOBS),
-        "VERL_USE_EXTERNAL_MODULES": "verl_cpu",
-        "VERL_FILE_LOGGER_PATH": str(work / "metrics.jsonl"),
-        "VERL_JOB_FOLDER": str(work),
-        "VERL_JOB_ENGINE": engine.address,
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OTEL_RL_TRACE_MIN_FREE_MB": "0",
-        # Or Ray starts an idle process for each CPU that it is told of.
-        "RAY_enable_worker_prestart": "0",
-        "RAY_prestart_worker_first_driver": "0",
-        # For a busy machine.
-        "RAY_raylet_start_wait_time_s": "180",
-        "RAY_agent_register_timeout_ms": "180000",
-        "RAY_worker_register_timeout_seconds": "180",
+def _own_settings(setup, work, engine, ranks):
+    runtime_env = {
+        "py_executable": " ".join(setup.python),
+        "env_vars.VERL_FILE_LOGGER_PATH": work / "metrics.jsonl",
+        "env_vars.VERL_JOB_FOLDER": work,
+        "env_vars.VERL_JOB_ENGINE": engine.address,
+    }
+    return {
+        f"++ray_kwargs.ray_init.runtime_env.{key}": f"'{value}'" for key, value in runtime_env.items()
+    } | {
+        "data.train_files": work / "train.jsonl",
+        "data.val_files": work / "val.jsonl",
+        "trainer.default_local_dir": work / "checkpoints",
+        "trainer.n_gpus_per_node": ranks,
+        "actor_rollout_ref.rollout.tensor_model_parallel_size": ranks,
     }
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import textwrap
 import threading
 import time
 from collections import Counter
@@ -12,7 +13,7 @@ import pytest
 
 from support.common import ROOT, ancestry, ends, eventually, lines, name_of, python, script, tracing_on
 from support.programs import environment_python
-from support.verl import MODEL, asking, forking_python, main_ppo
+from support.verl import MODEL, asking, cluster_with_gpus, main_ppo, set_up
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -74,9 +75,16 @@ EVERY = ON_POLICY + ASYNCHRONOUS
 
 
 @pytest.fixture(scope="module")
-def forked():
-    with forking_python("verl") as command:
-        yield command
+def gpus():
+    environment_python("verl")
+    with cluster_with_gpus() as variables:
+        yield variables
+
+
+@pytest.fixture(scope="module")
+def verl(gpus):
+    with set_up("verl", gpus) as setup:
+        yield setup
 
 
 def finished(*arguments, **options):
@@ -85,7 +93,7 @@ def finished(*arguments, **options):
 
 
 @pytest.fixture(scope="module")
-def v1(forked, tmp_path_factory):
+def v1(verl, tmp_path_factory):
     """Two ranks, of which one is late with version 1. `stuck` is asked while two tool calls hang."""
     rows = [*ROWS, SUMS[1], asking("wait_for", "there", file="release")]
     first_is_done = threading.Event()
@@ -102,32 +110,32 @@ def v1(forked, tmp_path_factory):
         return every.count(b'"tool.wait_for.start"') == 2 and every.count(b'"rollout.end"') == 14
 
     options = {"ranks": 2, "update": update, "driver": [environment_python("verl")]}
-    with main_ppo(forked, tmp_path_factory.mktemp("v1"), rows, VALIDATING | PPO, **options) as job:
+    with main_ppo(verl, tmp_path_factory.mktemp("v1"), rows, VALIDATING | PPO, **options) as job:
         eventually(lambda: time.sleep(0.2) or hanging() or job.process.poll() is not None, 600)
         job.stuck = python("-m", "otel_rl_trace", "stuck", job.folder, "--json", check=False).stdout
     return job
 
 
 @pytest.fixture(scope="module")
-def classic(forked, tmp_path_factory):
-    return finished(forked, tmp_path_factory.mktemp("classic"), ROWS, CLASSIC)
+def classic(verl, tmp_path_factory):
+    return finished(verl, tmp_path_factory.mktemp("classic"), ROWS, CLASSIC)
 
 
 @pytest.fixture(scope="module")
-def separate_async(forked, tmp_path_factory):
-    return finished(forked, tmp_path_factory.mktemp("separate"), SLOW_ROWS, SEPARATE_ASYNC)
+def separate_async(verl, tmp_path_factory):
+    return finished(verl, tmp_path_factory.mktemp("separate"), SLOW_ROWS, SEPARATE_ASYNC)
 
 
 @pytest.fixture(scope="module")
-def colocate_async(forked, tmp_path_factory):
+def colocate_async(verl, tmp_path_factory):
     settings = COLOCATE_ASYNC | REWARD_MODEL
-    return finished(forked, tmp_path_factory.mktemp("colocate"), SLOW_ROWS, settings)
+    return finished(verl, tmp_path_factory.mktemp("colocate"), SLOW_ROWS, settings)
 
 
 @pytest.fixture(scope="module")
-def older(tmp_path_factory):
-    with forking_python("verl-0.8") as command:
-        return finished(command, tmp_path_factory.mktemp("older"), ROWS, VALIDATING, ranks=2)
+def older(gpus, tmp_path_factory):
+    with set_up("verl-0.8", gpus) as setup:
+        return finished(setup, tmp_path_factory.mktemp("older"), ROWS, VALIDATING, ranks=2)
 
 
 @pytest.fixture
@@ -407,27 +415,27 @@ def test_a_healthy_run_has_no_warning_in_any_report(job, cli):
         assert warned == []
 
 
-def test_results_are_the_same_with_tracing_off(forked, classic, tmp_path):
-    untraced = finished(forked, tmp_path, ROWS, CLASSIC, traced=False)
+def test_results_are_the_same_with_tracing_off(verl, classic, tmp_path):
+    untraced = finished(verl, tmp_path, ROWS, CLASSIC, traced=False)
     assert results(untraced) == pytest.approx(results(classic), rel=1e-4, abs=1e-6)
     assert results(classic)[2, "actor/grad_norm"] > 0
     assert not untraced.folder.exists()
 
 
 @pytest.mark.thorough
-def test_results_of_the_v1_trainer_are_the_same_with_tracing_off(forked, v1, tmp_path):
-    untraced = finished(forked, tmp_path, v1.read("train.jsonl"), VALIDATING | PPO, ranks=2, traced=False)
+def test_results_of_the_v1_trainer_are_the_same_with_tracing_off(verl, v1, tmp_path):
+    untraced = finished(verl, tmp_path, v1.read("train.jsonl"), VALIDATING | PPO, ranks=2, traced=False)
     assert results(untraced) == pytest.approx(results(v1), rel=1e-4, abs=1e-6)
 
 
 @pytest.mark.thorough
-def test_a_sync_that_fails_names_its_rank_and_ends_the_step(forked, tmp_path, cli):
+def test_a_sync_that_fails_names_its_rank_and_ends_the_step(verl, tmp_path, cli):
     def update(body):
         if body["weight_version"] == 1:
             raise ConnectionError("the link is down")
         return {}
 
-    job = finished(forked, tmp_path, ROWS, {"trainer.use_v1": False}, update=update, code=1)
+    job = finished(verl, tmp_path, ROWS, {"trainer.use_v1": False}, update=update, code=1)
     failed = [line["stage"] for line in ends(job.folder) if line["stage"].endswith(".error")]
     assert {"refit.wire_transfer.error", "refit.cycle.error", "refit.sync.error", "train.step.error"} <= {
         *failed
@@ -439,14 +447,14 @@ def test_a_sync_that_fails_names_its_rank_and_ends_the_step(forked, tmp_path, cl
 
 
 @pytest.mark.thorough
-def test_a_verl_that_we_do_not_know_keeps_the_hooks_that_match_and_names_the_rest_once(tmp_path):
+def test_a_verl_that_we_do_not_know_keeps_the_hooks_that_match_and_names_the_rest_once(gpus, tmp_path):
     settings = {
         "trainer.use_legacy_worker_impl": "disable",
         "actor_rollout_ref.rollout.agent.default_agent_loop": None,
         "actor_rollout_ref.rollout.multi_turn.function_tool_path": None,
     }
-    with forking_python("verl-0.7") as command:
-        job = finished(command, tmp_path, ROWS, settings)
+    with set_up("verl-0.7", gpus) as setup:
+        job = finished(setup, tmp_path, ROWS, settings)
     lost = [re.search(r"\.(\w+) is not traced", line)[1] for line in warnings_of(job.log)]
     assert sorted(lost) == [
         *("_compute_score", "abort_replicas", "generate", "release_kv_cache_replicas"),
@@ -458,14 +466,8 @@ def test_a_verl_that_we_do_not_know_keeps_the_hooks_that_match_and_names_the_res
     assert len(job.named("refit.cycle")) == 3
 
 
-def in_verl(command, code, folder, env=None):
-    file = folder.with_name("script.py")
-    file.write_text(code)
-    return python(*command[1:], file, executable=command[0], env=env)
-
-
-def test_a_hook_that_has_moved_costs_one_span_and_one_warning(forked, folder):
-    code = """if True:
+def test_a_hook_that_has_moved_costs_one_span_and_one_warning(verl, tmp_path):
+    code = """
         import asyncio, json, sys
         import otel_rl_trace as rl
         from otel_rl_trace.integrations import attach
@@ -489,7 +491,8 @@ def test_a_hook_that_has_moved_costs_one_span_and_one_warning(forked, folder):
         asyncio.run(drain())
         print(json.dumps(attach.status(import_modules=True)))
     """
-    done = in_verl(forked, code, folder)
+    (tmp_path / "moved.py").write_text(textwrap.dedent(code))
+    done = python(*verl.python[1:], tmp_path / "moved.py", executable=verl.python[0])
     rows = json.loads(done.stdout.splitlines()[-1])
     assert {row["stage"]: row["detail"] for row in rows if row["state"] != "attached"} == {
         "tool": "ToolAgentLoop has no _call_tool (near matches: _call_tools)",
