@@ -53,6 +53,9 @@ COLOCATE_ASYNC = {"trainer.v1.trainer_mode": "colocate_async", "trainer.total_tr
 SEPARATE_ASYNC = {
     "trainer.v1.trainer_mode": "separate_async",
     "trainer.v1.separate_async.parameter_sync_step": 2,
+    # So that the slow group is trained on, however quick the others are.
+    "trainer.v1.sampler.max_off_policy_strategy": "wait",
+    "trainer.v1.sampler.max_off_policy_threshold": 2,
     "trainer.total_training_steps": 3,
     "actor_rollout_ref.actor.ppo_mini_batch_size": 1,
     "actor_rollout_ref.rollout.nnodes": 1,
