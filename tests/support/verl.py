@@ -111,8 +111,12 @@ class Setup:
 @contextmanager
 def cluster_with_gpus():
     """verl asks Ray for GPUs, and the session's cluster claims none."""
-    with subprocess.Popen([sys.executable, "-c", _HOLD], env=os.environ | _VARIABLES, **_PIPES) as holder:
-        yield json.loads(next(line for line in holder.stdout if line.startswith("{")))
+    for _ in range(3):  # Ray allows its agents a fixed time to start, which a busy machine can miss
+        with subprocess.Popen([sys.executable, "-c", _HOLD], env=os.environ | _VARIABLES, **_PIPES) as holder:
+            if said := next((line for line in holder.stdout if line.startswith("{")), None):
+                yield json.loads(said)
+                return
+    raise RuntimeError("Ray did not start")
 
 
 @contextmanager
