@@ -20,25 +20,37 @@ from otel_rl_trace.cli.options import (
 )
 from otel_rl_trace.cli.output import print_json, say
 from otel_rl_trace.transfer import export as exporting
-from otel_rl_trace.transfer.importing.importer import DEFAULT_RUN_ID, import_logs
+from otel_rl_trace.transfer.importing.importer import import_logs
+from otel_rl_trace.transfer.importing.otlp_spans import ImportedSpans
 
 
 def import_(
     logs: Annotated[
-        list[Path], typer.Argument(help="Logs with MX_REFIT_TIMING lines, or Ray Train's export events.")
+        list[Path],
+        typer.Argument(
+            help="Logs with MX_REFIT_TIMING lines, Ray Train's export events, or OTLP JSON lines "
+            "such as XTuner's traces.jsonl."
+        ),
     ],
     output_dir: Annotated[Path, typer.Option(help="The trace folder to add to.")] = DEFAULT_FOLDER,
-    run_id: Annotated[str, typer.Option(help="The run to file them under.")] = DEFAULT_RUN_ID,
+    run_id: Annotated[
+        str | None, typer.Option(help='The run to file them under; by default their own, or "imported".')
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Turn existing logs into spans. Importing twice adds nothing."""
     result = import_logs(logs, writable_folder(output_dir), run_id)
     if as_json:
         return print_json(result)
-    say(
-        f"Read {count_of(result.read, 'record')}: {result.added:,} added to {output_dir}, "
-        f"{result.already_there:,} already there. Skipped {result.skipped:,}."
-    )
+    if result.spans.read:
+        _say_of_spans(result.spans, output_dir)
+    if result.read or not result.spans.read:
+        say(
+            f"Read {count_of(result.read, 'record')}: {result.added:,} added to {output_dir}, "
+            f"{result.already_there:,} already there. Skipped {result.skipped:,}."
+        )
+    elif result.skipped:
+        say(f"Skipped {count_of(result.skipped, 'damaged line or span', 'damaged lines or spans')}:")
     train = result.train
     if train.events:
         say(
@@ -58,6 +70,20 @@ def import_(
             f"The time of day was estimated for {count_of(result.time_estimated, 'record')} with no "
             f"timestamp; durations are exact."
         )
+
+
+def _say_of_spans(spans: ImportedSpans, folder: Path) -> None:
+    say(
+        f"Read {count_of(spans.read, 'span')}: {spans.added:,} added to {folder}, "
+        f"{spans.already_there:,} already there."
+    )
+    if spans.traced_live:
+        say(
+            f"Left out {count_of(spans.traced_live, 'span')} of rollouts that this folder has already, from "
+            "our own tracer. To read XTuner's spans of them, import into another folder."
+        )
+    if spans.in_no_rollout:
+        say(f"Left out {count_of(spans.in_no_rollout, 'span')} in no rollout, with no xtuner.rollout_id.")
 
 
 def export(

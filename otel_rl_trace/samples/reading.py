@@ -1,8 +1,9 @@
 """From one sample to what it says of its rollout."""
 
 from collections.abc import Mapping
+from contextvars import ContextVar
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from otel_rl_exporters.format.schema import Rollout, build_produce_batch_id
 from otel_rl_exporters.format.values import clean_id
@@ -13,6 +14,20 @@ from otel_rl_trace.samples.shapes import Getter, Source, follow, getter_of, sour
 _MISSING = object()
 _FIRST_MARKS = {shape.marks[0] for shape in shapes.SHAPES}
 _batch_id = lru_cache(maxsize=256)(build_produce_batch_id)
+
+
+class Alias(NamedTuple):
+    """Samples of this type with this uid of their own are the rollout that `uid` and `task_name` name."""
+
+    kind: type
+    own_uid: int | str | None
+    uid: int | str | None
+    task_name: str | None
+
+
+# A framework's sample may not know its task, or may share its number with one for validation. Its
+# integration sets this, so that a span that the user starts for the sample is part of the same rollout.
+alias: ContextVar[Alias | None] = ContextVar("otel_rl_trace_alias", default=None)
 
 
 def read(sample: Any, fields: Fields) -> Rollout | None:
@@ -34,6 +49,10 @@ def read(sample: Any, fields: Fields) -> Rollout | None:
         _copy(sample, get, shapes.REGISTERED_NAMES, rollout)
         if not _names_its_batch(rollout):
             rollout.produce_batch_id = None  # so that it follows a step that is overridden
+    known_as = alias.get()
+    if known_as is not None and kind is known_as.kind and uid == known_as.own_uid and "uid" not in fields:
+        uid = known_as.uid
+        rollout.task_name = known_as.task_name
     for field in fields:
         setattr(rollout, field, fields[field])
     rollout.uid = uid

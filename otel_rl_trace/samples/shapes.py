@@ -62,6 +62,8 @@ SHAPES = (
     Shape(("group_index",), {"group_id": "group_index", "model_step": _oldest_weights}),
     # slime's `rollout_id` is an episode, which several samples can share.
     Shape(("group_index", "index"), {"uid": "index", "session_uid": "rollout_id"}),
+    # XTuner's. On any other sample, `session_id` could mean something else.
+    Shape(("seq_staleness", "session_id"), {"session_uid": "session_id"}),
 )
 
 _SCALARS = (type(None), str, bytes, bytearray, memoryview, UserString, int, float, complex, range, type)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from otel_rl_exporters.format.values import clean_attributes
 from otel_rl_trace.analysis.errors import InputError
 from otel_rl_trace.analysis.ingest.selection import Selection
 from otel_rl_trace.analysis.ingest.source import Source
@@ -15,6 +16,8 @@ from otel_rl_trace.analysis.results.health import MOST_LOCATED, Problem
 from otel_rl_trace.config.settings import TraceConfig
 from otel_rl_trace.refit.stages import MX_REFIT_TIMING_PREFIX
 from otel_rl_trace.tracing.pipeline import Pipeline
+from otel_rl_trace.transfer.importing.otlp_json import read_otlp_files
+from otel_rl_trace.transfer.importing.otlp_spans import ImportedSpans, Process, Translator
 from otel_rl_trace.transfer.importing.refit_logs import new_cycles, read_refit_log, write_cycle
 from otel_rl_trace.transfer.importing.train_events import read_train_events, write_train_spans
 
@@ -28,7 +31,7 @@ class ImportedTrain(Struct):
 
 
 class Imported(Struct):
-    """The counts outside `train` are of refit records."""
+    """The counts outside `train` and `spans` are of refit records, but for `skipped`, which is of all."""
 
     train: ImportedTrain
     read: int
@@ -38,19 +41,23 @@ class Imported(Struct):
     problems: list[Problem]
     hidden_by_ray: int
     time_estimated: int
+    spans: ImportedSpans
 
 
-def import_logs(paths: Sequence[Path], folder: Path, run_id: str = DEFAULT_RUN_ID) -> Imported:
-    """Write the logs' refit records and Ray Train events as spans of a run in `folder`, which must exist."""
+def import_logs(paths: Sequence[Path], folder: Path, run_id: str | None = None) -> Imported:
+    """Write the files' OTLP spans, refit records and Ray Train events in `folder`, which must exist.
+
+    Without `run_id`, spans stay in the run that they name.
+    """
     logs = [read_refit_log(path) for path in paths]
     cycles = [cycle for log in logs for cycle in log.cycles]
     train = read_train_events(paths)
-    problems = [problem for log in logs for problem in log.problems] + train.problems
-    if not cycles and not train.read:
+    otlp = read_otlp_files(paths)
+    problems = [problem for log in logs for problem in log.problems] + train.problems + otlp.problems
+    if not cycles and not train.read and not otlp.spans:
         why = f" ({problems[0].file}, line {problems[0].line}: {problems[0].reason})" if problems else ""
-        raise InputError(
-            f"no {MX_REFIT_TIMING_PREFIX} records or Ray Train events in {', '.join(map(str, paths))}{why}"
-        )
+        wanted = f"{MX_REFIT_TIMING_PREFIX} records, Ray Train events or OTLP JSON spans"
+        raise InputError(f"no {wanted} in {', '.join(map(str, paths))}{why}")
     with closing(Source(LocalFiles(folder))) as source:
         source.read_new()
         db = TraceModel(source, Selection()).need("refits")
@@ -61,11 +68,14 @@ def import_logs(paths: Sequence[Path], folder: Path, run_id: str = DEFAULT_RUN_I
                 bool_or(end_s IS NOT NULL OR attr(attrs, 'rl.train.imported') IS NULL)
             FROM selected_spans WHERE name IN ('train.run', 'train.attempt') GROUP BY 1"""
         )
+        translator = Translator(db, otlp)
     added = list(new_cycles(cycles, known))
-    with _writing(folder, run_id) as pipeline:
+    with _writing(folder, DEFAULT_RUN_ID if run_id is None else run_id) as pipeline:
         for cycle in added:
             write_cycle(pipeline, cycle)
         train_spans = write_train_spans(pipeline, train, dict(ended))
+    for process in translator.processes(run_id, DEFAULT_RUN_ID):
+        _write_process(folder, process)
     return Imported(
         train=ImportedTrain(train.read, train_spans, train.never_ended()),
         read=len(cycles),
@@ -75,7 +85,17 @@ def import_logs(paths: Sequence[Path], folder: Path, run_id: str = DEFAULT_RUN_I
         problems=problems[:MOST_LOCATED],
         hidden_by_ray=sum(cycle.hidden for cycle in cycles),
         time_estimated=sum(cycle.estimated for cycle in added),
+        spans=translator.counts,
     )
+
+
+def _write_process(folder: Path, process: Process) -> None:
+    """In files of its own, which describe it and not this process."""
+    with _writing(folder, DEFAULT_RUN_ID) as pipeline:
+        assert pipeline.writer is not None
+        pipeline.writer.resource = lambda: clean_attributes(process.resource)
+        for line in process.lines:
+            pipeline.emit(line)
 
 
 @contextmanager

@@ -19,14 +19,14 @@ _STAMP = re.compile(
 )
 
 
-def lines_of(path: Path) -> Iterator[tuple[int, str]]:
+def lines_of(path: Path, longest: int = MAX_LINE_BYTES) -> Iterator[tuple[int, str]]:
     """Numbered lines without colour codes, from a plain, gzipped or UTF-16 file."""
     try:
         with unzipped(path.open("rb")) as raw:
             wide = raw.peek(2)[:2] in UTF16_MARKS  # type: ignore[attr-defined]
             text = io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig", "replace")
             number = 1
-            while line := text.readline(MAX_LINE_BYTES):
+            while line := text.readline(longest):
                 yield number, _COLOUR.sub("", line)
                 number += line.endswith("\n")
     except READ_ERRORS as error:

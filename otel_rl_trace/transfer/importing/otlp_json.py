@@ -1,0 +1,157 @@
+"""Reads OTLP JSON lines, as the OpenTelemetry Collector's file exporter writes them."""
+
+import glob
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from otel_rl_exporters.format.schema import BAD_JSON
+from otel_rl_trace.analysis.results.health import Problem
+from otel_rl_trace.transfer.importing.logs import lines_of
+
+_MARK = '"resourceSpans"'
+_OTHER_SIGNALS = ('"resourceMetrics"', '"resourceLogs"')
+_LONGEST_LINE = 256 * 2**20  # a line is a whole batch
+_ROTATED = r"-\d{4}-\d\d-\d\dT[\d.-]+(-size|-time)?"
+
+_TraceId = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-fA-F]{32}\Z")]
+_SpanId = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-fA-F]{16}\Z")]
+_ParentId = Annotated[str, msgspec.Meta(pattern=r"\A([0-9a-fA-F]{16})?\Z")]
+_Nanoseconds = Annotated[int, msgspec.Meta(gt=0, le=9 * 10**18)]
+
+
+class _Message(msgspec.Struct, rename="camel", gc=False):
+    pass
+
+
+class _Value(_Message):
+    string_value: str | None = None
+    bool_value: bool | None = None
+    int_value: int | None = None
+    double_value: float | None = None
+    array_value: "_Array | None" = None
+
+    def plain(self) -> Any:
+        if self.array_value is not None:
+            return [each.plain() for each in self.array_value.values]
+        scalars = (self.string_value, self.bool_value, self.int_value, self.double_value)
+        return next((value for value in scalars if value is not None), None)
+
+
+class _Array(_Message):
+    values: list[_Value] = []
+
+
+class _Attribute(_Message):
+    key: str
+    value: _Value = msgspec.field(default_factory=_Value)
+
+
+class _Described(_Message, kw_only=True):
+    attributes: list[_Attribute] = []
+
+    def attrs(self) -> dict[str, Any]:
+        return {each.key: each.value.plain() for each in self.attributes}
+
+
+class Event(_Described):
+    time_unix_nano: _Nanoseconds
+    name: str = ""
+
+
+class Link(_Described):
+    trace_id: _TraceId
+    span_id: _SpanId
+
+
+class _Status(_Message):
+    code: int | str = 0
+    message: str = ""
+
+
+class Span(_Described):
+    trace_id: _TraceId
+    span_id: _SpanId
+    name: Annotated[str, msgspec.Meta(min_length=1)]
+    start_time_unix_nano: _Nanoseconds
+    end_time_unix_nano: _Nanoseconds
+    parent_span_id: _ParentId = ""
+    status: _Status = msgspec.field(default_factory=_Status)
+    events: list[Event] = []
+    links: list[Link] = []
+
+    def __post_init__(self) -> None:
+        if self.end_time_unix_nano < self.start_time_unix_nano:
+            raise ValueError("it ends before it starts")
+
+    @property
+    def has_failed(self) -> bool:
+        return self.status.code in (2, "STATUS_CODE_ERROR")
+
+
+class _ScopeSpans(_Message):
+    spans: list[msgspec.Raw] = []  # so that a bad one costs no other
+
+
+class _ResourceSpans(_Message):
+    resource: _Described = msgspec.field(default_factory=_Described)
+    scope_spans: list[_ScopeSpans] = []
+
+
+class _Request(_Message):
+    resource_spans: list[_ResourceSpans]
+
+
+_decode_request = msgspec.json.Decoder(_Request, strict=False).decode
+_decode_span = msgspec.json.Decoder(Span, strict=False).decode
+
+
+@dataclass
+class OtlpFiles:
+    """Each span, with the attributes of the process that made it."""
+
+    spans: list[tuple[dict[str, Any], Span]] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+
+
+def read_otlp_files(paths: Sequence[Path]) -> OtlpFiles:
+    """Read those of these files that hold OTLP, and those that the Collector rotated away from them."""
+    found = OtlpFiles()
+    for path in dict.fromkeys(each for given in paths for each in _with_rotated(given)):
+        if any(_MARK in line for _, line in lines_of(path)):
+            for number, line in lines_of(path, _LONGEST_LINE):
+                found.problems += [Problem(str(path), number, reason) for reason in _read_line(line, found)]
+    return found
+
+
+def _read_line(line: str, found: OtlpFiles) -> list[str]:
+    """Add its spans, and return what is wrong with it."""
+    if not line.strip() or (_MARK not in line and any(signal in line for signal in _OTHER_SIGNALS)):
+        return []
+    try:
+        request = _decode_request(line)
+    except msgspec.ValidationError as error:
+        return [f"not an OTLP export of spans: {error}"]
+    except (*BAD_JSON, RecursionError):
+        return ["the line is cut short or is not JSON; each line must be one whole OTLP export"]
+    reasons = []
+    for group in request.resource_spans:
+        resource = group.resource.attrs()
+        for raw in (raw for scope in group.scope_spans for raw in scope.spans):
+            try:
+                found.spans.append((resource, _decode_span(raw)))
+            except (*BAD_JSON, RecursionError) as error:
+                reasons.append(f"a span is not valid OTLP JSON: {error}")
+    return reasons
+
+
+def _with_rotated(path: Path) -> Iterator[Path]:
+    """`traces.jsonl` becomes `traces-2026-08-20T12-00-00.000.jsonl`."""
+    pattern = re.compile(re.escape(path.stem) + _ROTATED + re.escape(path.suffix))
+    others = path.parent.glob(f"{glob.escape(path.stem)}-*")
+    yield from sorted(other for other in others if pattern.fullmatch(other.name))
+    yield path
