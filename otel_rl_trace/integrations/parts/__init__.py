@@ -1,0 +1,1 @@
+"""What the integrations of OpenRLHF, SkyRL and AReaL are built from."""
