@@ -112,6 +112,7 @@ def trainer_config():
 
 os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "XTUNER_USE_SGLANG": "1", "HF_HUB_OFFLINE": "1"}
 os.environ["PYTHONPATH"] = str(Path(__file__).parent)
+os.environ["RAY_prestart_worker_first_driver"] = "0"
 os.environ["RAY_worker_niceness"] = "0"  # or on a busy machine its actors take minutes to import
 collector = folder / "otelcol-contrib"
 collector.write_text(f'#!/bin/sh\nexec {sys.executable} {Path(__file__).parent}/xtuner_collector.py "$@"\n')

@@ -1,6 +1,7 @@
 """Looking for samples runs none of the job's code, and finds no rollout where there is none."""
 
 import collections
+import contextvars
 import gc
 import sys
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ import pydantic
 import pytest
 
 import otel_rl_trace as rl
+from otel_rl_trace import samples
 from support.common import State
 
 
@@ -207,3 +209,24 @@ def test_spans_started_after_set_are_in_their_parents_new_batch(captured):
         work(sample)
     batches = {event.produce_batch_id for event in captured.events[1:]}
     assert batches == {"train_step=3/model_step=2/producer_future_step=none"}
+
+
+def test_session_id_is_read_from_xtuners_samples_alone(captured):
+    xtuners = SimpleNamespace(rollout_id=1, seq_staleness=0, session_id=2**100)
+    rl.trace_event([xtuners, SimpleNamespace(uid=2, session_id="a user's login")], "seen")
+    assert [span.attributes.get("rl.rollout.session_uid") for span in captured.spans] == [str(2**100), None]
+
+
+def test_a_sample_with_an_alias_joins_that_rollout_and_its_siblings_do_not(captured):
+    def in_the_rollout():
+        samples.alias.set(samples.Alias(State, 1, "val-1", "held_out"))
+        with rl.trace_span({"uid": "val-1", "task_name": "held_out"}, "rollout"):
+            work(State(1, None), returns=State(1, None))
+            rl.trace_event(State(2, None), "sibling")
+
+    contextvars.copy_context().run(in_the_rollout)
+    assert [(span.name, span.attributes["rl.rollout.id"]) for span in captured.spans] == [
+        ("work", "held_out:val-1"),
+        ("sibling", "unknown:2"),
+        ("rollout", "held_out:val-1"),
+    ]

@@ -52,6 +52,9 @@ class Translator:
         self._files = files
         self._known = set(folder.column("SELECT DISTINCT span FROM good_lines"))
         self._traced_live = set(folder.tuples(_LINKED_TRACES))
+        for resource, span in files.spans:
+            if names.LAUNCH_ID in resource:  # one Collector was sent both tracers' spans
+                self._traced_live |= {(_xtuners_run(link.attrs()), link.trace_id) for link in span.links}
 
     def processes(self, run_id: str | None, default_run_id: str) -> list[Process]:
         """`run_id` replaces the runs that the files name, and the default is for those that name none."""
@@ -80,6 +83,7 @@ class Translator:
             if span.start_time_unix_nano == span.end_time_unix_nano:
                 details.kind = "point"
             if details.rollout is None:
+                details.attrs.pop(names.TRAIN_STEP, None)  # the line has a key for it
                 details.origin.subject = subjects.get(span.trace_id, "other")
             elif calls[call := _call_of(resource, span)] > 1:
                 details.origin.call = TraceIds("", "").of("call", call) >> 64
@@ -90,7 +94,7 @@ class Translator:
         runs: dict[str, list[tuple[dict[str, Any], Span]]] = defaultdict(list)
         for resource, span in self._files.spans:
             if names.LAUNCH_ID not in resource:
-                runs[clean_text(resource.get(XTUNER_RUN_ID, ""))].append((resource, span))
+                runs[_xtuners_run(resource)].append((resource, span))
         for run, spans in runs.items():
             ids = TraceIds(run, "imported")
             rollouts = Rollouts(span for _, span in spans)
@@ -114,6 +118,10 @@ class Translator:
         self._known.add(span_id)
         self.counts.added += 1
         return True
+
+
+def _xtuners_run(attrs: dict[str, Any]) -> str:
+    return clean_text(attrs.get(XTUNER_RUN_ID, ""))
 
 
 def _new_id(ids: TraceIds, span: Span, own_id: str) -> int:
