@@ -19,8 +19,8 @@ for name, count in (("sums", 16), ("held_out", 2)):
 
 os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "SLIME_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
 os.environ["PYTHONPATH"] = str(Path(__file__).parent)
-os.environ["RAY_prestart_worker_first_driver"] = "0"
-os.environ["RAY_worker_niceness"] = "0"  # or on a busy machine its actors take minutes to import
+# Or on a busy machine its actors take minutes to start.
+os.environ |= {"RAY_prestart_worker_first_driver": "0", "RAY_worker_niceness": "0"}
 slime_parts.install()
 routes = {
     "/server_info": lambda body: {},

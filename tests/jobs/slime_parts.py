@@ -1,4 +1,4 @@
-"""What stands in for Megatron, SGLang and the GPU in each process of slime_job.py, and the job's own functions."""
+"""Stand-ins for Megatron, SGLang and the GPU in each process of slime_job.py, and its own functions."""
 
 import argparse
 import dataclasses

@@ -1,4 +1,4 @@
-"""One of XTuner's own trainers against the stand-in engine: xtuner_job.py FOLDER MODEL colocated|disaggregated"""
+"""XTuner's own trainers against the stand-in engine: xtuner_job.py FOLDER MODEL colocated|disaggregated"""
 
 import json
 import os
@@ -112,8 +112,8 @@ def trainer_config():
 
 os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "XTUNER_USE_SGLANG": "1", "HF_HUB_OFFLINE": "1"}
 os.environ["PYTHONPATH"] = str(Path(__file__).parent)
-os.environ["RAY_prestart_worker_first_driver"] = "0"
-os.environ["RAY_worker_niceness"] = "0"  # or on a busy machine its actors take minutes to import
+# Or on a busy machine its actors take minutes to start.
+os.environ |= {"RAY_prestart_worker_first_driver": "0", "RAY_worker_niceness": "0"}
 collector = folder / "otelcol-contrib"
 collector.write_text(f'#!/bin/sh\nexec {sys.executable} {Path(__file__).parent}/xtuner_collector.py "$@"\n')
 collector.chmod(0o755)

@@ -1,4 +1,4 @@
-"""What stands in for the model, SGLang and the GPU in each process of xtuner_job.py, and the job's own functions."""
+"""Stand-ins for the model, SGLang and the GPU in each process of xtuner_job.py, and its own functions."""
 
 import os
 import time
@@ -117,6 +117,10 @@ def _connect(self):
 
 
 def length_reward(response, label, extra_info):
+    from xtuner.v1.rl.trace import set_trace_attributes, trace_event
+
+    set_trace_attributes({"judge": "length"})
+    trace_event("counted")
     return {"score": len(response.split()) / 10}
 
 

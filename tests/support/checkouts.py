@@ -16,7 +16,7 @@ MODEL = ROOT / ".tools" / "smollm"
 
 
 class Job:
-    """A finished run of tests/jobs/FRAMEWORK_job.py in `work`. `run` has the options of `otel-rl-trace run`."""
+    """A finished tests/jobs/FRAMEWORK_job.py. `run` has options for `otel-rl-trace run`, or is None."""
 
     def __init__(self, framework, work, *arguments, run=(), env=None):
         self.work = work

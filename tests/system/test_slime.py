@@ -1,6 +1,7 @@
 """slime's own train scripts, rollout manager, rewards and weight sync, against a stand-in engine."""
 
 from collections import Counter
+from itertools import pairwise
 from statistics import fmean
 
 import pytest
@@ -38,7 +39,7 @@ def logged(job, key):
 def test_each_step_that_slime_logs_holds_its_training_sync_and_validation(job):
     steps = job.named("train.step")
     assert [step["train_step"] for step in steps] == sorted(set(logged(job, "rollout/step"))) == [0, 1, 2]
-    for step, next_step in zip(steps, steps[1:], strict=False):
+    for step, next_step in pairwise(steps):
         assert step["end_s"] <= next_step["start_s"]
     inside = Counter(
         span["name"] for span in job.spans if span["subject"] != "rollout" and holds(steps[1], span)

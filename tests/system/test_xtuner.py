@@ -126,10 +126,11 @@ def test_xtuners_tracer_records_what_it_does_alone(job, theirs_alone):
         spans = their_spans(job)
         names = {span["spanId"]: span["name"] for span in spans} | {None: None}
         sizes = Counter(span["traceId"] for span in spans)
-        return Counter(
-            (span["name"], names[span.get("parentSpanId")], sizes[span["traceId"]], str(span["attributes"]))
-            for span in spans
-        )
+        found = Counter()
+        for span in spans:
+            place = (span["name"], names[span.get("parentSpanId")], sizes[span["traceId"]])
+            found[place, str(span["attributes"]), len(span.get("events", ()))] += 1
+        return found
 
     assert shapes(job) == shapes(theirs_alone)
     assert shapes(job).total() == 18 * 4

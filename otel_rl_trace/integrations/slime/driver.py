@@ -1,4 +1,4 @@
-"""The steps of slime's loop, which is in a script that users copy. They follow from what it asks of its actors.
+"""slime's loop is in a script that users copy, so its steps follow from what it asks of its actors.
 
 A step begins when its rollouts are asked for. Once it has been trained on, the next request ends it.
 """

@@ -1,4 +1,4 @@
-"""The spans of slime's rollout manager. A sample knows neither its step nor its task, so they are kept here."""
+"""The spans of slime's rollout manager. A sample knows neither its step nor its task."""
 
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -94,7 +94,7 @@ def reward(hook: Hook, arguments: Arguments) -> Block[None]:
     """The scoring of one sample."""
     args = arguments["args"]
     sample = arguments["sample"]
-    name = sample.custom_rm_path or args.custom_rm_path or sample.metadata.get("rm_type") or args.rm_type
+    name = sample.custom_rm_path or args.custom_rm_path or _metadata(sample, "rm_type") or args.rm_type
     return _reward_span(hook, name, args, [sample])
 
 
@@ -121,8 +121,13 @@ def drop(hook: Hook, arguments: Arguments) -> Block[None]:
     return Block()
 
 
+def _metadata(sample: Any, key: str) -> Any:
+    """It comes from the data set, and need not be a dict."""
+    return samples.field_of(sample.metadata, key, None)
+
+
 def _name(args: Any, sample: Any) -> dict[str, Any]:
-    task = sample.metadata.get("source_name") or Path(args.prompt_data or "unknown").stem
+    task = _metadata(sample, "source_name") or Path(args.prompt_data or "unknown").stem
     return {"uid": sample.index, "group_id": sample.group_index, "task_name": task}
 
 

@@ -1,4 +1,4 @@
-"""The spans of XTuner's rollouts. Only the producer knows a sample's task and step, so the root is its call."""
+"""XTuner's rollouts. Only the producer knows a sample's task and step, so the root is its call."""
 
 from collections.abc import Sequence
 from dataclasses import replace

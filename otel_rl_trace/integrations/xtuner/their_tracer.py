@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from opentelemetry.context import Context, attach, create_key, get_current
+from opentelemetry.context import Context, attach, create_key, detach, get_current
 from opentelemetry.trace import INVALID_SPAN
 
 from otel_rl_exporters.guard import Guard
@@ -36,19 +36,28 @@ def _as_if_alone(context: Context) -> Context:
 
 
 @contextmanager
+def _alone() -> Iterator[None]:
+    token = attach(_as_if_alone(get_current()))
+    try:
+        yield
+    finally:
+        detach(token)
+
+
+@contextmanager
 def _start_span(
     start: Callable[..., AbstractContextManager[Any]], /, *args: Any, **kwargs: Any
 ) -> Iterator[Any]:
-    outside = get_current()
-    try:
-        attach(_as_if_alone(outside))
-        with start(*args, **kwargs) as span:
-            with _guard:
-                attach(Context({**get_current(), _THEIR_SPAN: span}))
-                _link_to(span)
-            yield span
-    finally:
-        attach(outside)
+    with _alone(), start(*args, **kwargs) as span:
+        with _guard:
+            attach(Context({**get_current(), _THEIR_SPAN: span}))
+            _link_to(span)
+        yield span
+
+
+def _change_span(change: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    with _alone():
+        change(*args, **kwargs)
 
 
 def _link_to(theirs: Any) -> None:
@@ -94,6 +103,8 @@ INTEGRATION = Integration(
     module=f"{_PACKAGE}.api",
     wrappers={
         Known(f"{_PACKAGE}.otel_utils:start_span"): _start_span,
+        Known(f"{_PACKAGE}.otel_utils:set_attributes"): _change_span,
+        Known(f"{_PACKAGE}.otel_utils:add_event"): _change_span,
         Known(f"{_PACKAGE}.otel_utils:inject_otel_context", "context, carrier"): _inject,
         Known(f"{_PACKAGE}.otel_utils:attach_otel_context", "context"): _attach,
         Known(f"{_PACKAGE}.runtime:clear_trace_env", ""): _clear_variables,

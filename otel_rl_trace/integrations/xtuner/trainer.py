@@ -1,4 +1,4 @@
-"""The steps, phases and weight sync of XTuner's trainers. A step has no function, but each part has a timer."""
+"""XTuner's steps, phases and weight sync. A step has no function, but each part has a timer."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager

@@ -38,8 +38,10 @@ class _Value(_Message):
     def plain(self) -> Any:
         if self.array_value is not None:
             return [each.plain() for each in self.array_value.values]
-        scalars = (self.string_value, self.bool_value, self.int_value, self.double_value)
-        return next((value for value in scalars if value is not None), None)
+        for value in (self.string_value, self.int_value, self.bool_value):
+            if value is not None:
+                return value
+        return self.double_value
 
 
 class _Array(_Message):

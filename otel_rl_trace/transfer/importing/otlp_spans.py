@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from msgspec import Struct
+from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import Event, ReadableSpan
 from opentelemetry.trace import Link, SpanContext, Status, StatusCode
 
@@ -13,7 +14,7 @@ from otel_rl_exporters.format import attributes as names
 from otel_rl_exporters.format.lines import Details, details_of, end_line, start_line
 from otel_rl_exporters.format.schema import Line, build_trace_id
 from otel_rl_exporters.format.values import clean_error, clean_text
-from otel_rl_trace.analysis.model.trace_model import TraceModel
+from otel_rl_trace.analysis.ingest.database import Queries
 from otel_rl_trace.integrations.xtuner.their_tracer import RUN_ID as XTUNER_RUN_ID
 from otel_rl_trace.tracing.ids import TraceIds
 from otel_rl_trace.tracing.pipeline import FLAGS
@@ -22,7 +23,8 @@ from otel_rl_trace.transfer.importing.xtuner_spans import Rollouts
 
 # Where both tracers were on, each of XTuner's traces has a link from a span of ours.
 _LINKED_TRACES = f"""SELECT DISTINCT attr(link, 'attrs/{XTUNER_RUN_ID}'), attr(link, 'trace') FROM (
-    SELECT unnest(json_extract(links, '$[*]')) AS link FROM good_lines WHERE contains(links, '{XTUNER_RUN_ID}')
+    SELECT unnest(json_extract(links, '$[*]')) AS link FROM good_lines
+    WHERE contains(links, '{XTUNER_RUN_ID}')
 )"""
 
 
@@ -47,7 +49,7 @@ class Process:
 class Translator:
     """Turns the files' spans into lines, but for those that the folder has."""
 
-    def __init__(self, folder: TraceModel, files: OtlpFiles) -> None:
+    def __init__(self, folder: Queries, files: OtlpFiles) -> None:
         self.counts = ImportedSpans(len(files.spans))
         self._files = files
         self._known = set(folder.column("SELECT DISTINCT span FROM good_lines"))
@@ -90,7 +92,7 @@ class Translator:
             yield resource, _lines(made, details)
 
     def _xtuners(self) -> Iterator[tuple[dict[str, Any], list[Line]]]:
-        """They get new ids: XTuner seeds `random`, from which the SDK takes them, so every run has the same."""
+        """They get new ids. The SDK takes them from `random`, which XTuner seeds, so runs share them."""
         runs: dict[str, list[tuple[dict[str, Any], Span]]] = defaultdict(list)
         for resource, span in self._files.spans:
             if names.LAUNCH_ID not in resource:
@@ -157,6 +159,7 @@ def _readable(span: Span, attrs: dict[str, Any], trace_id: int, span_id: int, pa
         span.name,
         SpanContext(trace_id, span_id, False, FLAGS[True]),
         SpanContext(trace_id, parent_id, False) if parent_id else None,
+        resource=Resource.get_empty(),  # or each span would detect this machine's
         attributes=attrs,
         events=[Event(event.name, event.attrs(), event.time_unix_nano) for event in span.events],
         links=links,
