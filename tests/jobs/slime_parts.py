@@ -28,6 +28,10 @@ _DEFAULTS = {
     "fp16": False,
     "vocab_size": None,
     "q_lora_rank": None,
+    "ckpt_step": None,
+    "finetune": False,
+    "no_load_optim": False,
+    "no_load_rng": False,
     "context_parallel_size": 1,
 }
 
@@ -50,6 +54,7 @@ def install():
     distributed = f"{_MEGATRON}.update_weight.update_weight_from_distributed"
     replace(distributed, "connect_rollout_engines_from_distributed", _group_of_one)
     replace(f"{_MEGATRON}.update_weight.common", "named_params_and_buffers", _parameters)
+    replace(f"{_MEGATRON}.checkpoint", "load_checkpoint", lambda *args, **keywords: (0, 0))
     replace(f"{_MEGATRON}.initialize", "init", lambda args: None)
     replace(f"{_MEGATRON}.model", "initialize_model_and_optimizer", lambda args, role: ([], None, None, -1))
     replace(f"{_MEGATRON}.model", "forward_only", lambda *args, **keywords: {})
@@ -72,6 +77,7 @@ def parse(flags, router):
     vars(args).update(_DEFAULTS, sglang_router_ip="127.0.0.1", sglang_router_port=router.port)
     arguments.slime_validate_args(args)
     args.rank = 0
+    args.over_sampling_batch_size = 1  # with no group to spare, timing does not decide which are kept
     return args
 
 

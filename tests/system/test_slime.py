@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.not_on_pypi, pytest.mark.timeout(1700)]
 
 def synchronous(work, **options):
     flags = f"""--custom-rm-path slime_parts.length_reward --use-kl-loss
-        --dynamic-sampling-filter-path slime_parts.not_the_second_group --over-sampling-batch-size 1
+        --dynamic-sampling-filter-path slime_parts.not_the_second_group
         --eval-interval 1 --eval-prompt-data held_out {work}/held_out.jsonl"""
     return Job("slime", work, "train.py", *flags.split(), **options)
 

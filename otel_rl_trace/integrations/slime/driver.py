@@ -8,8 +8,8 @@ from itertools import count
 from typing import Any
 
 from otel_rl_exporters.guard import Guard
-from otel_rl_trace.integrations.functions.hook import Arguments, Hook, Spanned
-from otel_rl_trace.integrations.parts.blocks import Afterwards, Nested
+from otel_rl_trace.integrations.functions.hook import After, Arguments, Hook, Spanned
+from otel_rl_trace.integrations.parts.blocks import Nested
 from otel_rl_trace.refit import refit_phase
 from otel_rl_trace.tracing.block import Block
 from otel_rl_trace.tracing.held import HeldSpan
@@ -41,7 +41,7 @@ class _Watched:
 
 def watch_manager(hook: Hook, arguments: Arguments) -> Block[None]:
     """The script calls the rollout manager through its handle, with no function of slime's in between."""
-    return Afterwards(lambda made: _watch(made[0]))
+    return After(lambda made: _watch(made[0]))
 
 
 def train(hook: Hook, arguments: Arguments) -> Block[None]:

@@ -8,8 +8,8 @@ from typing import Any
 from otel_rl_exporters.format.attributes import VALIDATION
 from otel_rl_exporters.format.schema import Rollout
 from otel_rl_trace import samples
-from otel_rl_trace.integrations.functions.hook import Arguments, Hook
-from otel_rl_trace.integrations.parts.blocks import Afterwards, Holding, Nested
+from otel_rl_trace.integrations.functions.hook import After, Arguments, Hook
+from otel_rl_trace.integrations.parts.blocks import Holding, Nested
 from otel_rl_trace.integrations.parts.overrides import trace_override
 from otel_rl_trace.integrations.xtuner.trainer import is_validating
 from otel_rl_trace.tracing import rank
@@ -47,7 +47,7 @@ def keep_or_drop(hook: Hook, arguments: Arguments) -> Block[None]:
         if counts[producer.task_name] > before:
             trace_event(named, hook.stage, status="filtered", train_step=_step_of(producer))
 
-    return Afterwards(note)
+    return After(note)
 
 
 def new_loop(hook: Hook, arguments: Arguments) -> Block[None]:
