@@ -56,7 +56,7 @@ def test_report_steps_and_show_read_xtuners_file(cli, folder):
     assert "Read 72 spans: 72 added" in cli("import", SAMPLE, "--output-dir", folder)
     assert "18 rollouts: 18 completed" in cli("report", folder)
     steps = cli("steps", folder, "--json")["steps"]
-    assert [(step["train_step"], step["rollouts"]) for step in steps] == [(1, 8), (2, 6), (3, 4)]
+    assert [(step["step"], step["rollouts"]) for step in steps] == [(1, 8), (2, 6), (3, 4)]
     assert "judger.run" in cli("show", 9, folder)
     assert ancestry(folder, "rollout.worker.generate", "9") == [
         [LOOP, "rollout.controller.generate", "rollout.worker.generate"]

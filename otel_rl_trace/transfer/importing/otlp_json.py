@@ -15,6 +15,7 @@ from otel_rl_trace.transfer.importing.logs import lines_of
 
 _MARK = '"resourceSpans"'
 _OTHER_SIGNALS = ('"resourceMetrics"', '"resourceLogs"')
+_NOT_WHOLE = "the line is cut short or is not OTLP JSON; each line must be one whole OTLP export"
 _LONGEST_LINE = 256 * 2**20  # a line is a whole batch
 _ROTATED = r"-\d{4}-\d\d-\d\dT[\d.-]+(-size|-time)?"
 
@@ -132,14 +133,15 @@ def read_otlp_files(paths: Sequence[Path]) -> OtlpFiles:
 
 def _read_line(line: str, found: OtlpFiles) -> list[str]:
     """Add its spans, and return what is wrong with it."""
-    if not line.strip() or (_MARK not in line and any(signal in line for signal in _OTHER_SIGNALS)):
-        return []
+    if _MARK not in line:
+        is_harmless = not line.strip() or any(signal in line for signal in _OTHER_SIGNALS)
+        return [] if is_harmless else [_NOT_WHOLE]
     try:
         request = _decode_request(line)
     except msgspec.ValidationError as error:
         return [f"not an OTLP export of spans: {error}"]
     except (*BAD_JSON, RecursionError):
-        return ["the line is cut short or is not JSON; each line must be one whole OTLP export"]
+        return [_NOT_WHOLE]
     reasons = []
     for group in request.resource_spans:
         resource = group.resource.attrs()
