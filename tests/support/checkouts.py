@@ -75,7 +75,7 @@ class Job:
             line for line in self.log.splitlines() if "is not traced" in line or "failed while" in line
         ] == []
         for command in ("report", "steps", "refit", "stuck"):
-            findings = cli(command, self.folder, "--json").get("findings", [])
+            findings = cli(command, self.folder, "--json")["diagnoses"]
             assert [finding for finding in findings if finding["severity"] != "info"] == []
 
 
