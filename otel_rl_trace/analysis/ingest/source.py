@@ -10,13 +10,15 @@ from otel_rl_trace.analysis.ingest.database import Database, script
 from otel_rl_trace.analysis.ingest.loader import Loader
 from otel_rl_trace.analysis.ingest.selection import Selection
 from otel_rl_trace.analysis.ingest.shards import Piece, Shard, expected_bytes
-from otel_rl_trace.analysis.ingest.storage import Storage
+from otel_rl_trace.analysis.ingest.storage import LocalFiles, Storage
 from otel_rl_trace.analysis.ingest.summaries import Summary, summary_file
 from otel_rl_trace.analysis.results.health import MOST_LOCATED, Problem
 
 Progress = Callable[[int, int], None]  # bytes read, and bytes in all
 
+CLOCKS_AGREE_S = 2.0  # some file systems keep whole seconds
 _FOLLOWED_ROWS = 400_000
+_CLOCK_INTERVAL_S = 60.0
 
 
 class Source:
@@ -40,6 +42,9 @@ class Source:
         self.shards: dict[str, Shard] = {}
         self.read_at_s = 0.0
         self._progress = progress
+        self._ahead_of_disk_s: float | None = None
+        self._next_clock_reading = 0.0
+        self._clocks_differ = False
         self._list_shards()
         is_summarised = only is not None and summary_file(self.location).exists()
         self.db = Database(0 if is_summarised else self._unread_bytes())
@@ -49,7 +54,8 @@ class Source:
             self.loader.load(self.summary.wanted_history(self.shards, only))
         self.summary.history_loaded(self.loader.rows)
         self._rows_of_history = self.loader.rows
-        self.db.execute(script(__package__, "writers") + script(__package__, "joined"))
+        self._describe_writers()
+        self.db.execute(script(__package__, "joined"))
 
     def read_new(self) -> bool:
         """Load what was added since the last call. False if nothing was."""
@@ -61,8 +67,18 @@ class Source:
         if not self.loader.load(pieces):
             return False
         self.summary.forget_false_opens()
-        self.db.execute(script(__package__, "writers"))
+        self._describe_writers()
         return True
+
+    def is_on_network_disk(self) -> bool:
+        return isinstance(self.storage, LocalFiles) and self.storage.is_on_network_disk
+
+    def ahead_of_disk_s(self) -> float | None:
+        """How far this host's clock is ahead of the storage's, where that can be measured."""
+        if isinstance(self.storage, LocalFiles) and time.monotonic() >= self._next_clock_reading:
+            self._next_clock_reading = time.monotonic() + _CLOCK_INTERVAL_S
+            self._ahead_of_disk_s = self.storage.ahead_of_disk_s()
+        return self._ahead_of_disk_s
 
     def close(self) -> None:
         self.db.close()
@@ -117,6 +133,17 @@ class Source:
             names = f"{ROLLOUT_PREFIX}*.jsonl or {OTHER_PREFIX}*.jsonl"
             raise InputError(f"no {names} files in or below {self.location}")
         raise InputError(f"the trace files in {self.location} are empty")
+
+    def _describe_writers(self) -> None:
+        db = self.db
+        db.execute(script(__package__, "writers"))
+        if not self.loader.rows:
+            return
+        spread_s = db.value("SELECT max(ahead_of_disk_s) - min(ahead_of_disk_s) FROM writers")
+        self._clocks_differ |= (spread_s or 0) >= CLOCKS_AGREE_S
+        if self._clocks_differ:
+            db.execute(script(__package__, "disk_clocks"), agree_s=CLOCKS_AGREE_S)
+            db.execute(script(__package__, "writers"))
 
     def _list_shards(self) -> None:
         if self.storage is None:
