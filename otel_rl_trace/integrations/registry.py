@@ -134,7 +134,7 @@ def _take_steps(name: str) -> None:
 
 def _first_imported(name: str, module: ModuleType) -> None:
     _awaited.discard(name)
-    _take_steps(name)
+    imported(name)
 
 
 def _reload(original: Callable[..., ModuleType], /, *args: Any, **kwargs: Any) -> ModuleType:

@@ -33,7 +33,8 @@ def environment_python(name):
 
 def python_that_has(package):
     """For a framework that is not on PyPI: this Python, or the environment that you put at .tools/PACKAGE."""
-    if importlib.util.find_spec(package) is not None:
+    spec = importlib.util.find_spec(package)
+    if spec is not None and spec.origin is not None:  # a folder such as tests/xtuner has none
         return sys.executable
     executable = ROOT / ".tools" / package / "bin" / "python"
     return str(executable) if executable.exists() else pytest.skip(f"{package} cannot be imported")
