@@ -92,14 +92,21 @@ class Job:
 
 
 class EveryRun:
-    """What holds for any healthy run. A subclass gives the fixture `job`, and these."""
+    """What holds for any healthy run. A subclass says what to run, and what to expect."""
 
+    framework: str
+    arguments = ""
     steps = (1, 2, 3)
     versions = (1, 2, 3)
     ranks = (0,)
     reward: str  # the name under which the framework logs a step's mean reward
     timers: dict  # from the name of a span to that of the framework's timer
     roles: dict  # from the name of every span to its role
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def job(cls, tmp_path_factory):
+        return Job(cls.framework, tmp_path_factory.mktemp(cls.framework), cls.arguments)
 
     def test_the_steps_are_those_that_it_logged(self, job):
         logged = [step for step, row in job.logged.items() if self.reward in row]
@@ -143,8 +150,8 @@ class EveryRun:
     def test_a_step_holds_its_phases_and_its_weight_sync(self, job):
         steps = {span.step: span for span in job.named("train.step")}
         for span in job.spans:
-            if span.name.startswith(("train.", "refit.")) and span.step in steps:
-                assert steps[span.step].holds(span) or span.step not in self.steps, span.name
+            if span.name.startswith(("train.", "refit.", "checkpoint")) and span.step in steps:
+                assert steps[span.step].holds(span), span.name
 
     def test_each_rank_has_a_cycle_in_each_refit(self, job):
         cycles = job.named("refit.cycle")
@@ -153,20 +160,22 @@ class EveryRun:
         assert {span["trace"] for span in cycles} == {span["trace"] for span in job.named("refit.sync")}
 
     def test_validation_is_kept_apart_from_training(self, job):
-        phases = job.named("train.validation")
+        phases = job.named("validation")
         rollouts = job.rollouts(is_validation=True)
         assert Counter(span["group"] for span in rollouts).most_common(1)[0][1] == 2
         assert not {span["group"] for span in rollouts} & {span["group"] for span in job.rollouts()}
         for phase in phases:
-            assert sum(span.step == phase.step and phase.holds(span) for span in rollouts) == 4
+            assert sum(phase.holds(span) for span in rollouts) == 4
+        assert len(rollouts) == 4 * len(phases)
 
     def test_nothing_is_left_open_or_warned_of(self, job, cli):
         every = lines(job.folder) + lines(job.folder, "rl_trace_")
         kinds = Counter(line["otel"]["kind"] for line in every)
         assert kinds["start"] == kinds["end"]
-        assert re.findall(r"otel-rl-trace: (?!tracing|traces|attached).*", job.output) == []
+        assert re.search(r"Attached to (openrlhf|skyrl|areal) \d", job.output)
+        assert re.findall(r"otel-rl-trace: .*", job.output) == []
         for command in ("report", "steps", "refit", "stuck"):
-            findings = cli(command, job.folder, "--json")["findings"]
+            findings = cli(command, job.folder, "--json")["diagnoses"]
             assert [each["text"] for each in findings if each["severity"] != "info"] == []
 
 

@@ -7,15 +7,20 @@ from support.frameworks import EveryRun, Job, traces_of, traces_sent_to
 pytestmark = pytest.mark.timeout(900)
 
 STALENESS = "ppo_actor/update/version_stats/sample_staleness_theta_max"
+TIMERS = {
+    "train.wait_for_rollouts": "timeperf/rollout",
+    "train.update": "timeperf/train_step",
+    "refit.sync": "timeperf/update_weights",
+}
 ROLES = {
     "train.step": None,
     "train.wait_for_rollouts": None,
     "train.old_log_prob": "training",
     "train.advantage": "training",
     "train.update": "training",
-    "train.validation": "validation",
-    "train.checkpoint": "checkpoint",
-    "train.export": "checkpoint",
+    "validation": "validation",
+    "checkpoint": "checkpoint",
+    "checkpoint.export": "checkpoint",
     "rollout": None,
     "generate": "generation",
     "reward.length": "reward",
@@ -27,13 +32,10 @@ PAUSING = {"refit.pause": "weight_sync", "refit.resume": "weight_sync"}
 
 
 class OfAreal(EveryRun):
+    framework = "areal"
     steps = (0, 1, 2)
     reward = "ppo_actor/task_reward/avg"
-    timers = {
-        "train.wait_for_rollouts": "timeperf/rollout",
-        "train.update": "timeperf/train_step",
-        "refit.sync": "timeperf/update_weights",
-    }
+    timers = TIMERS
 
     def test_the_engine_is_told_the_trace_of_each_rollout(self, job):
         sent = traces_sent_to(job, "/generate")
@@ -53,10 +55,6 @@ class OfAreal(EveryRun):
 class TestOnPolicy(OfAreal):
     roles = ROLES | PAUSING
 
-    @pytest.fixture(scope="class")
-    def job(self, tmp_path_factory):
-        return Job("areal", tmp_path_factory.mktemp("on"))
-
     def test_the_engine_is_told_the_trace_of_each_sync(self, job):
         for path in ("/pause_generation", "/update_weights_from_disk", "/continue_generation"):
             assert traces_sent_to(job, path) == traces_of(job, "refit.sync")
@@ -73,11 +71,7 @@ class TestStaleWithACriticAndAWorkflowOfTheUsers(OfAreal):
         | PAUSING
         | dict.fromkeys(["train.ref_log_prob", "train.values", "train.update_critic"], "training")
     )
-
-    @pytest.fixture(scope="class")
-    def job(self, tmp_path_factory):
-        arguments = "--critic --chat actor.kl_ctl=0.1 +rollout.max_head_offpolicyness=1"
-        return Job("areal", tmp_path_factory.mktemp("on"), arguments)
+    arguments = "--critic --chat actor.kl_ctl=0.1 +rollout.max_head_offpolicyness=1"
 
     def test_some_rollouts_are_stale(self, job):
         assert max(event["rl.staleness"] for event in job.named("consumed")) > 0
@@ -90,7 +84,4 @@ class TestStaleWithACriticAndAWorkflowOfTheUsers(OfAreal):
 class TestWithAControllerAndTwoRanks(OfAreal):
     roles = ROLES
     ranks = (0, 1)
-
-    @pytest.fixture(scope="class")
-    def job(self, tmp_path_factory):
-        return Job("areal", tmp_path_factory.mktemp("on"), "--controller actor.backend=fsdp:d2")
+    arguments = "--controller actor.backend=fsdp:d2"

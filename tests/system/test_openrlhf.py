@@ -15,14 +15,16 @@ COLOCATED = (
     f"--train.colocate_all --vllm.enable_sleep --reward.remote_url {TASK} --algo.dynamic_filtering_enable"
 )
 ASYNCHRONOUS = "--train.async_enable --train.partial_rollout_enable"
+TIMERS = {"train.update": "timing/ppo_train", "refit.sync": "timing/broadcast"}
 ROLES = {
     "train.step": None,
     "train.wait_for_rollouts": None,
     "train.forward": "training",
     "train.advantage": "training",
     "train.update": "training",
-    "train.checkpoint": "checkpoint",
-    "train.best_checkpoint": "checkpoint",
+    "checkpoint": "checkpoint",
+    "checkpoint.best": "checkpoint",
+    "validation": "validation",
     "rollout": None,
     "generate": "generation",
     "refit.sync": "weight_sync",
@@ -32,9 +34,10 @@ ROLES = {
 
 
 class OfOpenRlhf(EveryRun):
+    framework = "openrlhf"
     ranks = (0, 1)
     reward = "rollout/reward_mean"
-    timers = {"train.update": "timing/ppo_train", "refit.sync": "timing/broadcast"}
+    timers = TIMERS
 
     def test_a_rollout_has_the_version_that_its_engine_had(self, job):
         first_turns = [row for row in job.generated if len(row["prompt"]) == 2]
@@ -51,12 +54,9 @@ class OfOpenRlhf(EveryRun):
 
 
 class TestSynchronous(OfOpenRlhf):
-    roles = ROLES | {"reward": "reward", "train.validation": "validation", "refit.wake_up": "weight_sync"}
-    timers = OfOpenRlhf.timers | {"train.wait_for_rollouts": "timing/generation"}
-
-    @pytest.fixture(scope="class")
-    def job(self, tmp_path_factory):
-        return Job("openrlhf", tmp_path_factory.mktemp("on"), COLOCATED)
+    roles = ROLES | {"reward": "reward", "refit.wake_up": "weight_sync"}
+    timers = TIMERS | {"train.wait_for_rollouts": "timing/generation"}
+    arguments = COLOCATED
 
     def test_the_group_that_it_filtered_out_says_so(self, job):
         hopeless = [span["uid"] for span in job.rollouts() if span["rl.reward"] == 0]
@@ -66,7 +66,7 @@ class TestSynchronous(OfOpenRlhf):
         ]
 
     def test_only_the_step_that_saves_has_a_checkpoint(self, job):
-        assert [span.step for span in job.named("train.checkpoint")] == [2]
+        assert [span.step for span in job.named("checkpoint")] == [2]
 
     @pytest.mark.thorough
     def test_results_are_the_same_untraced(self, job, tmp_path):
@@ -81,12 +81,8 @@ class TestAsynchronousWithAnAgent(OfOpenRlhf):
         "refit.pause": "weight_sync",
         "refit.resume": "weight_sync",
     }
-    timers = OfOpenRlhf.timers | {"train.step": "timing/step_total"}
-
-    @pytest.fixture(scope="class")
-    def job(self, tmp_path_factory):
-        arguments = f"{ASYNCHRONOUS} --train.agent_func_path {TASK} --eval.steps 1"
-        return Job("openrlhf", tmp_path_factory.mktemp("on"), arguments)
+    timers = TIMERS | {"train.step": "timing/step_total"}
+    arguments = f"{ASYNCHRONOUS} --train.agent_func_path {TASK} --eval.steps 1"
 
     def test_only_an_episodes_last_step_is_its_reward(self, job):
         count = len(job.named("rollout"))

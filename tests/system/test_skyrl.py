@@ -11,6 +11,7 @@ from support.frameworks import EveryRun, Job, traces_of, traces_sent_to
 pytestmark = pytest.mark.timeout(900)
 
 FILTERING = "trainer.algorithm.dynamic_sampling.type=filter trainer.max_training_steps=3"
+TIMERS = {"train.update": "timing/train_critic_and_policy", "refit.sync": "timing/sync_weights"}
 ROLES = {
     "train.step": None,
     "train.wait_for_rollouts": None,
@@ -18,9 +19,9 @@ ROLES = {
     "train.forward": "training",
     "train.advantage": "training",
     "train.update": "training",
-    "train.validation": "validation",
-    "train.checkpoint": "checkpoint",
-    "train.export": "checkpoint",
+    "validation": "validation",
+    "checkpoint": "checkpoint",
+    "checkpoint.export": "checkpoint",
     "rollout": None,
     "generate": "generation",
     "env.init": "tool",
@@ -35,9 +36,10 @@ PAUSING = {"refit.pause": "weight_sync", "refit.resume": "weight_sync"}
 
 
 class OfSkyRl(EveryRun):
+    framework = "skyrl"
     versions = (0, 1, 2, 3)
     reward = "reward/avg_raw_reward"
-    timers = {"train.update": "timing/train_critic_and_policy", "refit.sync": "timing/sync_weights"}
+    timers = TIMERS
 
     def test_a_tool_is_inside_its_own_rollouts_step(self, job):
         assert {tuple(path) for path in ancestry(job.folder, "tool.count")} == {
@@ -56,10 +58,6 @@ class OfSkyRl(EveryRun):
 class TestAgentLoops(OfSkyRl):
     roles = ROLES | PAUSING
 
-    @pytest.fixture(scope="class")
-    def job(self, tmp_path_factory):
-        return Job("skyrl", tmp_path_factory.mktemp("on"))
-
     def test_the_engine_is_told_the_trace_of_each_rollout(self, job):
         assert traces_sent_to(job, "/inference/v1/generate") == traces_of(job, "generate")
 
@@ -75,18 +73,15 @@ class TestAgentLoops(OfSkyRl):
 
 
 class TestAsynchronous(OfSkyRl):
+    reward = "loss/avg_final_rewards"  # the other counts the dropped groups too
     roles = ROLES | PAUSING
-    timers = OfSkyRl.timers | {"train.wait_for_rollouts": "timing/wait_for_generation_buffer"}
-
-    @pytest.fixture(scope="class")
-    def job(self, tmp_path_factory):
-        arguments = """
-            trainer.fully_async.enabled=true trainer.fully_async.max_staleness_steps=1
-            trainer.fully_async.num_parallel_generation_workers=4 trainer.fully_async.sample_full_batch=true
-            trainer.algorithm.zero_variance_filter=true trainer.algorithm.policy_loss_type=rollout_is
-            trainer.max_training_steps=3
-        """
-        return Job("skyrl", tmp_path_factory.mktemp("on"), arguments)
+    timers = TIMERS | {"train.wait_for_rollouts": "timing/wait_for_generation_buffer"}
+    arguments = """
+        trainer.fully_async.enabled=true trainer.fully_async.max_staleness_steps=1
+        trainer.fully_async.num_parallel_generation_workers=4 trainer.fully_async.sample_full_batch=true
+        trainer.algorithm.zero_variance_filter=true trainer.algorithm.policy_loss_type=rollout_is
+        trainer.max_training_steps=3
+    """
 
     def test_staleness_is_what_it_logged(self, job):
         for step in self.steps:
@@ -102,11 +97,9 @@ class TestAsynchronous(OfSkyRl):
 @pytest.mark.thorough
 class TestBatchedAndColocated(OfSkyRl):
     roles = ROLES | {"refit.wake_up": "weight_sync"}
-
-    @pytest.fixture(scope="class")
-    def job(self, tmp_path_factory):
-        arguments = "generator.batched=true generator.max_turns=1 trainer.placement.colocate_all=true"
-        return Job("skyrl", tmp_path_factory.mktemp("on"), f"{arguments} {FILTERING}")
+    arguments = (
+        f"generator.batched=true generator.max_turns=1 trainer.placement.colocate_all=true {FILTERING}"
+    )
 
     def test_a_batch_is_one_call(self, job):
         calls = Counter(span["call"] for span in job.named("generate"))

@@ -13,7 +13,7 @@ _PERF_TRACER = "areal.utils.perf_tracer"
 
 _HOOKS = (
     Hook(f"{_TRAINER}.train", "train", trainer.loop),
-    Hook(f"{_TRAINER}._evaluate_fn", "train.validation", steps.phase, role="validation"),
+    Hook(f"{_TRAINER}._evaluate_fn", "validation", steps.phase, role="validation"),
     Hook("areal.engine.fsdp_engine:FSDPEngine.update_weights", "refit.cycle", trainer.cycle, ("meta",)),
     Hook(f"{_ENGINE}.pause_generation", "refit.pause", weights.phase, role="weight_sync"),
     Hook(f"{_ENGINE}.continue_generation", "refit.resume", weights.phase, role="weight_sync"),

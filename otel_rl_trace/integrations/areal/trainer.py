@@ -24,8 +24,8 @@ _PHASES = {
     "train.compute_advantage": ("train.advantage", "training"),
     "train.ppo_update": ("train.update", "training"),
     "train.critic_ppo_update": ("train.update_critic", "training"),
-    "train.save": ("train.export", "checkpoint"),
-    "train.checkpoint": ("train.checkpoint", "checkpoint"),
+    "train.save": ("checkpoint.export", "checkpoint"),
+    "train.checkpoint": ("checkpoint", "checkpoint"),
 }
 
 _guard = Guard("recording a phase of AReaL's step")
@@ -48,7 +48,7 @@ def scope(original: Callable[..., Any], /, name: str, *args: Any, **kwargs: Any)
 def cycle(hook: Hook, arguments: Arguments) -> Block[None]:
     """A training rank's side of a sync."""
     meta = arguments["meta"]
-    return weights.Cycle(f"areal.{meta.type}", meta.version)
+    return weights.cycle(f"areal.{meta.type}", meta.version)
 
 
 def _phase(name: str, step: int) -> Block[None]:

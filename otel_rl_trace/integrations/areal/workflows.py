@@ -9,9 +9,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from otel_rl_trace.integrations.functions.hook import Arguments, Hook
+from otel_rl_trace.integrations.functions.hook import After, Arguments, Hook
 from otel_rl_trace.integrations.parts import rollouts
-from otel_rl_trace.integrations.parts.blocks import Afterwards
 from otel_rl_trace.integrations.parts.overrides import trace_override
 from otel_rl_trace.integrations.parts.rollouts import Group, Undecided
 from otel_rl_trace.tracing.block import Block
@@ -34,12 +33,15 @@ def submit(hook: Hook, arguments: Arguments) -> Block[None]:
             workflow = workflow.workflow
         if hasattr(workflow, "arun_episode"):  # a controller has only its name
             trace_override(ROLLOUT, type(workflow))
-        step = _version(dispatcher)
-        if task.is_eval:  # it follows its step's sync
-            step = step - 1 if step else None
-        _groups.add(Group(_group_id(task.task_id, task.is_eval), task.data.get("data_source"), step, size))
+        version = _version(dispatcher)
+        group = Group(_group_id(task.task_id, task.is_eval), task.data.get("data_source"), version, size)
+        if task.is_eval:
+            group.train_step = max(version - 1, 0)  # it follows its step's sync
+        else:
+            group.is_background = dispatcher.staleness_manager.max_staleness > 0
+        _groups.add(group)
 
-    return Afterwards(note)
+    return After(note)
 
 
 def consume(hook: Hook, arguments: Arguments) -> Block[None]:
@@ -52,7 +54,7 @@ def consume(hook: Hook, arguments: Arguments) -> Block[None]:
             if group is not None and group.train_step is not None:
                 group.mark(hook.stage, train_step=step, staleness=step - group.train_step)
 
-    return Afterwards(note)
+    return After(note)
 
 
 def decide(hook: Hook, arguments: Arguments) -> Block[None]:

@@ -22,8 +22,8 @@ def _of_a_trainer(name: str) -> tuple[Hook, ...]:
         Hook(f"{name}.train_step", "train.step", trainer.step, ("global_step",)),
         Hook(f"{name}.ppo_train", "train.update", steps.phase, role="training"),
         Hook(f"{name}.broadcast_to_vllm", "refit.sync", trainer.sync),
-        Hook(f"{name}.save_logs_and_checkpoints", "train.checkpoint", trainer.save, role="checkpoint"),
-        Hook(f"{name}.save_best_checkpoint", "train.best_checkpoint", steps.phase, role="checkpoint"),
+        Hook(f"{name}.save_logs_and_checkpoints", "checkpoint", trainer.save, role="checkpoint"),
+        Hook(f"{name}.save_best_checkpoint", "checkpoint.best", steps.phase, role="checkpoint"),
     )
 
 
@@ -37,7 +37,9 @@ _HOOKS = (
     Hook(f"{_POLICY}.broadcast_to_vllm", "refit.cycle", trainer.cycle),
     Hook(f"{_ASYNC_SAMPLER}.fit", "sample", sampling.async_loop, ("total_consumed_prompts",)),
     Hook(f"{_SAMPLER}.generate_samples", "train.wait_for_rollouts", sampling.batch),
-    Hook(f"{_SAMPLER}.generate_eval_samples", "train.validation", sampling.validation, role="validation"),
+    Hook(
+        f"{_SAMPLER}.generate_eval_samples", "validation", sampling.validation, role="validation", always=True
+    ),
     Hook("ray.actor:ActorMethod.remote", "group", sampling.send),
     Hook(f"{_ENGINE}.generate_responses", "group", engine.group),
     engine.ROLLOUT,

@@ -6,10 +6,10 @@ from itertools import count
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from otel_rl_trace.integrations.functions.hook import Arguments, Hook
+from otel_rl_trace.integrations.functions.hook import After, Arguments, Hook
 from otel_rl_trace.integrations.openrlhf.carrying import Carrying
 from otel_rl_trace.integrations.parts import steps
-from otel_rl_trace.integrations.parts.blocks import Afterwards, Holding
+from otel_rl_trace.integrations.parts.blocks import Holding
 from otel_rl_trace.integrations.parts.rollouts import Group, group_id
 from otel_rl_trace.tracing.block import Block
 
@@ -69,7 +69,7 @@ def batch(hook: Hook, arguments: Arguments) -> Block[None]:
             if prompt not in kept:
                 group.mark_filtered()
 
-    return steps.inside(hook.span(), Holding(_batch, sending), Afterwards(finish))
+    return steps.inside(hook.span(), Holding(_batch, sending), After(finish))
 
 
 def validation(hook: Hook, arguments: Arguments) -> Block[None]:

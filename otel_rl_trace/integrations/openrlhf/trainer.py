@@ -3,10 +3,10 @@
 import time
 from typing import Any
 
-from otel_rl_trace.integrations.functions.hook import Arguments, Hook, Spanned
+from otel_rl_trace.integrations.functions.hook import After, Arguments, Hook, Spanned
 from otel_rl_trace.integrations.openrlhf import sampling
 from otel_rl_trace.integrations.parts import steps, weights
-from otel_rl_trace.integrations.parts.blocks import Afterwards, Nested
+from otel_rl_trace.integrations.parts.blocks import Nested
 from otel_rl_trace.tracing.block import Block
 from otel_rl_trace.tracing.spans import trace_span
 
@@ -36,7 +36,7 @@ def resume(hook: Hook, arguments: Arguments) -> Block[None]:
         if states["global_step"]:
             _start_after(states["global_step"])
 
-    return Afterwards(note)
+    return After(note)
 
 
 def step(hook: Hook, arguments: Arguments) -> Block[None]:
@@ -56,7 +56,7 @@ def save(hook: Hook, arguments: Arguments) -> Block[None]:
         saving = steps.phase(hook, arguments)
     if _waiting_since_s is None:
         return saving
-    return Nested(Afterwards(_wait_again), saving)
+    return Nested(After(_wait_again), saving)
 
 
 def sync(hook: Hook, arguments: Arguments) -> Block[None]:
@@ -67,7 +67,7 @@ def sync(hook: Hook, arguments: Arguments) -> Block[None]:
 
 def cycle(hook: Hook, arguments: Arguments) -> Block[None]:
     """A policy rank's side."""
-    return weights.Cycle("openrlhf", weights.callers_step())
+    return weights.cycle("openrlhf", weights.callers_step())
 
 
 def _start_after(step: int) -> None:

@@ -16,6 +16,7 @@ from otel_rl_trace.tracing.points import trace_event
 Sample = dict[str, Any]
 
 _VALIDATION_PREFIX = "val-"
+_BACKGROUND = "rl.background"
 _MOST_GROUPS = 20_000
 
 _root: ContextVar["Root | None"] = ContextVar("otel_rl_trace_root", default=None)
@@ -29,6 +30,7 @@ class Group:
     task: str | None
     train_step: int | None
     size: int = 1
+    is_background: bool = False  # no step waits for it to end
     begun: int = 0
 
     @property
@@ -103,7 +105,7 @@ def root(hook: Hook, group: Group, choose: Callable[[], Any], finish: Finish) ->
     if _root.get() is not None:
         return Block()
     state = Root()
-    attributes = {VALIDATION: group.is_validation or None}
+    attributes = {VALIDATION: group.is_validation or None, _BACKGROUND: group.is_background or None}
     span = hook.span(choose(), finish, train_step=group.train_step, **attributes)
     return Nested(Holding(_root, state), span, state)
 

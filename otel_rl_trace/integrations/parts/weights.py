@@ -1,12 +1,12 @@
 """A weight sync as a refit: a phase in the process that orders it, and a cycle in each rank that sends."""
 
-from contextlib import ExitStack
 from itertools import count
 
 from otel_rl_exporters.format.attributes import PROCESS_RANK, REFIT_VERSION
 from otel_rl_trace.integrations.functions.hook import Arguments, Hook, Spanned
 from otel_rl_trace.integrations.parts import steps
-from otel_rl_trace.refit import RefitTimingRecorder, refit_phase
+from otel_rl_trace.integrations.sync import RankSync
+from otel_rl_trace.refit import refit_phase
 from otel_rl_trace.tracing import rank
 from otel_rl_trace.tracing.block import Block
 from otel_rl_trace.tracing.scope import current_scope
@@ -40,25 +40,9 @@ def callers_step() -> int | None:
     return scope.frame.details.train_step
 
 
-class Cycle(Block[None]):
+def cycle(backend: str, version: int | None) -> Block[None]:
     """This rank's part. Gathering and sending alternate in one function, so all of it is `wire_transfer`."""
-
-    def __init__(self, backend: str, version: int | None) -> None:
-        self._backend = backend
-        self._version = _name_of(version)
-        self._undo = ExitStack()
-
-    def open(self) -> None:
-        own_rank = rank.attributes().get(PROCESS_RANK)
-        recorder = RefitTimingRecorder(backend=self._backend, version=self._version, rank=own_rank)
-        self._undo.callback(recorder.finish)
-        self._undo.enter_context(recorder.span("wire_transfer"))
-
-    def close(self, error: BaseException | None) -> None:
-        if error is None:
-            self._undo.close()
-        else:
-            self._undo.__exit__(type(error), error, error.__traceback__)
+    return RankSync("wire_transfer", backend, _name_of(version), rank.attributes().get(PROCESS_RANK))
 
 
 def _name_of(version: int | None) -> int | str:

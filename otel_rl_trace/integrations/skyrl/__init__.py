@@ -25,8 +25,8 @@ _HOOKS = (
     Hook(f"{_TRAINER}.fwd_logprobs_values_reward", "train.forward", steps.phase, role="training"),
     Hook(f"{_TRAINER}.compute_advantages_and_returns", "train.advantage", steps.phase, role="training"),
     Hook(f"{_TRAINER}.train_critic_and_policy", "train.update", steps.phase, role="training"),
-    Hook(f"{_TRAINER}.save_checkpoints", "train.checkpoint", steps.phase, role="checkpoint"),
-    Hook(f"{_TRAINER}.save_models", "train.export", steps.phase, role="checkpoint"),
+    Hook(f"{_TRAINER}.save_checkpoints", "checkpoint", steps.phase, role="checkpoint"),
+    Hook(f"{_TRAINER}.save_models", "checkpoint.export", steps.phase, role="checkpoint"),
     Hook(f"{_DISPATCH}.save_weights_for_sampler", "refit.sync", trainer.sync),
     Hook(f"{_WORKER}._sync_weights_to_inference_engines", "refit.cycle", trainer.cycle),
     Hook(f"{_CLIENT}.pause_generation", "refit.pause", weights.phase, role="weight_sync"),
@@ -45,5 +45,5 @@ INTEGRATION = Integration(
     hooks=_HOOKS,
     module="skyrl.train.trainer",
     wrappers={Known(f"{_TRAINER}.eval", "self, ..."): trainer.validate},
-    without="its validation is no phase of a step",
+    without="its validation has no span of its own",
 )

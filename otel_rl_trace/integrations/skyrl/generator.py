@@ -67,6 +67,7 @@ def batch(hook: Hook, arguments: Arguments) -> Block[None]:
     found = Batch(arguments["input_batch"], generator.batched)
     for group in found.groups.values():
         if not group.is_validation:
+            group.is_background = trainer.is_asynchronous()
             trainer.undecided.add(group)
     if not (found.is_batched and found.groups):
         return Holding(_batch, found)

@@ -4,15 +4,15 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any
 
-from otel_rl_trace.integrations.functions.hook import Arguments, Hook, Spanned
+from otel_rl_trace.integrations.functions.hook import After, Arguments, Hook
 from otel_rl_trace.integrations.parts import steps, weights
-from otel_rl_trace.integrations.parts.blocks import Afterwards, Holding, Nested
+from otel_rl_trace.integrations.parts.blocks import Holding, Nested
 from otel_rl_trace.integrations.parts.rollouts import Undecided, group_id
 from otel_rl_trace.tracing.block import Block
-from otel_rl_trace.tracing.spans import trace_span
 
 undecided = Undecided()
 
+_VALIDATION = Hook("skyrl.train.trainer:RayPPOTrainer.eval", "validation", role="validation", always=True)
 _trainer: ContextVar[Any] = ContextVar("otel_rl_trace_skyrl_trainer", default=None)
 
 
@@ -21,6 +21,11 @@ def global_step() -> int | None:
     if (trainer := _trainer.get()) is None:
         return steps.number()
     return int(trainer.global_step)
+
+
+def is_asynchronous() -> bool:
+    """Whether this is in the loop of a trainer that generates ahead."""
+    return getattr(_trainer.get(), "max_staleness_steps", 0) > 0
 
 
 def loop(hook: Hook, arguments: Arguments) -> Block[None]:
@@ -50,7 +55,7 @@ def collect(hook: Hook, arguments: Arguments) -> Block[None]:
         for each in dropped:
             _mark_filtered(each.global_step_when_scheduled, each.uid)
 
-    return Nested(Afterwards(finish), first_phase(hook, arguments))
+    return Nested(After(finish), first_phase(hook, arguments))
 
 
 def resample(hook: Hook, arguments: Arguments) -> Block[None]:
@@ -65,12 +70,12 @@ def resample(hook: Hook, arguments: Arguments) -> Block[None]:
         for uid in sorted(given.difference(kept)):
             _mark_filtered(trainer.global_step, uid)
 
-    return Afterwards(finish)
+    return After(finish)
 
 
 async def validate(original: Callable[..., Awaitable[Any]], /, *args: Any, **kwargs: Any) -> Any:
     """Wraps `eval`. Under `torch.no_grad` it looks like a plain function, so a hook would not await it."""
-    with steps.inside(Spanned(trace_span(None, "train.validation", role="validation"))):
+    with steps.inside(_VALIDATION.span()):
         return await original(*args, **kwargs)
 
 
@@ -81,7 +86,7 @@ def sync(hook: Hook, arguments: Arguments) -> Block[None]:
 
 def cycle(hook: Hook, arguments: Arguments) -> Block[None]:
     """A policy rank's side."""
-    return weights.Cycle("skyrl", weights.callers_step())
+    return weights.cycle("skyrl", weights.callers_step())
 
 
 def _mark_filtered(step: int, uid: str) -> None:
