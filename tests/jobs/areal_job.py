@@ -32,7 +32,8 @@ valid_dataset: {path: none, type: rl, batch_size: 2, num_workers: 0}
 rollout: {<<: &names {experiment_name: test, trial_name: test}, backend: "sglang:d1", consumer_batch_size: 2,
   pause_grace_period: 0}
 actor:
-  <<: &model {<<: *names, path: model, backend: "fsdp:d1", attn_impl: sdpa, dtype: float32}
+  <<: &model {<<: *names, path: model, backend: "fsdp:d1", attn_impl: sdpa, dtype: float32,
+    mb_spec: {max_tokens_per_mb: 12}}  # one sequence each: packed ones would attend to each other
   weight_update_mode: disk
   kl_ctl: 0.0
   ppo_n_minibatches: 1
@@ -58,6 +59,8 @@ def generate(body):
     body["sampling_params"]["sampling_seed"] = next(seeds[prompt])
     answer = engine.generate(body)
     is_cut = answer["meta_info"]["finish_reason"]["type"] == "length"
+    if not is_cut:
+        answer["meta_info"]["output_token_logprobs"][-1][1] = stand_ins.WORDS.index("<eos>")
     stand_ins.log("generated.jsonl", prompt=prompt, tokens=answer["output_ids"], is_cut=is_cut)
     return answer
 
@@ -99,9 +102,11 @@ def chat_workflow():
 def train(options, overrides):
     from areal import PPOTrainer
     from areal.api.cli_args import PPOConfig, load_expr_config
+    from areal.utils import name_resolve
 
     Path("config.yaml").write_text(CONFIG + CRITIC * options.critic)
     config, _ = load_expr_config(["--config", "config.yaml", *overrides], PPOConfig)
+    name_resolve.wait = partial(name_resolve.wait, poll_frequency=0.02)  # or each sync sleeps for a second
     rlvr = "areal.workflow.rlvr.RLVRWorkflow"
     settings = {"reward_fn": "areal_stand_ins.length", "gconfig": config.gconfig, "tokenizer": "tokenizer"}
     validating = chat_workflow() if options.chat else rlvr

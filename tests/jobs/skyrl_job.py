@@ -74,6 +74,13 @@ class Count(BaseTextEnv):
         return {"observations": replies, "reward": reward, "done": done, "metadata": {}}
 
 
+class OwnGenerator(SkyRLGymGenerator):
+    async def agent_loop(self, *args, trajectory_id, **kwargs):
+        output = await super().agent_loop(*args, trajectory_id=trajectory_id, **kwargs)
+        output.step_outputs[-1].reward[-1] += 1
+        return output
+
+
 class Policy(Worker):
     """Its weight sync is SkyRL's, down to the transport, which sends the requests and no weights."""
 
@@ -157,7 +164,8 @@ async def train(engine):
     config = SkyRLTrainConfig.from_cli_overrides([*SETTINGS.split(), *sys.argv[1:]])
     tokenizer = stand_ins.tokenizer()
     client = RemoteInferenceClient(engine.url, [engine.url], 1, tokenizer=tokenizer)
-    generator = SkyRLGymGenerator(config.generator, config.environment.skyrl_gym, client, tokenizer)
+    make = OwnGenerator if config.generator.step_wise_trajectories else SkyRLGymGenerator
+    generator = make(config.generator, config.environment.skyrl_gym, client, tokenizer)
     algorithm = config.trainer.algorithm
     prompts = Prompts(6)
     if algorithm.dynamic_sampling.type or algorithm.zero_variance_filter:

@@ -113,3 +113,9 @@ class TestBatchedAndColocated(OfSkyRl):
     def test_a_group_with_equal_rewards_is_filtered(self, job):
         hopeless = {span["uid"] for span in job.rollouts() if span["rl.reward"] == 0}
         assert set() < hopeless <= {event["uid"] for event in job.named("filtered")}
+
+
+@pytest.mark.thorough
+class TestStepWiseWithAnAgentLoopOfTheUsers(OfSkyRl):
+    arguments = "generator.step_wise_trajectories=true"
+    roles = ROLES | PAUSING

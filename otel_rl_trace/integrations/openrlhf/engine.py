@@ -14,12 +14,17 @@ from otel_rl_trace.integrations.parts.rollouts import Group
 from otel_rl_trace.tracing.block import Block
 from otel_rl_trace.tracing.handle import SpanHandle
 
+UPDATES = ("update_weight", "update_weight_cuda_ipc")
+
 _group: ContextVar[Group | None] = ContextVar("otel_rl_trace_openrlhf_group", default=None)
 _version: int | None = 0  # of the weights that this engine has
 
 
 def group(hook: Hook, arguments: Arguments) -> Block[None]:
     """One prompt. It has no span of its own."""
+    global _version
+    if not all(hasattr(arguments["self"], method) for method in UPDATES):
+        _version = None  # new weights could come unseen
     executor = arguments["self"].executor
     trace_override(ROLLOUT, type(executor))
     if (agent := getattr(executor, "agent_instance_cls", None)) is not None:

@@ -12,6 +12,7 @@ from otel_rl_trace.integrations.parts.blocks import Holding, Nested
 from otel_rl_trace.tracing.block import Block
 from otel_rl_trace.tracing.handle import NO_SPAN, SpanHandle, current_span
 from otel_rl_trace.tracing.points import trace_event
+from otel_rl_trace.tracing.scope import current_scope
 
 Sample = dict[str, Any]
 
@@ -93,7 +94,14 @@ class Root(Block[None]):
             self._span.set(status="aborted")
 
 
+def is_in_a_rollout() -> bool:
+    """Whether one is current, be it ours or one that the user named."""
+    scope = current_scope()
+    return scope is not None and bool(scope.rollouts)
+
+
 def current_root() -> Root | None:
+    """That of the rollout that this is in."""
     return _root.get()
 
 

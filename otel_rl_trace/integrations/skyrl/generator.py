@@ -82,7 +82,7 @@ def batch(hook: Hook, arguments: Arguments) -> Block[None]:
 
 def generate(hook: Hook, arguments: Arguments) -> Block[None]:
     """One call of the inference client, for one prompt or the whole batch."""
-    if rollouts.current_root() is None:  # a generator that we do not know
+    if not rollouts.is_in_a_rollout():  # a generator that we do not know
         return Block()
     lengths = [len(prompt) for prompt in arguments["input_batch"]["prompt_token_ids"]]
     return hook.span(None, partial(_generated, lengths))
@@ -92,7 +92,7 @@ def environment(hook: Hook, arguments: Arguments) -> Block[None]:
     """A call of an environment's `init`, `step` or `close`, with its wait for a thread."""
     method = arguments["func"].__name__
     found = _batch.get()
-    if found is None or rollouts.current_root() is None:
+    if found is None or not rollouts.is_in_a_rollout():
         return Block()
     sample = found.next_for(method) if found.is_batched else None
     finish = rollouts.environment_stepped if method == "step" else None
@@ -110,8 +110,8 @@ def tool(hook: Hook, arguments: Arguments) -> Block[None]:
 
 def _agent_loop(hook: Hook, arguments: Arguments) -> Block[None]:
     found = _batch.get()
-    trajectory = arguments["trajectory_id"]
-    if found is None:
+    trajectory = arguments.get("trajectory_id")
+    if found is None or trajectory is None:
         return Block()
     group = found.groups[trajectory.instance_id]
 
