@@ -117,12 +117,10 @@ class Policy:
         self.trainer.broadcast_to_vllm()
 
     def save_checkpoint(self, tag, client_states, **options):
-        if self._rank == 0:
-            Path("_actor").mkdir(exist_ok=True)
-            sys.modules["torch"].save(client_states, "_actor/states")
+        pass
 
     def get_checkpoint_states(self):
-        return sys.modules["torch"].load("_actor/states", weights_only=False)
+        return {"episode": 0, "global_step": 10, "total_consumed_prompts": 20, "data_loader_state_dict": {}}
 
     def empty_cache(self):
         pass

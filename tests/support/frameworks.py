@@ -51,9 +51,15 @@ class Job:
         if is_traced:
             command = [executable, "-m", "otel_rl_trace", "run", "--output-dir", self.folder, "--", *command]
         env = os.environ | {"HF_HUB_OFFLINE": "1", "OTEL_RL_TRACE_MIN_FREE_MB": "0"}
-        done = subprocess.run(command, cwd=work, env=env, capture_output=True, text=True, timeout=500)
-        self.output = done.stdout + done.stderr
-        assert done.returncode == 0, self.output[-8000:]
+        log = work / "log"
+        with log.open("w") as output:
+            process = subprocess.Popen(command, cwd=work, env=env, stdout=output, stderr=output)
+        try:
+            process.wait()
+        finally:  # after pytest's time limit too. `run` passes this signal on, as it could not a kill
+            process.terminate()
+        self.output = log.read_text()
+        assert process.returncode == 0, self.output[-8000:]
         self.generated = self._read("generated.jsonl")
         self.requests = json.loads((work / "requests.json").read_text())
         self.logged = defaultdict(dict)

@@ -93,10 +93,11 @@ class TestAsynchronousWithAnAgent(OfOpenRlhf):
 @pytest.mark.parametrize("trainer", ["", ASYNCHRONOUS], ids=["synchronous", "asynchronous"])
 def test_a_resumed_run_counts_on_and_a_remote_judge_gets_no_traceparent(trainer, tmp_path):
     arguments = f"{trainer} --reward.remote_url SERVER/judge --ckpt.load_enable --ckpt.best_metric_key none"
-    Job("openrlhf", tmp_path, arguments, is_traced=False)
+    (tmp_path / "_actor").mkdir()
     job = Job("openrlhf", tmp_path, arguments)
-    assert [span.step for span in job.named("train.step")] == [3]
-    assert [span["rl.refit.version"] for span in job.named("refit.sync")] == ["2", "3"]
-    assert {(span.step, span["model_step"], span["rl.staleness"]) for span in job.rollouts()} == {(3, 2, 0)}
+    assert [span.step for span in job.named("train.step")] == [11, 12, 13]
+    assert [span["rl.refit.version"] for span in job.named("refit.sync")] == ["10", "11", "12", "13"]
+    assert min(span["model_step"] for span in job.rollouts()) == 10
+    assert {(span.step - span["model_step"], span["rl.staleness"]) for span in job.rollouts()} == {(1, 0)}
     assert len(job.named("reward.remote")) == len(job.requests) == len(job.named("rollout"))
     assert {request["traceparent"] for request in job.requests} == {None}
