@@ -129,6 +129,11 @@ class Policy:
         pass
 
 
+def _prepare_torch(torch):
+    torch.default_generator.manual_seed(0)
+    torch.compile = lambda function: function  # importing its compiler would double each process's cost
+
+
 def _replace_policy(module):
     import ray
 
@@ -151,5 +156,5 @@ def install():
             "vllm.inputs": {"TokensPrompt": dict},
         }
     )
-    wrapt.register_post_import_hook(lambda torch: torch.default_generator.manual_seed(0), "torch")
+    wrapt.register_post_import_hook(_prepare_torch, "torch")
     wrapt.register_post_import_hook(_replace_policy, "openrlhf.trainer.ray.ppo_actor")

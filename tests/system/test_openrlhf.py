@@ -82,7 +82,7 @@ class TestAsynchronousWithAnAgent(OfOpenRlhf):
         "refit.resume": "weight_sync",
     }
     timers = TIMERS | {"train.step": "timing/step_total"}
-    arguments = f"{ASYNCHRONOUS} --train.agent_func_path {TASK} --eval.steps 1"
+    arguments = f"{ASYNCHRONOUS} --train.agent_func_path {TASK} --eval.steps 1 --data.max_len 10"
 
     def test_only_an_episodes_last_step_is_its_reward(self, job):
         count = len(job.named("rollout"))

@@ -23,7 +23,7 @@ def _of_a_trainer(name: str) -> tuple[Hook, ...]:
         Hook(f"{name}.ppo_train", "train.update", steps.phase, role="training"),
         Hook(f"{name}.broadcast_to_vllm", "refit.sync", trainer.sync),
         Hook(f"{name}.save_logs_and_checkpoints", "checkpoint", trainer.save, role="checkpoint"),
-        Hook(f"{name}.save_best_checkpoint", "checkpoint.best", steps.phase, role="checkpoint"),
+        Hook(f"{name}.save_best_checkpoint", "checkpoint.best", steps.phase, role="checkpoint", always=True),
     )
 
 

@@ -1,6 +1,5 @@
 """Blocks that a hook's `around` can combine."""
 
-from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -40,16 +39,3 @@ class Holding(Block[None]):
 
     def close(self, error: BaseException | None) -> None:
         self._variable.set(self._before)
-
-
-class Afterwards(Block[None]):
-    """Calls `action(result)` if the call returns."""
-
-    def __init__(self, action: Callable[[Any], object]) -> None:
-        self._action: Callable[[Any], object] | None = action
-
-    def close(self, error: BaseException | None) -> None:
-        action = self._action
-        self._action = None
-        if error is None and action is not None:
-            action(self.result)

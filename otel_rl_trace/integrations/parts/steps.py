@@ -46,7 +46,7 @@ def inside(*blocks: Block[Any]) -> Block[None]:
 
 
 def phase(hook: Hook, arguments: Arguments) -> Block[None]:
-    """A phase of the open step. Outside a step it records nothing."""
+    """A phase of the open step. Outside a step it records nothing, unless the hook says `always`."""
     return inside(hook.span())
 
 
