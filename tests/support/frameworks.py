@@ -18,6 +18,21 @@ import pytest
 from support.common import ROOT, ends, lines, name_of
 from support.programs import environment_python
 
+USUAL_ROLES = {
+    "train.step": None,
+    "train.wait_for_rollouts": None,
+    "train.advantage": "training",
+    "train.update": "training",
+    "validation": "validation",
+    "checkpoint": "checkpoint",
+    "rollout": None,
+    "generate": "generation",
+    "refit.sync": "weight_sync",
+    "refit.cycle": "weight_sync",
+    "refit.wire_transfer": "weight_sync",
+}
+PAUSING = {"refit.pause": "weight_sync", "refit.resume": "weight_sync"}
+
 
 @dataclass
 class Span:

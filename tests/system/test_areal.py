@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.frameworks import EveryRun, Job, traces_of, traces_sent_to
+from support.frameworks import PAUSING, USUAL_ROLES, EveryRun, Job, traces_of, traces_sent_to
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -12,23 +12,11 @@ TIMERS = {
     "train.update": "timeperf/train_step",
     "refit.sync": "timeperf/update_weights",
 }
-ROLES = {
-    "train.step": None,
-    "train.wait_for_rollouts": None,
+ROLES = USUAL_ROLES | {
     "train.old_log_prob": "training",
-    "train.advantage": "training",
-    "train.update": "training",
-    "validation": "validation",
-    "checkpoint": "checkpoint",
     "checkpoint.export": "checkpoint",
-    "rollout": None,
-    "generate": "generation",
     "reward.length": "reward",
-    "refit.sync": "weight_sync",
-    "refit.cycle": "weight_sync",
-    "refit.wire_transfer": "weight_sync",
 }
-PAUSING = {"refit.pause": "weight_sync", "refit.resume": "weight_sync"}
 
 
 class OfAreal(EveryRun):

@@ -6,7 +6,7 @@ from statistics import mean
 import pytest
 
 from support.common import ROOT
-from support.frameworks import EveryRun, Job
+from support.frameworks import PAUSING, USUAL_ROLES, EveryRun, Job
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -16,21 +16,7 @@ COLOCATED = (
 )
 ASYNCHRONOUS = "--train.async_enable --train.partial_rollout_enable"
 TIMERS = {"train.update": "timing/ppo_train", "refit.sync": "timing/broadcast"}
-ROLES = {
-    "train.step": None,
-    "train.wait_for_rollouts": None,
-    "train.forward": "training",
-    "train.advantage": "training",
-    "train.update": "training",
-    "checkpoint": "checkpoint",
-    "checkpoint.best": "checkpoint",
-    "validation": "validation",
-    "rollout": None,
-    "generate": "generation",
-    "refit.sync": "weight_sync",
-    "refit.cycle": "weight_sync",
-    "refit.wire_transfer": "weight_sync",
-}
+ROLES = USUAL_ROLES | {"train.forward": "training", "checkpoint.best": "checkpoint"}
 
 
 class OfOpenRlhf(EveryRun):
@@ -75,12 +61,7 @@ class TestSynchronous(OfOpenRlhf):
 
 @pytest.mark.thorough
 class TestAsynchronousWithAnAgent(OfOpenRlhf):
-    roles = ROLES | {
-        "env.reset": "tool",
-        "env.step": "reward",
-        "refit.pause": "weight_sync",
-        "refit.resume": "weight_sync",
-    }
+    roles = ROLES | PAUSING | {"env.reset": "tool", "env.step": "reward"}
     timers = TIMERS | {"train.step": "timing/step_total"}
     arguments = f"{ASYNCHRONOUS} --train.agent_func_path {TASK} --eval.steps 1 --data.max_len 10"
 

@@ -6,33 +6,21 @@ from statistics import mean
 import pytest
 
 from support.common import ancestry
-from support.frameworks import EveryRun, Job, traces_of, traces_sent_to
+from support.frameworks import PAUSING, USUAL_ROLES, EveryRun, Job, traces_of, traces_sent_to
 
 pytestmark = pytest.mark.timeout(900)
 
 FILTERING = "trainer.algorithm.dynamic_sampling.type=filter trainer.max_training_steps=3"
 TIMERS = {"train.update": "timing/train_critic_and_policy", "refit.sync": "timing/sync_weights"}
-ROLES = {
-    "train.step": None,
-    "train.wait_for_rollouts": None,
+ROLES = USUAL_ROLES | {
     "train.prepare_batch": "training",
     "train.forward": "training",
-    "train.advantage": "training",
-    "train.update": "training",
-    "validation": "validation",
-    "checkpoint": "checkpoint",
     "checkpoint.export": "checkpoint",
-    "rollout": None,
-    "generate": "generation",
     "env.init": "tool",
     "env.step": "reward",
     "env.close": "tool",
     "tool.count": "tool",
-    "refit.sync": "weight_sync",
-    "refit.cycle": "weight_sync",
-    "refit.wire_transfer": "weight_sync",
 }
-PAUSING = {"refit.pause": "weight_sync", "refit.resume": "weight_sync"}
 
 
 class OfSkyRl(EveryRun):
