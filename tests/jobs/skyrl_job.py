@@ -169,7 +169,7 @@ async def train(engine):
     algorithm = config.trainer.algorithm
     prompts = Prompts(6)
     if algorithm.dynamic_sampling.type or algorithm.zero_variance_filter:
-        prompts = Prompts(8, hopeless=[1])
+        prompts = Prompts(8, hopeless=[3])  # among the first that it draws
     kind = FullyAsyncRayPPOTrainer if config.trainer.fully_async.enabled else RayPPOTrainer
     trainer = kind(config, Logged("", ""), tokenizer, prompts, client, generator, eval_dataset=Prompts(2))
     trainer.dispatch = WorkerDispatch(config, Ranks(Policy(config, client)), inference_engine_client=client)
