@@ -39,8 +39,7 @@ write_prompts("eval.json", ["fair"] * 2)
 os.environ |= {"PYTHONPATH": str(JOBS), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 # Or Ray starts an idle worker for each CPU.
 os.environ |= {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
-# For a busy machine.
-os.environ |= {"RAY_worker_niceness": "0", "RAY_raylet_start_wait_time_s": "120"}
+os.environ |= {"RAY_worker_niceness": "0"}  # or they starve on a busy machine
 setup = {"worker_process_setup_hook": "openrlhf_stand_ins.install"}
 with Engine({"/judge": judge}) as server, private_ray(num_cpus=8, num_gpus=4, runtime_env=setup):
     openrlhf_stand_ins.install()
