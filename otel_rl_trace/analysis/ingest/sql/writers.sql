@@ -5,8 +5,9 @@ WITH said AS (
         arg_max(data, seq) FILTER (kind = 'resource') AS resource,
         arg_max(data, seq) FILTER (kind IN ('heartbeat', 'close')) AS counts,
         arg_max(data, seq) FILTER (kind = 'mode') AS mode,
+        arg_max(data, seq) FILTER (kind = 'monitor') AS monitor,
         min(at_s) FILTER (kind = 'close') AS closed_s
-    FROM records WHERE kind <> 'heartbeat' OR row_id IN (
+    FROM records WHERE kind IN ('resource', 'close', 'mode', 'monitor') OR row_id IN (
         SELECT arg_max(row_id, seq) FROM records WHERE kind = 'heartbeat' GROUP BY writer)
     GROUP BY writer
 ), clocks AS (
@@ -24,7 +25,10 @@ SELECT writer, attr(attrs, 'rl.run.id') AS run, attr(attrs, 'rl.launch.id') AS l
     try_cast(attr(attrs, 'rl.process.rank') AS BIGINT) AS process_rank,
     attr(attrs, 'ray.actor.class') AS actor, attr(attrs, 'ray.actor.id') AS actor_id,
     attr(attrs, 'ray.role') AS ray_role, number(resource, 'heartbeat_interval_s') AS beat_s,
-    coalesce(offset_s, 0) AS ahead_s, first_s - ahead_s AS first_s, last_s - ahead_s AS last_s,
-    closed_s IS NOT NULL AS closed, closed_s - ahead_s AS closed_s, counts, mode, attrs
+    coalesce(offset_s, apart_s, 0) AS ahead_s,
+    first_s - ahead_s AS first_s, last_s - ahead_s AS last_s,
+    closed_s IS NOT NULL AS closed, closed_s - ahead_s AS closed_s, counts, mode, attrs,
+    json_extract(resource, '/process')::VARCHAR AS identity, try_cast(attr(monitor, 'thread') AS BIGINT) AS thread,
+    CASE WHEN offset_s IS NULL THEN number(monitor, 'ahead_of_disk_s') END AS ahead_of_disk_s
 FROM heard LEFT JOIN (SELECT *, json_extract(resource, '/attrs')::VARCHAR AS attrs FROM said) USING (writer)
-LEFT JOIN clocks ON node = attr(attrs, 'ray.node.id');
+LEFT JOIN disk_clocks USING (writer) LEFT JOIN clocks ON node = attr(attrs, 'ray.node.id');
