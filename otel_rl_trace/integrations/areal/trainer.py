@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from otel_rl_exporters.format.attributes import ROLE
 from otel_rl_exporters.guard import Guard
 from otel_rl_trace.integrations.functions.hook import Arguments, Hook, Spanned
 from otel_rl_trace.integrations.parts import steps, weights
@@ -57,7 +58,7 @@ def _phase(name: str, step: int) -> Block[None]:
     if name == _FIRST:
         steps.begin(step)
     stage, role = _PHASES[name]
-    return steps.inside(Spanned(trace_span(None, stage, role=role)))
+    return steps.inside(Spanned(trace_span(None, stage, **{ROLE: role})))
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from otel_rl_exporters.format.attributes import VALIDATION
+from otel_rl_exporters.format.attributes import ROLE, VALIDATION
 from otel_rl_trace.integrations.functions.hook import Arguments, Finish, Hook
 from otel_rl_trace.integrations.parts.blocks import Holding, Nested
 from otel_rl_trace.tracing.block import Block
@@ -130,4 +130,4 @@ def plain(hook: Hook, arguments: Arguments) -> Block[None]:
 def environment_stepped(span: SpanHandle, outcome: Any) -> None:
     """An environment's step both runs tools and scores. The last one of an episode counts as its reward."""
     if outcome["done"]:
-        span.set(role="reward")
+        span.set(**{ROLE: "reward"})

@@ -2,7 +2,7 @@
 
 from itertools import count
 
-from otel_rl_exporters.format.attributes import PROCESS_RANK, REFIT_VERSION
+from otel_rl_exporters.format.attributes import PROCESS_RANK, REFIT_VERSION, ROLE
 from otel_rl_trace.integrations.functions.hook import Arguments, Hook, Spanned
 from otel_rl_trace.integrations.parts import steps
 from otel_rl_trace.integrations.sync import RankSync
@@ -16,7 +16,7 @@ _unnumbered = count(1)
 
 def sync(version: int | None, train_step: int | None) -> Block[None]:
     """The whole sync, in the open step if there is one."""
-    whole = refit_phase("sync", _name_of(version), train_step=train_step, role="weight_sync")
+    whole = refit_phase("sync", _name_of(version), train_step=train_step, **{ROLE: "weight_sync"})
     return steps.inside(Spanned(whole))
 
 
