@@ -1,11 +1,14 @@
 """AReaL 1.0.4's trainer, which really trains a tiny model. The SGLang server is a stand-in."""
 
+from statistics import mean
+
 import pytest
 
 from support.frameworks import PAUSING, USUAL_ROLES, EveryRun, Job, traces_of, traces_sent_to
 
 pytestmark = pytest.mark.timeout(900)
 
+# AReaL logs the mean of this over its micro-batches, and each has one rollout.
 STALENESS = "ppo_actor/update/version_stats/sample_staleness_theta_max"
 TIMERS = {
     "train.wait_for_rollouts": "timeperf/rollout",
@@ -33,7 +36,7 @@ class OfAreal(EveryRun):
     def test_staleness_is_what_it_logged(self, job):
         for step in self.steps:
             taken = [event["rl.staleness"] for event in job.named("consumed") if event.step == step]
-            assert max(taken) == job.logged[step][STALENESS]
+            assert mean(taken) == pytest.approx(job.logged[step][STALENESS])
 
     def test_the_group_that_the_filter_rejected_says_so(self, job):
         hopeless = {span["uid"] for span in job.rollouts() if span["rl.reward"] == 0}
