@@ -117,18 +117,21 @@ class Policy:
         self.trainer.broadcast_to_vllm()
 
     def save_checkpoint(self, tag, client_states, **options):
-        if self._rank == 0:
-            Path("_actor").mkdir(exist_ok=True)
-            sys.modules["torch"].save(client_states, "_actor/states")
+        pass
 
     def get_checkpoint_states(self):
-        return sys.modules["torch"].load("_actor/states", weights_only=False)
+        return {"episode": 0, "global_step": 10, "total_consumed_prompts": 20, "data_loader_state_dict": {}}
 
     def empty_cache(self):
         pass
 
     def save_model(self):
         pass
+
+
+def _prepare_torch(torch):
+    torch.default_generator.manual_seed(0)
+    torch.compile = lambda function: function  # importing its compiler would double each process's cost
 
 
 def _replace_policy(module):
@@ -153,5 +156,5 @@ def install():
             "vllm.inputs": {"TokensPrompt": dict},
         }
     )
-    wrapt.register_post_import_hook(lambda torch: torch.default_generator.manual_seed(0), "torch")
+    wrapt.register_post_import_hook(_prepare_torch, "torch")
     wrapt.register_post_import_hook(_replace_policy, "openrlhf.trainer.ray.ppo_actor")

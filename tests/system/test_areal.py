@@ -1,39 +1,32 @@
 """AReaL 1.0.4's trainer, which really trains a tiny model. The SGLang server is a stand-in."""
 
+from statistics import mean
+
 import pytest
 
-from support.frameworks import EveryRun, Job, traces_of, traces_sent_to
+from support.frameworks import PAUSING, USUAL_ROLES, EveryRun, Job, traces_of, traces_sent_to
 
 pytestmark = pytest.mark.timeout(900)
 
+# AReaL logs the mean of this over its micro-batches, and each has one rollout.
 STALENESS = "ppo_actor/update/version_stats/sample_staleness_theta_max"
-ROLES = {
-    "train.step": None,
-    "train.wait_for_rollouts": None,
-    "train.old_log_prob": "training",
-    "train.advantage": "training",
-    "train.update": "training",
-    "train.validation": "validation",
-    "train.checkpoint": "checkpoint",
-    "train.export": "checkpoint",
-    "rollout": None,
-    "generate": "generation",
-    "reward.length": "reward",
-    "refit.sync": "weight_sync",
-    "refit.cycle": "weight_sync",
-    "refit.wire_transfer": "weight_sync",
+TIMERS = {
+    "train.wait_for_rollouts": "timeperf/rollout",
+    "train.update": "timeperf/train_step",
+    "refit.sync": "timeperf/update_weights",
 }
-PAUSING = {"refit.pause": "weight_sync", "refit.resume": "weight_sync"}
+ROLES = USUAL_ROLES | {
+    "train.old_log_prob": "training",
+    "checkpoint.export": "checkpoint",
+    "reward.length": "reward",
+}
 
 
 class OfAreal(EveryRun):
+    framework = "areal"
     steps = (0, 1, 2)
     reward = "ppo_actor/task_reward/avg"
-    timers = {
-        "train.wait_for_rollouts": "timeperf/rollout",
-        "train.update": "timeperf/train_step",
-        "refit.sync": "timeperf/update_weights",
-    }
+    timers = TIMERS
 
     def test_the_engine_is_told_the_trace_of_each_rollout(self, job):
         sent = traces_sent_to(job, "/generate")
@@ -43,7 +36,7 @@ class OfAreal(EveryRun):
     def test_staleness_is_what_it_logged(self, job):
         for step in self.steps:
             taken = [event["rl.staleness"] for event in job.named("consumed") if event.step == step]
-            assert max(taken) == job.logged[step][STALENESS]
+            assert mean(taken) == pytest.approx(job.logged[step][STALENESS])
 
     def test_the_group_that_the_filter_rejected_says_so(self, job):
         hopeless = {span["uid"] for span in job.rollouts() if span["rl.reward"] == 0}
@@ -52,10 +45,6 @@ class OfAreal(EveryRun):
 
 class TestOnPolicy(OfAreal):
     roles = ROLES | PAUSING
-
-    @pytest.fixture(scope="class")
-    def job(self, tmp_path_factory):
-        return Job("areal", tmp_path_factory.mktemp("on"))
 
     def test_the_engine_is_told_the_trace_of_each_sync(self, job):
         for path in ("/pause_generation", "/update_weights_from_disk", "/continue_generation"):
@@ -73,11 +62,7 @@ class TestStaleWithACriticAndAWorkflowOfTheUsers(OfAreal):
         | PAUSING
         | dict.fromkeys(["train.ref_log_prob", "train.values", "train.update_critic"], "training")
     )
-
-    @pytest.fixture(scope="class")
-    def job(self, tmp_path_factory):
-        arguments = "--critic --chat actor.kl_ctl=0.1 +rollout.max_head_offpolicyness=1"
-        return Job("areal", tmp_path_factory.mktemp("on"), arguments)
+    arguments = "--critic --chat actor.kl_ctl=0.1 +rollout.max_head_offpolicyness=1"
 
     def test_some_rollouts_are_stale(self, job):
         assert max(event["rl.staleness"] for event in job.named("consumed")) > 0
@@ -90,7 +75,4 @@ class TestStaleWithACriticAndAWorkflowOfTheUsers(OfAreal):
 class TestWithAControllerAndTwoRanks(OfAreal):
     roles = ROLES
     ranks = (0, 1)
-
-    @pytest.fixture(scope="class")
-    def job(self, tmp_path_factory):
-        return Job("areal", tmp_path_factory.mktemp("on"), "--controller actor.backend=fsdp:d2")
+    arguments = "--controller actor.backend=fsdp:d2"

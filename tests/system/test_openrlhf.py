@@ -6,7 +6,7 @@ from statistics import mean
 import pytest
 
 from support.common import ROOT
-from support.frameworks import EveryRun, Job
+from support.frameworks import PAUSING, USUAL_ROLES, EveryRun, Job
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -15,26 +15,15 @@ COLOCATED = (
     f"--train.colocate_all --vllm.enable_sleep --reward.remote_url {TASK} --algo.dynamic_filtering_enable"
 )
 ASYNCHRONOUS = "--train.async_enable --train.partial_rollout_enable"
-ROLES = {
-    "train.step": None,
-    "train.wait_for_rollouts": None,
-    "train.forward": "training",
-    "train.advantage": "training",
-    "train.update": "training",
-    "train.checkpoint": "checkpoint",
-    "train.best_checkpoint": "checkpoint",
-    "rollout": None,
-    "generate": "generation",
-    "refit.sync": "weight_sync",
-    "refit.cycle": "weight_sync",
-    "refit.wire_transfer": "weight_sync",
-}
+TIMERS = {"train.update": "timing/ppo_train", "refit.sync": "timing/broadcast"}
+ROLES = USUAL_ROLES | {"train.forward": "training", "checkpoint.best": "checkpoint"}
 
 
 class OfOpenRlhf(EveryRun):
+    framework = "openrlhf"
     ranks = (0, 1)
     reward = "rollout/reward_mean"
-    timers = {"train.update": "timing/ppo_train", "refit.sync": "timing/broadcast"}
+    timers = TIMERS
 
     def test_a_rollout_has_the_version_that_its_engine_had(self, job):
         first_turns = [row for row in job.generated if len(row["prompt"]) == 2]
@@ -51,12 +40,9 @@ class OfOpenRlhf(EveryRun):
 
 
 class TestSynchronous(OfOpenRlhf):
-    roles = ROLES | {"reward": "reward", "train.validation": "validation", "refit.wake_up": "weight_sync"}
-    timers = OfOpenRlhf.timers | {"train.wait_for_rollouts": "timing/generation"}
-
-    @pytest.fixture(scope="class")
-    def job(self, tmp_path_factory):
-        return Job("openrlhf", tmp_path_factory.mktemp("on"), COLOCATED)
+    roles = ROLES | {"reward": "reward", "refit.wake_up": "weight_sync"}
+    timers = TIMERS | {"train.wait_for_rollouts": "timing/generation"}
+    arguments = COLOCATED
 
     def test_the_group_that_it_filtered_out_says_so(self, job):
         hopeless = [span["uid"] for span in job.rollouts() if span["rl.reward"] == 0]
@@ -66,7 +52,7 @@ class TestSynchronous(OfOpenRlhf):
         ]
 
     def test_only_the_step_that_saves_has_a_checkpoint(self, job):
-        assert [span.step for span in job.named("train.checkpoint")] == [2]
+        assert [span.step for span in job.named("checkpoint")] == [2]
 
     @pytest.mark.thorough
     def test_results_are_the_same_untraced(self, job, tmp_path):
@@ -75,18 +61,9 @@ class TestSynchronous(OfOpenRlhf):
 
 @pytest.mark.thorough
 class TestAsynchronousWithAnAgent(OfOpenRlhf):
-    roles = ROLES | {
-        "env.reset": "tool",
-        "env.step": "reward",
-        "refit.pause": "weight_sync",
-        "refit.resume": "weight_sync",
-    }
-    timers = OfOpenRlhf.timers | {"train.step": "timing/step_total"}
-
-    @pytest.fixture(scope="class")
-    def job(self, tmp_path_factory):
-        arguments = f"{ASYNCHRONOUS} --train.agent_func_path {TASK} --eval.steps 1"
-        return Job("openrlhf", tmp_path_factory.mktemp("on"), arguments)
+    roles = ROLES | PAUSING | {"env.reset": "tool", "env.step": "reward"}
+    timers = TIMERS | {"train.step": "timing/step_total"}
+    arguments = f"{ASYNCHRONOUS} --train.agent_func_path {TASK} --eval.steps 1 --data.max_len 10"
 
     def test_only_an_episodes_last_step_is_its_reward(self, job):
         count = len(job.named("rollout"))
@@ -97,10 +74,11 @@ class TestAsynchronousWithAnAgent(OfOpenRlhf):
 @pytest.mark.parametrize("trainer", ["", ASYNCHRONOUS], ids=["synchronous", "asynchronous"])
 def test_a_resumed_run_counts_on_and_a_remote_judge_gets_no_traceparent(trainer, tmp_path):
     arguments = f"{trainer} --reward.remote_url SERVER/judge --ckpt.load_enable --ckpt.best_metric_key none"
-    Job("openrlhf", tmp_path, arguments, is_traced=False)
+    (tmp_path / "_actor").mkdir()
     job = Job("openrlhf", tmp_path, arguments)
-    assert [span.step for span in job.named("train.step")] == [3]
-    assert [span["rl.refit.version"] for span in job.named("refit.sync")] == ["2", "3"]
-    assert {(span.step, span["model_step"], span["rl.staleness"]) for span in job.rollouts()} == {(3, 2, 0)}
+    assert [span.step for span in job.named("train.step")] == [11, 12, 13]
+    assert [span["rl.refit.version"] for span in job.named("refit.sync")] == ["10", "11", "12", "13"]
+    assert min(span["model_step"] for span in job.rollouts()) == 10
+    assert {(span.step - span["model_step"], span["rl.staleness"]) for span in job.rollouts()} == {(1, 0)}
     assert len(job.named("reward.remote")) == len(job.requests) == len(job.named("rollout"))
     assert {request["traceparent"] for request in job.requests} == {None}

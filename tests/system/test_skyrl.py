@@ -6,38 +6,28 @@ from statistics import mean
 import pytest
 
 from support.common import ancestry
-from support.frameworks import EveryRun, Job, traces_of, traces_sent_to
+from support.frameworks import PAUSING, USUAL_ROLES, EveryRun, Job, traces_of, traces_sent_to
 
 pytestmark = pytest.mark.timeout(900)
 
 FILTERING = "trainer.algorithm.dynamic_sampling.type=filter trainer.max_training_steps=3"
-ROLES = {
-    "train.step": None,
-    "train.wait_for_rollouts": None,
+TIMERS = {"train.update": "timing/train_critic_and_policy", "refit.sync": "timing/sync_weights"}
+ROLES = USUAL_ROLES | {
     "train.prepare_batch": "training",
     "train.forward": "training",
-    "train.advantage": "training",
-    "train.update": "training",
-    "train.validation": "validation",
-    "train.checkpoint": "checkpoint",
-    "train.export": "checkpoint",
-    "rollout": None,
-    "generate": "generation",
+    "checkpoint.export": "checkpoint",
     "env.init": "tool",
     "env.step": "reward",
     "env.close": "tool",
     "tool.count": "tool",
-    "refit.sync": "weight_sync",
-    "refit.cycle": "weight_sync",
-    "refit.wire_transfer": "weight_sync",
 }
-PAUSING = {"refit.pause": "weight_sync", "refit.resume": "weight_sync"}
 
 
 class OfSkyRl(EveryRun):
+    framework = "skyrl"
     versions = (0, 1, 2, 3)
     reward = "reward/avg_raw_reward"
-    timers = {"train.update": "timing/train_critic_and_policy", "refit.sync": "timing/sync_weights"}
+    timers = TIMERS
 
     def test_a_tool_is_inside_its_own_rollouts_step(self, job):
         assert {tuple(path) for path in ancestry(job.folder, "tool.count")} == {
@@ -56,10 +46,6 @@ class OfSkyRl(EveryRun):
 class TestAgentLoops(OfSkyRl):
     roles = ROLES | PAUSING
 
-    @pytest.fixture(scope="class")
-    def job(self, tmp_path_factory):
-        return Job("skyrl", tmp_path_factory.mktemp("on"))
-
     def test_the_engine_is_told_the_trace_of_each_rollout(self, job):
         assert traces_sent_to(job, "/inference/v1/generate") == traces_of(job, "generate")
 
@@ -75,18 +61,15 @@ class TestAgentLoops(OfSkyRl):
 
 
 class TestAsynchronous(OfSkyRl):
+    reward = "loss/avg_final_rewards"  # the other counts the dropped groups too
     roles = ROLES | PAUSING
-    timers = OfSkyRl.timers | {"train.wait_for_rollouts": "timing/wait_for_generation_buffer"}
-
-    @pytest.fixture(scope="class")
-    def job(self, tmp_path_factory):
-        arguments = """
-            trainer.fully_async.enabled=true trainer.fully_async.max_staleness_steps=1
-            trainer.fully_async.num_parallel_generation_workers=4 trainer.fully_async.sample_full_batch=true
-            trainer.algorithm.zero_variance_filter=true trainer.algorithm.policy_loss_type=rollout_is
-            trainer.max_training_steps=3
-        """
-        return Job("skyrl", tmp_path_factory.mktemp("on"), arguments)
+    timers = TIMERS | {"train.wait_for_rollouts": "timing/wait_for_generation_buffer"}
+    arguments = """
+        trainer.fully_async.enabled=true trainer.fully_async.max_staleness_steps=1
+        trainer.fully_async.num_parallel_generation_workers=4 trainer.fully_async.sample_full_batch=true
+        trainer.algorithm.zero_variance_filter=true trainer.algorithm.policy_loss_type=rollout_is
+        trainer.max_training_steps=3
+    """
 
     def test_staleness_is_what_it_logged(self, job):
         for step in self.steps:
@@ -102,11 +85,9 @@ class TestAsynchronous(OfSkyRl):
 @pytest.mark.thorough
 class TestBatchedAndColocated(OfSkyRl):
     roles = ROLES | {"refit.wake_up": "weight_sync"}
-
-    @pytest.fixture(scope="class")
-    def job(self, tmp_path_factory):
-        arguments = "generator.batched=true generator.max_turns=1 trainer.placement.colocate_all=true"
-        return Job("skyrl", tmp_path_factory.mktemp("on"), f"{arguments} {FILTERING}")
+    arguments = (
+        f"generator.batched=true generator.max_turns=1 trainer.placement.colocate_all=true {FILTERING}"
+    )
 
     def test_a_batch_is_one_call(self, job):
         calls = Counter(span["call"] for span in job.named("generate"))
@@ -120,3 +101,9 @@ class TestBatchedAndColocated(OfSkyRl):
     def test_a_group_with_equal_rewards_is_filtered(self, job):
         hopeless = {span["uid"] for span in job.rollouts() if span["rl.reward"] == 0}
         assert set() < hopeless <= {event["uid"] for event in job.named("filtered")}
+
+
+@pytest.mark.thorough
+class TestStepWiseWithAnAgentLoopOfTheUsers(OfSkyRl):
+    arguments = "generator.step_wise_trajectories=true"
+    roles = ROLES | PAUSING

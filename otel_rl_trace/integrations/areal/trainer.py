@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from otel_rl_exporters.format.attributes import ROLE
 from otel_rl_exporters.guard import Guard
 from otel_rl_trace.integrations.functions.hook import Arguments, Hook, Spanned
 from otel_rl_trace.integrations.parts import steps, weights
@@ -24,8 +25,8 @@ _PHASES = {
     "train.compute_advantage": ("train.advantage", "training"),
     "train.ppo_update": ("train.update", "training"),
     "train.critic_ppo_update": ("train.update_critic", "training"),
-    "train.save": ("train.export", "checkpoint"),
-    "train.checkpoint": ("train.checkpoint", "checkpoint"),
+    "train.save": ("checkpoint.export", "checkpoint"),
+    "train.checkpoint": ("checkpoint", "checkpoint"),
 }
 
 _guard = Guard("recording a phase of AReaL's step")
@@ -48,7 +49,7 @@ def scope(original: Callable[..., Any], /, name: str, *args: Any, **kwargs: Any)
 def cycle(hook: Hook, arguments: Arguments) -> Block[None]:
     """A training rank's side of a sync."""
     meta = arguments["meta"]
-    return weights.Cycle(f"areal.{meta.type}", meta.version)
+    return weights.cycle(f"areal.{meta.type}", meta.version)
 
 
 def _phase(name: str, step: int) -> Block[None]:
@@ -57,7 +58,7 @@ def _phase(name: str, step: int) -> Block[None]:
     if name == _FIRST:
         steps.begin(step)
     stage, role = _PHASES[name]
-    return steps.inside(Spanned(trace_span(None, stage, role=role)))
+    return steps.inside(Spanned(trace_span(None, stage, **{ROLE: role})))
 
 
 @contextmanager

@@ -6,16 +6,18 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from otel_rl_exporters.format.attributes import VALIDATION
+from otel_rl_exporters.format.attributes import ROLE, VALIDATION
 from otel_rl_trace.integrations.functions.hook import Arguments, Finish, Hook
 from otel_rl_trace.integrations.parts.blocks import Holding, Nested
 from otel_rl_trace.tracing.block import Block
 from otel_rl_trace.tracing.handle import NO_SPAN, SpanHandle, current_span
 from otel_rl_trace.tracing.points import trace_event
+from otel_rl_trace.tracing.scope import current_scope
 
 Sample = dict[str, Any]
 
 _VALIDATION_PREFIX = "val-"
+_BACKGROUND = "rl.background"
 _MOST_GROUPS = 20_000
 
 _root: ContextVar["Root | None"] = ContextVar("otel_rl_trace_root", default=None)
@@ -29,6 +31,7 @@ class Group:
     task: str | None
     train_step: int | None
     size: int = 1
+    is_background: bool = False  # no step waits for it to end
     begun: int = 0
 
     @property
@@ -91,7 +94,14 @@ class Root(Block[None]):
             self._span.set(status="aborted")
 
 
+def is_in_a_rollout() -> bool:
+    """Whether one is current, be it ours or one that the user named."""
+    scope = current_scope()
+    return scope is not None and bool(scope.rollouts)
+
+
 def current_root() -> Root | None:
+    """That of the rollout that this is in."""
     return _root.get()
 
 
@@ -103,7 +113,7 @@ def root(hook: Hook, group: Group, choose: Callable[[], Any], finish: Finish) ->
     if _root.get() is not None:
         return Block()
     state = Root()
-    attributes = {VALIDATION: group.is_validation or None}
+    attributes = {VALIDATION: group.is_validation or None, _BACKGROUND: group.is_background or None}
     span = hook.span(choose(), finish, train_step=group.train_step, **attributes)
     return Nested(Holding(_root, state), span, state)
 
@@ -120,4 +130,4 @@ def plain(hook: Hook, arguments: Arguments) -> Block[None]:
 def environment_stepped(span: SpanHandle, outcome: Any) -> None:
     """An environment's step both runs tools and scores. The last one of an episode counts as its reward."""
     if outcome["done"]:
-        span.set(role="reward")
+        span.set(**{ROLE: "reward"})
