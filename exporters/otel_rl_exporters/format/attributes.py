@@ -23,6 +23,7 @@ STUCK_IN = "rl.stuck.stage"
 ROLE = "rl.role"
 ROLES = ("queue", "generation", "tool", "reward", "training", "weight_sync", "validation", "checkpoint")
 VALIDATION = "rl.validation"
+BACKGROUND = "rl.background"
 
 INPUT_TOKENS = "gen_ai.usage.input_tokens"
 OUTPUT_TOKENS = "gen_ai.usage.output_tokens"

@@ -17,7 +17,6 @@ from otel_rl_trace.tracing.scope import current_scope
 Sample = dict[str, Any]
 
 _VALIDATION_PREFIX = "val-"
-_BACKGROUND = "rl.background"
 _MOST_GROUPS = 20_000
 
 _root: ContextVar["Root | None"] = ContextVar("otel_rl_trace_root", default=None)
@@ -113,7 +112,7 @@ def root(hook: Hook, group: Group, choose: Callable[[], Any], finish: Finish) ->
     if _root.get() is not None:
         return Block()
     state = Root()
-    attributes = {VALIDATION: group.is_validation or None, _BACKGROUND: group.is_background or None}
+    attributes = {VALIDATION: group.is_validation or None, BACKGROUND: group.is_background or None}
     span = hook.span(choose(), finish, train_step=group.train_step, **attributes)
     return Nested(Holding(_root, state), span, state)
 

@@ -4,10 +4,11 @@ import time
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from otel_rl_exporters.format.attributes import BACKGROUND
 from otel_rl_trace.integrations.functions.hook import Arguments, Hook, Spanned
 from otel_rl_trace.integrations.ray import trials
 from otel_rl_trace.integrations.rllib import episodes
-from otel_rl_trace.integrations.rllib.blocks import BACKGROUND, Under, record_past
+from otel_rl_trace.integrations.rllib.blocks import Under, record_past
 from otel_rl_trace.tracing.block import Block
 from otel_rl_trace.tracing.points import trace_event
 from otel_rl_trace.tracing.scope import Scope, current_scope

@@ -9,9 +9,6 @@ from otel_rl_trace.tracing.block import Block
 from otel_rl_trace.tracing.held import HeldSpan
 from otel_rl_trace.tracing.scope import Activation, Scope
 
-# Nothing waits for such a span, so a job may end while it is open.
-BACKGROUND = "rl.background"
-
 
 class Under(Block[None]):
     """Surrounds another block, and makes a scope that was kept current again, if it is given one."""

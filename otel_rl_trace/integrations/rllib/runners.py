@@ -6,9 +6,10 @@ from contextlib import AbstractContextManager
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from otel_rl_exporters.format.attributes import BACKGROUND
 from otel_rl_trace.integrations.functions.hook import Arguments, Hook
 from otel_rl_trace.integrations.rllib import env_calls, episodes
-from otel_rl_trace.integrations.rllib.blocks import BACKGROUND, Under
+from otel_rl_trace.integrations.rllib.blocks import Under
 from otel_rl_trace.refit import RefitTimingRecorder
 from otel_rl_trace.tracing import rank
 from otel_rl_trace.tracing.block import Block
