@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from otel_rl_trace.analysis import InputError
-from otel_rl_trace.cli import cluster, demo, report, run, ship, steps, stuck, transfer, view
+from otel_rl_trace.cli import cluster, demo, refit, report, run, ship, steps, stuck, transfer, view
 from otel_rl_trace.cli.output import printable
 from otel_rl_trace.tracing.resource import version
 
@@ -23,7 +23,7 @@ _COMMANDS: list[Callable[..., None]] = [
     report.report,
     stuck.stuck,
     steps.steps,
-    steps.refit,
+    refit.refit,
     stuck.show,
     report.compare,
     report.sql,

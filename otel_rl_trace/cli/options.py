@@ -41,6 +41,7 @@ Steps = Annotated[
     str | None, typer.Option("--step", "--steps", help="Only this step, or a range such as 3:7.")
 ]
 Task = Annotated[str | None, typer.Option("--task", help="Only the rollouts of this task.")]
+Limit = Annotated[int, typer.Option(min=1, help="How many of the latest to list. --json lists all.")]
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import Any, NamedTuple
 
 import msgspec
@@ -98,3 +98,10 @@ def print_notes(notes: Iterable[str]) -> None:
         if number == 0:
             say()
         say(note, "dim")
+
+
+def left_out(rows: Sized, limit: int) -> list[str]:
+    """The note under a table that lists only the latest `limit` rows."""
+    if len(rows) <= limit:
+        return []
+    return [f"{len(rows) - limit:,} earlier ones are left out; use --limit, --step or --json."]
