@@ -10,17 +10,18 @@ _FEWEST_FOR_SKEW = 5
 @once
 def stages(model: TraceModel) -> list[Stage]:
     """Those of rollouts first, and within a subject those that take most time."""
-    return model.need("children").fetch(
+    return model.need("work").fetch(
         Stage,
         """SELECT stage, subject, count, times[1] AS p50_s, times[2] AS p95_s, max_s,
             total_s, self_s, work_s, errors, cancelled, open
         FROM (
-            SELECT name AS stage, coalesce(subject, 'rollout') AS subject, count(end_s) AS count,
-                quantile_cont(duration_s, [0.5, 0.95]) AS times, max(duration_s) AS max_s,
-                sum(duration_s) AS total_s, sum(self_s) AS self_s, sum(work_s) AS work_s,
-                count(*) FILTER (outcome = 'error') AS errors,
-                count(*) FILTER (outcome = 'cancelled') AS cancelled, count(*) FILTER (end_s IS NULL) AS open
-            FROM once_each GROUP BY ALL
+            SELECT name AS stage, coalesce(subject, 'rollout') AS subject, count(duration_s) AS count,
+                coalesce(quantile_cont(duration_s, [0.5, 0.95]) FILTER (went_well),
+                    quantile_cont(duration_s, [0.5, 0.95]) FILTER (NOT went_well)) AS times,
+                max(duration_s) AS max_s, sum(duration_s) AS total_s, sum(self_s) AS self_s,
+                sum(work_s) AS work_s, count(*) FILTER (is_error) AS errors,
+                count(*) FILTER (is_cancelled) AS cancelled, count(*) FILTER (duration_s IS NULL) AS open
+            FROM work GROUP BY ALL
         ) ORDER BY subject <> 'rollout', subject DESC, total_s DESC, stage""",
     )
 
@@ -51,8 +52,8 @@ def errors(model: TraceModel) -> list[ErrorGroup]:
         f"""SELECT name AS stage, outcome, count(*) AS count, arg_min(error, end_s) AS message,
             arg_min(rollout, end_s) AS example, min(train_step) AS first_step, max(train_step) AS last_step,
             bool_or(reports_death(error)) AS reports_death
-        FROM timed WHERE outcome IN ('error', 'cancelled') AND NOT coalesce(sibling_failed, kid_failed, false)
-        GROUP BY name, outcome, regexp_replace(error[:160], '[0-9a-f]*[0-9][0-9a-f.]*', '#', 'g')
+        FROM with_origin WHERE outcome IN ('error', 'cancelled') AND is_origin
+        GROUP BY name, outcome, error_kind(error)
         ORDER BY outcome DESC, count DESC, stage, message LIMIT {_MOST_ERRORS}""",
     )
 
@@ -60,12 +61,13 @@ def errors(model: TraceModel) -> list[ErrorGroup]:
 @once
 def slowest_workers(model: TraceModel) -> list[SlowestWorker]:
     """One for each stage that several workers ran, those furthest above the others first."""
-    return model.db.fetch(
+    return model.need("work").fetch(
         SlowestWorker,
         f"""WITH each_worker AS (
             SELECT name AS stage, writer, worker_rank AS rank, count(*) AS count,
                 quantile_cont(duration_s, [0.25, 0.5, 0.75]) AS quartiles
-            FROM stage_spans WHERE outcome = 'ok' AND rollout IS NOT NULL
+            FROM work WHERE went_well AND subject IS NULL AND name IN (
+                SELECT name FROM cells GROUP BY name HAVING count(DISTINCT (writer, worker_rank)) > 1)
             GROUP BY ALL HAVING count(*) >= {_FEWEST_FOR_SKEW}
         ), slowest AS (
             SELECT *, quartiles[1] AS p25_s, quartiles[2] AS p50_s,

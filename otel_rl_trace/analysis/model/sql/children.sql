@@ -42,3 +42,8 @@ CREATE VIEW timed AS
 -- A call over a list that says what kind of work it is, such as generating a batch, does that work once.
 CREATE VIEW once_each AS
     FROM timed WHERE call IS NULL OR given_role(attrs) IS NULL OR span = least_span;
+
+-- An error arose in a span if none of the spans inside it failed.
+CREATE VIEW with_origin AS
+    SELECT *, NOT coalesce(sibling_failed, kid_failed, false) AS is_origin, outcome = 'error' AND is_origin AS arose
+    FROM timed;

@@ -36,3 +36,16 @@ CREATE MACRO role_of(name, attrs) AS coalesce(given_role(attrs), CASE
     WHEN regexp_matches(name, '(?i)validat|evaluat|(^|[._])(val|eval)($|[._])') THEN 'validation'
     WHEN regexp_matches(name, '(?i)update|optimi|backward|learn|train(ing|_step|_batch)?$') THEN 'training'
 END);
+
+-- A span that failed or was cut short says nothing of how long its stage usually takes.
+CREATE MACRO went_well(outcome, status) AS
+    coalesce(outcome = 'ok', false) AND coalesce(status NOT IN ('failed', 'aborted', 'expired'), true);
+
+-- As `number`, for an attribute that most spans lack. It parses the JSON once, and only where the name occurs.
+CREATE MACRO rare_number(attrs, name) AS CASE WHEN contains(attrs, name) THEN
+    try_cast(attr(attrs, name) AS DECIMAL(18, 6))::DOUBLE END;
+
+-- An error's message without its numbers and ids. It is cut afterwards, as numbers differ in length.
+CREATE MACRO error_kind(error) AS regexp_replace(
+    regexp_replace(error[:2000], '(?i)[-+]?(0x)?[0-9a-f]*[0-9][0-9a-f]*|\b[0-9a-f]{8,}\b', '#', 'g'),
+    '#([-+.,:_ ]*([a-fA-F]{4}-)*#)+', '#', 'g')[:160];
