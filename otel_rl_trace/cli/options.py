@@ -42,6 +42,9 @@ Steps = Annotated[
 ]
 Task = Annotated[str | None, typer.Option("--task", help="Only the rollouts of this task.")]
 Limit = Annotated[int, typer.Option(min=1, help="How many of the latest to list. --json lists all.")]
+Gpus = Annotated[
+    float | None, typer.Option("--gpus", help="How many GPUs the run had. By default, its Ray cluster's.")
+]
 
 
 @contextmanager

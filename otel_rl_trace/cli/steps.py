@@ -1,9 +1,24 @@
 """`steps`."""
 
+from collections.abc import Callable
+from operator import attrgetter, itemgetter
+
 from otel_rl_trace.analysis.questions.steps import steps_report
+from otel_rl_trace.analysis.results.budget import Budget, RunBudget
 from otel_rl_trace.analysis.results.phrases import joined, labelled, seconds, whole
 from otel_rl_trace.analysis.results.steps import Step
-from otel_rl_trace.cli.options import DEFAULT_LOCATION, AsJson, Limit, Location, RunId, Steps, Task, opened
+from otel_rl_trace.cli.budget import print_budget, visible_parts
+from otel_rl_trace.cli.options import (
+    DEFAULT_LOCATION,
+    AsJson,
+    Gpus,
+    Limit,
+    Location,
+    RunId,
+    Steps,
+    Task,
+    opened,
+)
 from otel_rl_trace.cli.output import (
     Column,
     left_out,
@@ -23,14 +38,16 @@ def steps(
     run: RunId = None,
     steps: Steps = None,
     task: Task = None,
+    gpus: Gpus = None,
     as_json: AsJson = False,
 ) -> None:
-    """What held up each train step."""
+    """Where the time went, and what held up each train step."""
     with opened(path, run, steps, task) as found:
-        result = steps_report(found.model)
+        result = steps_report(found.model, gpus)
     if as_json:
         return print_json(result)
     print_diagnoses(result.diagnoses)
+    print_budget(result.budget)
     if listed := result.steps[-limit:]:
         columns = [
             Column("step", lambda step: f"{step.step} (open)" if step.open else step.step, str),
@@ -43,7 +60,8 @@ def steps(
             Column("straggler", lambda step: step.straggler and step.straggler.rollout),
         ]
         print_table("Steps (queued and generating are means for one rollout)", columns, listed)
-        _print_path(max(listed, key=lambda step: step.own_s))
+        _print_budgets(listed, result.budget)
+        _print_path(max(listed, key=lambda step: step.duration_s))
     if touched := [refit for refit in result.refits if refit.in_flight]:
         columns = [Column("version", "version"), Column("took", "duration_s", seconds)]
         for key in ("in_flight", "aborted", "resumed"):
@@ -54,6 +72,25 @@ def steps(
 
 def _most_exposed(step: Step) -> str | None:
     return next((f"{stage} {seconds(cost_s)}" for stage, cost_s in step.exposed.items()), None)
+
+
+def _print_budgets(listed: list[Step], run: RunBudget) -> None:
+    """Each step's budget, with the parts that the run has."""
+    budgets = {(step.launch, step.step): step.budget for step in listed if step.budget}
+    if len(budgets) < 2:
+        return
+
+    def column(title: str, value: Callable[[Budget], object], number: Callable[[float], str]) -> Column:
+        return Column(title, lambda key: value(budgets[key]), number)
+
+    def part_column(part: str) -> Column:
+        return column(part.replace("_", " "), lambda budget: budget.parts[part], seconds)
+
+    columns = [Column("step", itemgetter(1), str), column("added", attrgetter("wall_s"), seconds)]
+    columns += map(part_column, visible_parts(run))
+    if run.tokens_per_s is not None:
+        columns.append(column("tokens/s", attrgetter("tokens_per_s"), whole))
+    print_table("Time budget of each step", columns, budgets)
 
 
 def _print_path(step: Step) -> None:

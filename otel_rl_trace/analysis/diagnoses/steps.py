@@ -1,16 +1,15 @@
-"""What the steps that have ended spent their time on."""
+"""What the steps spent their time on."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from statistics import median
 
+from otel_rl_trace.analysis.model.critical_path import UNTRACED
 from otel_rl_trace.analysis.model.steps import refit_overlaps, steps
 from otel_rl_trace.analysis.model.trace_model import TraceModel
 from otel_rl_trace.analysis.results.finding import Culprit, Finding
 from otel_rl_trace.analysis.results.phrases import count_of, percent, seconds
 from otel_rl_trace.analysis.results.steps import Step
-
-_LONG_TAIL_SHARE = 0.1
 
 
 def exposed_stage(model: TraceModel) -> Iterator[Finding]:
@@ -35,43 +34,67 @@ def exposed_stage(model: TraceModel) -> Iterator[Finding]:
     )
 
 
-def long_tail(model: TraceModel) -> Iterator[Finding]:
-    """Steps that wait long for their last few rollouts."""
-    ended, all_s = _ended(model)
-    tail_s = sum(step.tail_s or 0 for step in ended)
-    if not all_s or tail_s < _LONG_TAIL_SHARE * all_s:
-        return
-    share = tail_s / all_s
-    yield Finding(
-        code="long_tail",
-        severity="info",
-        text=f"Steps spent {percent(share)} of their time waiting for their slowest 5% of rollouts.",
-        advice="Limit a rollout's length, or start more than a step needs and go on without the last.",
-        seconds=tail_s,
-        evidence={"share": share, "steps": len(ended)},
-    )
-
-
 def slowest_step(model: TraceModel) -> Iterator[Finding]:
-    """The step that added most time to the run, and the rollout that it waited for."""
-    ended, all_s = _ended(model)
-    if not all_s:
+    """The longest step, open or not, and the stage in which it differs most from the others."""
+    slowest = max(steps(model), key=lambda step: step.duration_s, default=None)
+    if slowest is None or not slowest.duration_s:
         return
-    slowest = max(ended, key=lambda step: step.own_s)
+    ended, _ = _ended(model)
+    usual_s = median(step.duration_s for step in ended or [slowest])
+    others = [step for step in ended if step is not slowest]
+    stage, stage_s, usual_stage_s = _cause(slowest, others, slowest.duration_s - usual_s)
+    took = (
+        f"has been open for {seconds(slowest.duration_s)}"
+        if slowest.open
+        else f"took {seconds(slowest.duration_s)}"
+    )
+    text = f"The slowest step, {slowest.step}, {took}"
+    if others:
+        text += f", against a usual {seconds(usual_s)}"
     last = slowest.straggler
-    if last is None or last.stage_s is None:
-        return
-    usual_s = median(step.own_s for step in ended)
+    culprit = Culprit(stage=stage, step=slowest.step)
+    if last is not None and stage in last.stages and last.stages[stage] >= (stage_s - usual_stage_s) / 2:
+        culprit.rollout = last.rollout
+        text += f". Its last rollout was {last.rollout}, with {seconds(last.stages[stage])} in {stage}."
+    elif usual_stage_s:
+        text += f". It spent {seconds(stage_s)} in {stage}, which usually takes {seconds(usual_stage_s)}."
+    else:
+        text += f". It spent {seconds(stage_s)} in {stage}."
     yield Finding(
         code="slowest_step",
         severity="info",
-        text=f"The slowest step, {slowest.step}, took {seconds(slowest.duration_s)}. "
-        f"Its last rollout was {last.rollout}, with {seconds(last.stage_s)} in {last.stage}.",
-        advice="`steps --step` gives that step's critical path, and `show` that rollout's spans.",
-        seconds=slowest.own_s - usual_s,
-        evidence={"own_s": slowest.own_s, "usual_s": usual_s, "straggler": last},
-        culprits=[Culprit(rollout=last.rollout, stage=last.stage, step=slowest.step)],
+        text=text,
+        advice="`steps --step` gives that step's critical path, and `show` a rollout's spans.",
+        seconds=slowest.duration_s - usual_s,
+        evidence={
+            "own_s": slowest.own_s,
+            "duration_s": slowest.duration_s,
+            "usual_s": usual_s,
+            "open": slowest.open,
+            "stage_s": stage_s,
+            "usual_stage_s": usual_stage_s,
+            "straggler": last,
+        },
+        culprits=[culprit],
     )
+
+
+def _cause(slowest: Step, others: list[Step], extra_s: float) -> tuple[str, float, float]:
+    """The stage that is furthest above its usual time: its name, its time, and the usual one."""
+
+    def furthest(times_of: Callable[[Step], dict[str, float]]) -> tuple[str, float, float]:
+        usual = [times_of(step) for step in others] or [{}]
+        found = [
+            (stage, stage_s, median(times.get(stage, 0) for times in usual))
+            for stage, stage_s in times_of(slowest).items()
+        ]
+        return max(found, key=lambda each: each[1] - each[2], default=(UNTRACED, 0, 0))
+
+    # Rollouts that stand still for a refit are on the path, but only suffer from it.
+    pause = furthest(lambda step: step.budget.stages.get("weight_sync", {}) if step.budget else {})
+    if pause[1] - pause[2] > extra_s / 2 > 0:
+        return pause
+    return furthest(lambda step: step.duration_by_stage)
 
 
 def aborted_by_refits(model: TraceModel) -> Iterator[Finding]:

@@ -1,13 +1,16 @@
 """What held up each train step."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from otel_rl_trace.analysis.ingest.database import Queries
+from otel_rl_trace.analysis.model.budget import stretches
 from otel_rl_trace.analysis.model.critical_path import PathSpan, critical_path, time_by_stage
+from otel_rl_trace.analysis.model.phases import phases
 from otel_rl_trace.analysis.model.trace_model import TraceModel, once, subjects
 from otel_rl_trace.analysis.results.steps import PathPiece, RefitOverlap, Step, Straggler
 
 _ABORT_LEAD_S = 1.0  # requests are aborted just before a refit's first span
+_ROUNDING_S = 1e-5
 _StepKey = tuple[str | None, int]  # launch and number
 
 
@@ -17,32 +20,46 @@ def steps(model: TraceModel) -> list[Step]:
     db = model.need("steps")
     found = db.fetch(
         Step,
-        """SELECT w.launch, w.train_step AS step, w.start_s, w.end_s, w.end_s - w.start_s AS duration_s,
-            w.open, exposed_from_s - w.start_s AS overlap_s, coalesce(u.rollouts, 0) AS rollouts,
-            coalesce(u.rollouts, 0) - coalesce(awaited, 0) AS outlived, tail_s, queued_s, generating_s
-        FROM step_windows w
-        LEFT JOIN stragglers s ON s.launch IS NOT DISTINCT FROM w.launch AND s.train_step = w.train_step
-        LEFT JOIN (SELECT launch, train_step, count(*) AS rollouts FROM units GROUP BY ALL) u
-            ON u.launch IS NOT DISTINCT FROM w.launch AND u.train_step = w.train_step
-        ORDER BY min(w.start_s) OVER (PARTITION BY w.launch), w.train_step""",
+        """SELECT w.launch, train_step AS step, w.start_s, w.end_s, w.end_s - w.start_s AS duration_s,
+            w.open, exposed_from_s - w.start_s AS overlap_s, coalesce(f.rollouts, 0) AS rollouts,
+            coalesce(trained_on, 0) - coalesce(awaited, 0) AS outlived, queued_s, generating_s,
+            CASE WHEN awaited NOT NULL
+                THEN greatest(waits.ready_s, exposed_from_s) - greatest(tail_from_s, exposed_from_s) END AS tail_s
+        FROM step_windows w LEFT JOIN stragglers USING (job, train_step) LEFT JOIN waits USING (job, train_step)
+        LEFT JOIN (
+            SELECT job, train_step, count(*) AS rollouts, count(*) FILTER (NOT validation) AS trained_on
+            FROM finishes GROUP BY ALL) f USING (job, train_step)
+        ORDER BY min(w.start_s) OVER (PARTITION BY w.launch), train_step""",
     )
-    last_rollouts = db.tuples("SELECT launch, train_step, ready_s, hex_trace(trace) FROM stragglers")
+    last_rollouts = db.tuples("SELECT launch, train_step, from_s, ready_s, hex_trace(trace) FROM stragglers")
     stragglers = {(launch, step): rest for launch, step, *rest in last_rollouts}
     exposed = _exposed_by_rollouts(db)
-    on_path = _path_spans(db)
+    of_rollouts = _spans_of_chains(db)
+    budgets = {(stretch.launch, stretch.step): stretch.budget for stretch in stretches(model)}
     for step in found:
         key = step.launch, step.step
-        step.critical_path = critical_path(on_path[key], step.start_s + step.overlap_s, step.end_s)
+        spans = of_rollouts[key] + phases(model).during(*key, step.start_s, step.end_s)
+        step.budget = budgets.get(key)
+        step.critical_path = critical_path(spans, step.start_s + step.overlap_s, step.end_s)
         step.path_totals = time_by_stage(step.critical_path)
-        phases = [piece for piece in step.critical_path if piece.rollout is None]
-        if its_spans := [span for span in on_path[key] if span.rollout is not None]:
-            ready_s, trace_id = stragglers[key]
-            step.straggler = _straggler(its_spans, step.critical_path, trace_id)
-            first_s = min(span.start_s for span in its_spans)
-            phases = [piece for piece in phases if piece.start_s < first_s or piece.end_s > ready_s]
-        # The step's own phases run one after another, so what is not under its rollouts is all exposed.
-        costs = time_by_stage(phases) | exposed[key]
-        step.exposed = dict(sorted(costs.items(), key=lambda cost: -cost[1]))
+        whole_path = step.critical_path
+        if step.overlap_s:
+            whole_path = critical_path(spans, step.start_s, step.end_s)
+        step.duration_by_stage = time_by_stage(whole_path)
+        in_turn = step.critical_path
+        if key in stragglers:
+            from_s, ready_s, trace_id = stragglers[key]
+            step.straggler = _straggler(of_rollouts[key], step.critical_path, whole_path, trace_id)
+            in_turn = [
+                piece
+                for piece in in_turn
+                if piece.rollout != step.straggler.rollout
+                and (piece.start_s < from_s or piece.end_s > ready_s)
+            ]
+        # What comes before and after the straggler runs in turn, so all of it is exposed.
+        costs = Counter(time_by_stage(in_turn))
+        costs.update(exposed[key])
+        step.exposed = dict(costs.most_common())
     return found
 
 
@@ -102,11 +119,16 @@ def refit_overlaps(model: TraceModel) -> list[RefitOverlap]:
     )
 
 
-def _straggler(spans: list[PathSpan], path: list[PathPiece], trace_id: str) -> Straggler:
-    by_stage = time_by_stage(piece for piece in path if piece.rollout is not None)
+def _straggler(
+    spans: list[PathSpan], path: list[PathPiece], whole_path: list[PathPiece], trace_id: str
+) -> Straggler:
+    """`spans` begins with the straggler's."""
+    rollout = spans[0].rollout
+    by_stage = time_by_stage(piece for piece in path if piece.rollout == rollout)
     stage, stage_s = max(by_stage.items(), key=lambda pair: pair[1], default=(None, None))
-    group = next((span.group for span in spans if span.group is not None), None)
-    return Straggler(str(spans[0].rollout), group, stage, stage_s, trace_id)
+    group = next((span.group for span in spans if span.rollout == rollout and span.group is not None), None)
+    stages = time_by_stage(piece for piece in whole_path if piece.rollout == rollout)
+    return Straggler(str(rollout), group, stage, stage_s, trace_id, stages)
 
 
 def _exposed_by_rollouts(db: Queries) -> dict[_StepKey, dict[str, float]]:
@@ -126,24 +148,26 @@ def _exposed_by_rollouts(db: Queries) -> dict[_StepKey, dict[str, float]]:
     return found
 
 
-def _path_spans(db: Queries) -> dict[_StepKey, list[PathSpan]]:
-    """What a step's path may run through: its straggler, its phases, and the slowest rank of any refit."""
+def _spans_of_chains(db: Queries) -> dict[_StepKey, list[PathSpan]]:
+    """The spans of each step's straggler, then of the rollout that ended last before it began, and so on."""
+    earlier = db.tuples(
+        """SELECT job, train_step, from_s, a.trace::VARCHAR, start_s, own_end_s
+        FROM awaited a JOIN stragglers s USING (job, train_step)
+        WHERE own_end_s <= from_s + $slack_s AND a.trace <> s.trace ORDER BY own_end_s DESC, start_s, a.trace""",
+        slack_s=_ROUNDING_S,
+    )
+    reached: dict[tuple[int, int], float] = {}
+    chains = []
+    for job, step, from_s, trace, start_s, end_s in earlier:
+        if end_s <= reached.get((job, step), from_s) + _ROUNDING_S:
+            reached[job, step] = start_s
+            chains.append((trace, step, False))
+    db.execute("CREATE OR REPLACE TABLE chains AS SELECT trace, train_step, true AS is_last FROM stragglers")
+    db.insert("chains", chains)
     rows = db.tuples(
-        """WITH slowest AS (
-            SELECT arg_max(span, coalesce(end_s, 1e18)) AS span FROM spans_of_any_step
-            WHERE subject = 'refit' AND name = 'refit.cycle' GROUP BY trace, attr(attrs, 'rl.refit.backend')
-        ), on_path AS (
-            FROM stage_spans SEMI JOIN stragglers USING (trace, train_step)
-            UNION ALL BY NAME FROM stage_spans WHERE subject = 'step'
-            UNION ALL BY NAME SELECT s.* REPLACE (w.train_step AS train_step) FROM spans_of_any_step s
-            JOIN step_windows w ON s.launch IS NOT DISTINCT FROM w.launch
-                AND s.start_s < w.end_s AND coalesce(s.end_s, 1e18) > w.start_s
-            WHERE subject = 'refit' AND (attr(attrs, 'rl.refit.phase') IS NOT NULL
-                OR s.span IN (FROM slowest) OR coalesce("within", parent) IN (FROM slowest))
-        )
-        SELECT launch, train_step, span, coalesce("within", parent), name, subject, rollout,
+        """SELECT launch, train_step, span, coalesce("within", parent), name, subject, rollout,
             coalesce(grp, hex_id(call)), start_s, coalesce(end_s, 'infinity')
-        FROM on_path"""
+        FROM by_job('stage_spans') JOIN chains USING (trace, train_step) ORDER BY is_last DESC, start_s, span"""
     )
     found = defaultdict(list)
     for launch, step, *span in rows:

@@ -1,12 +1,14 @@
 """What held up the steps."""
 
 from otel_rl_trace.analysis.diagnoses import diagnose
+from otel_rl_trace.analysis.model.budget import run_budget
 from otel_rl_trace.analysis.model.steps import refit_overlaps, steps
 from otel_rl_trace.analysis.model.trace_model import TraceModel
 from otel_rl_trace.analysis.results.steps import StepsReport
 
 
-def steps_report(model: TraceModel) -> StepsReport:
+def steps_report(model: TraceModel, gpus: float | None = None) -> StepsReport:
+    budget = run_budget(model, gpus)
     notes = []
     if not steps(model):
         notes.append("No span has a train step. Use trace_step(n), or pass train_step=n.")
@@ -14,5 +16,5 @@ def steps_report(model: TraceModel) -> StepsReport:
         notes.append(
             "There are no trace_step spans, so a step here lasts from its first rollout to its last."
         )
-    found = diagnose(model, "steps")
-    return StepsReport(found.findings, found.diagnoses, steps(model), refit_overlaps(model), notes)
+    found = diagnose(model, "steps", "budget")
+    return StepsReport(found.findings, found.diagnoses, steps(model), refit_overlaps(model), notes, budget)

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from otel_rl_trace.analysis.results.budget import Budget, RunBudget
 from otel_rl_trace.analysis.results.finding import Diagnosed
 
 
@@ -22,6 +23,7 @@ class Straggler(Struct):
     stage: str | None
     stage_s: float | None
     trace_id: str | None
+    stages: dict[str, float] = {}  # its time in each, also under the step before
 
 
 class Step(Struct):
@@ -41,6 +43,8 @@ class Step(Struct):
     exposed: dict[str, float] = {}
     path_totals: dict[str, float] = {}
     critical_path: list[PathPiece] = []
+    duration_by_stage: dict[str, float] = {}  # as `path_totals`, but with the part under the step before
+    budget: Budget | None = None
 
     @property
     def own_s(self) -> float:
@@ -67,3 +71,4 @@ class StepsReport(Diagnosed):
     steps: list[Step]
     refits: list[RefitOverlap]
     notes: list[str]
+    budget: RunBudget

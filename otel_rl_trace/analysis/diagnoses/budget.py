@@ -1,0 +1,133 @@
+"""The parts of the time budget that could be won back."""
+
+from collections.abc import Iterator
+
+from otel_rl_trace.analysis.model.budget import run_budget, stretches
+from otel_rl_trace.analysis.model.trace_model import TraceModel
+from otel_rl_trace.analysis.results.finding import Culprit, Finding, Severity
+from otel_rl_trace.analysis.results.phrases import count_of, percent, seconds
+
+_NOTABLE_SHARE = 0.1
+_WASTEFUL_SHARE = 1 / 3
+_WORTH_FIXING_S = 5.0
+_IDLE_SHARE = 0.5
+
+
+def long_tail(model: TraceModel) -> Iterator[Finding]:
+    """Steps that wait long for their last few rollouts. Lengths vary in any run, so it is never a warning."""
+    ended = [stretch.budget for stretch in stretches(model) if stretch.step is not None and not stretch.open]
+    all_s = sum(budget.wall_s for budget in ended)
+    tail_s = sum(budget.parts["tail"] for budget in ended)
+    if not all_s or tail_s < _NOTABLE_SHARE * all_s:
+        return
+    share = tail_s / all_s
+    yield Finding(
+        code="long_tail",
+        severity="info",
+        text=f"Steps spent {percent(share)} of their time waiting for their slowest 5% of rollouts.",
+        advice="Limit a rollout's length, or start more than a step needs and go on without the last. "
+        "`whatif --time-limit` and `whatif --drop-slowest` say what that would gain.",
+        seconds=tail_s,
+        evidence={"share": share, "steps": len(ended)},
+    )
+
+
+def costly_checkpoints(model: TraceModel) -> Iterator[Finding]:
+    """Checkpoints that the run stands still for."""
+    advice = "Save less often, or copy the state to memory and write it in the background."
+    return _costly(model, "checkpoint", "costly_checkpoints", "Checkpoints", advice, "warning")
+
+
+def costly_weight_sync(model: TraceModel) -> Iterator[Finding]:
+    """Refits that the run stands still for."""
+    advice = "`refit` gives the stage and the rank. Sync less often, or while the generators go on."
+    return _costly(model, "weight_sync", "costly_weight_sync", "Weight syncs", advice, "warning")
+
+
+def costly_validation(model: TraceModel) -> Iterator[Finding]:
+    """Validation that the run stands still for. That may well be meant, so it is never a warning."""
+    advice = "Validate less often, on fewer prompts, or from checkpoints in a job of its own."
+    return _costly(model, "validation", "costly_validation", "Validation", advice, "info")
+
+
+def _costly(
+    model: TraceModel, part: str, code: str, what: str, advice: str, most: Severity
+) -> Iterator[Finding]:
+    budget = run_budget(model)
+    # What is still open may have hung, which is for the diagnoses of open work to say.
+    ended = [stretch for stretch in stretches(model) if stretch.budget.parts[part] and not stretch.open]
+    cost_s = sum(stretch.budget.parts[part] for stretch in ended)
+    if not ended or cost_s < _NOTABLE_SHARE * budget.wall_s:
+        return
+    share = cost_s / budget.wall_s
+    text = f"{what} held the run up for {seconds(cost_s)}, {percent(share)} of its time."
+    stages = budget.stages.get(part, {})
+    stage = max(stages, key=stages.__getitem__, default=None)
+    worst = max(ended, key=lambda stretch: stretch.budget.parts[part])
+    worst_s = worst.budget.parts[part]
+    step = worst.after_step if worst.step is None else worst.step
+    if worst_s <= cost_s / 2:
+        step = None
+    if step is not None:
+        text += f" Of that, {seconds(worst_s)} was at step {step}."
+    # What comes before the first step is paid once, however long the run.
+    recurring_s = sum(
+        each.budget.parts[part] for each in ended if (each.step, each.after_step) != (None, None)
+    )
+    is_wasteful = recurring_s >= max(_WASTEFUL_SHARE * budget.wall_s, _WORTH_FIXING_S)
+    yield Finding(
+        code=code,
+        severity=most if is_wasteful else "info",
+        text=text,
+        advice=advice,
+        seconds=cost_s,
+        evidence={"share": share, "longest_s": worst_s, "stages": stages},
+        culprits=[] if stage is None else [Culprit(stage=stage, step=step)],
+    )
+
+
+def untraced_time(model: TraceModel) -> Iterator[Finding]:
+    """Time that no span accounts for, inside the steps and between them."""
+    budget = run_budget(model)
+    ended = [stretch for stretch in stretches(model) if not stretch.open]
+    inside_s = sum(stretch.budget.parts["untraced"] for stretch in ended if stretch.step is not None)
+    outside_s = sum(stretch.budget.parts["untraced"] for stretch in ended if stretch.step is None)
+    cost_s = inside_s + outside_s
+    if not cost_s or cost_s < _NOTABLE_SHARE * budget.wall_s or all(each.step is None for each in ended):
+        return
+    share = cost_s / budget.wall_s
+    where = "inside steps" if inside_s > outside_s else "between steps"
+    yield Finding(
+        code="untraced_time",
+        severity="info",
+        text=f"No span accounts for {seconds(cost_s)}, {percent(share)} of the run, mostly {where}.",
+        advice="Put trace_step round the whole of a step, and a span round each thing that it does.",
+        seconds=cost_s,
+        evidence={"share": share, "inside_steps_s": inside_s, "between_steps_s": outside_s},
+    )
+
+
+def idle_trainers(model: TraceModel) -> Iterator[Finding]:
+    """Trainers and generators that take turns. It costs what running them side by side would win."""
+    budget = run_budget(model)
+    idle = budget.trainer_idle_share
+    ended = [stretch.budget for stretch in stretches(model) if stretch.step is not None and not stretch.open]
+    if idle is None or idle < _IDLE_SHARE or budget.generator_idle_share is None or len(ended) < 2:
+        return
+    cost_s = 0.0
+    for step in ended:
+        rollouts_s = sum(step.parts[part] for part in ("generating", "queued", "tools", "reward", "tail"))
+        cost_s += min(step.training_alone_s, rollouts_s)
+    if cost_s < _NOTABLE_SHARE * budget.wall_s:
+        return
+    yield Finding(
+        code="idle_trainers",
+        severity="info",
+        text=f"Trainers were idle {percent(idle)} of the time, and generators "
+        f"{percent(budget.generator_idle_share)}: taking turns cost {seconds(cost_s)} "
+        f"in {count_of(len(ended), 'step')}.",
+        advice="If they have GPUs of their own, generate the next step's rollouts while this one trains, "
+        "which makes them one step staler. `whatif --overlap` gives the step time.",
+        seconds=cost_s,
+        evidence={"trainer_idle_share": idle, "generator_idle_share": budget.generator_idle_share},
+    )

@@ -1,0 +1,58 @@
+-- Needs: step_windows
+-- The spans that belong to no rollout: a step's, and those of the user's loop in Tune or Train.
+CREATE TABLE rank_phases AS
+WITH RECURSIVE own AS MATERIALIZED (
+    SELECT launch, job, train_step, trace, span, coalesce("within", parent) AS parent, name, subject, start_s,
+        coalesce(end_s, until_s) AS end_s, end_s IS NULL AS open, writer, host, pid, process_rank,
+        try_cast(number(attrs, 'rl.worker.rank') AS BIGINT) AS given_rank,
+        coalesce(given_role(attrs), role::VARCHAR, CASE WHEN regexp_matches(name,
+            '(?i)forward|all_?reduce|reduce_?scatter|grad|loss|log_?prob|advantage') THEN 'training' END) AS role
+    FROM by_job('stage_spans') LEFT JOIN name_roles USING (name) LEFT JOIN open_until USING (span)
+    WHERE subject = 'step' OR subject IN ('train', 'trial') AND NOT is_job(name)
+), ranked AS (
+    SELECT span, writer, given_rank AS rank FROM own WHERE given_rank IS NOT NULL
+    UNION SELECT own.span, own.writer, rank FROM ranked JOIN own ON own.parent = ranked.span
+    WHERE own.writer = ranked.writer AND given_rank IS NULL
+), placed AS (
+    SELECT own.*, coalesce(rank, own.process_rank) AS rank, hash(own.writer, rank) AS lane,
+        hash(own.job, own.subject, own.train_step, own.name, above.name) AS kind
+    FROM own LEFT JOIN ranked ON ranked.span = own.span LEFT JOIN own above ON above.span = own.parent
+)
+-- The nth span of one kind on each rank is one meeting.
+SELECT *, hash(kind, row_number() OVER (PARTITION BY kind, lane ORDER BY start_s, span)) AS meeting FROM placed;
+
+CREATE TABLE meetings AS
+WITH summed AS (
+    SELECT meeting, count(*) AS ranks, min(start_s) AS first_start_s, max(start_s) AS last_start_s,
+        quantile_disc(start_s, 0.5) AS usual_start_s, quantile_disc(end_s - start_s, 0.5) AS usual_s,
+        min(end_s) AS first_end_s, max(end_s) AS last_end_s, bool_or(open) AS open,
+        arg_max(span, (start_s, span)) AS last_to_come, arg_max(span, (end_s, -start_s, span)) AS last_to_go,
+        bool_or(subject = 'step' AND parent IS NULL) AS is_step
+    FROM rank_phases GROUP BY meeting
+)
+-- Ranks that come apart and leave together have waited for the last, as in a collective.
+SELECT *, NOT is_step AND last_end_s - first_end_s < (last_start_s - first_start_s) / 2 AS waited,
+    CASE WHEN waited THEN last_to_come ELSE last_to_go END AS span
+FROM summed;
+
+-- What a path may run through: one span for each meeting, and the slowest rank of each refit.
+CREATE TABLE phases AS
+WITH of_refits AS MATERIALIZED (
+    SELECT *, min(start_s) OVER (PARTITION BY trace) AS refit_from_s
+    FROM by_job('spans_of_any_step') WHERE subject = 'refit'
+), slowest AS (
+    SELECT arg_max(span, coalesce(end_s, 1e18)) AS span FROM of_refits
+    WHERE name = 'refit.cycle' GROUP BY trace, attr(attrs, 'rl.refit.backend')
+)
+SELECT p.launch, p.job, p.train_step, p.span, above.span AS parent, p.name, p.subject, p.role,
+    CASE WHEN m.is_step THEN m.first_start_s ELSE p.start_s END AS start_s, m.last_end_s AS end_s, m.open,
+    CASE WHEN m.ranks > 1 AND NOT (m.waited OR m.is_step) THEN p.start_s + m.usual_s END AS late_from_s,
+    CASE WHEN m.waited THEN m.usual_start_s END AS awaited_from_s
+FROM meetings m JOIN rank_phases p USING (span)
+LEFT JOIN rank_phases up ON up.span = p.parent LEFT JOIN meetings above ON above.meeting = up.meeting
+UNION ALL BY NAME
+SELECT launch, job, span, coalesce("within", parent) AS parent, name, subject, 'weight_sync' AS role, start_s,
+    coalesce(end_s, until_s, start_s) AS end_s, end_s IS NULL AS open, refit_from_s
+FROM of_refits LEFT JOIN open_until USING (span)
+WHERE attr(attrs, 'rl.refit.phase') IS NOT NULL OR span IN (FROM slowest)
+    OR coalesce("within", parent) IN (FROM slowest);

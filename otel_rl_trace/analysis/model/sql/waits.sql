@@ -1,0 +1,70 @@
+-- Needs: phases, children
+-- The few columns of the rollouts' spans that the budget needs, since it reads them several times.
+CREATE TABLE work AS
+SELECT job, train_step, trace, span, coalesce("within", parent) AS parent, call, worker_rank, start_s,
+    coalesce(end_s, until_s) AS end_s, end_s IS NULL AS open, first_start_s, last_end_s,
+    first_writer <> hash(writer) AS calls_away, coalesce(given_role(attrs)::span_role, role) AS role,
+    CASE WHEN contains(attrs, 'output_tokens') THEN number(attrs, 'gen_ai.usage.output_tokens') END AS tokens,
+    coalesce(contains(attrs, '"rl.validation":true'), false) AS validation,
+    coalesce(status IN ('aborted', 'expired') OR outcome = 'cancelled', false) AS aborted
+FROM by_job('selected_spans') LEFT JOIN children USING (span) LEFT JOIN name_roles USING (name)
+LEFT JOIN open_until USING (span)
+WHERE rollout IS NOT NULL;
+
+-- One row for each rollout's work in one step.
+CREATE TABLE finishes AS
+WITH summed AS (
+    SELECT job, train_step, trace, min(start_s) AS start_s, max(end_s) AS end_s, bool_or(open) AS open,
+        bool_or(aborted) AS aborted, bool_or(validation) AS validation,
+        -- A span round others, or over a list, may go on until the rollout's siblings are done.
+        max(CASE WHEN first_start_s IS NULL AND coalesce(role < 'training'::span_role, true) AND call IS NULL
+            THEN end_s END) AS alone_s,
+        max(CASE WHEN coalesce(role < 'training'::span_role, true) THEN end_s END) AS together_s,
+        -- Nested spans may each report the same tokens.
+        sum(CASE WHEN call IS NULL AND first_start_s IS NULL THEN tokens END) AS inner_tokens,
+        max(CASE WHEN call IS NULL THEN tokens END) AS most_tokens
+    FROM work GROUP BY job, train_step, trace
+)
+SELECT job, train_step, trace, start_s, end_s, open, aborted, coalesce(alone_s, together_s, end_s) AS done_s,
+    greatest(inner_tokens, most_tokens) AS tokens,
+    validation OR EXISTS (
+        FROM phases p WHERE p.role = 'validation' AND p.job = summed.job AND p.train_step = summed.train_step
+            AND p.start_s <= summed.start_s AND summed.end_s <= p.end_s) AS validation
+FROM summed;
+
+-- The moment by which a rollout had to be done, for its step to have waited for it.
+CREATE TABLE cutoffs AS
+WITH of_steps AS (
+    SELECT job, train_step, min(done_s) AS first_done_s, max(f.start_s) AS last_start_s,
+        any_value(w.end_s) + 0.05 AS end_s,
+        bool_or(NOT (aborted OR w.open) AND (f.open OR done_s > w.end_s + 0.05)) AS runs_on
+    FROM finishes f JOIN step_windows w USING (job, train_step) WHERE NOT validation GROUP BY job, train_step
+), next_phases AS MATERIALIZED (
+    SELECT p.job, p.train_step, p.start_s, p.end_s FROM phases p JOIN of_steps USING (job, train_step)
+    WHERE parent IS NOT NULL AND coalesce(role IN ('training', 'weight_sync', 'checkpoint'), true)
+        AND p.start_s >= first_done_s AND (runs_on OR p.start_s >= last_start_s)
+), moved_on AS (
+    SELECT job, train_step, min(start_s) AS moved_on_s FROM next_phases GROUP BY ALL
+), came_back AS (
+    -- A step may work on some rollouts and then wait for the rest. Those end when it does nothing else.
+    SELECT job, train_step, max(done_s) AS came_back_s FROM finishes f JOIN moved_on USING (job, train_step)
+    WHERE done_s > moved_on_s AND NOT (aborted OR validation OR open) AND NOT EXISTS (
+        FROM next_phases p WHERE p.job = f.job AND p.train_step = f.train_step
+            AND done_s BETWEEN p.start_s AND p.end_s - 0.02 * (p.end_s - p.start_s))
+    GROUP BY ALL
+)
+SELECT job, train_step, runs_on,
+    least(end_s, greatest(moved_on_s, CASE WHEN NOT runs_on THEN came_back_s END)) AS cutoff_s
+FROM of_steps LEFT JOIN moved_on USING (job, train_step) LEFT JOIN came_back USING (job, train_step);
+
+CREATE VIEW waited_for AS
+    SELECT f.*, runs_on FROM finishes f JOIN cutoffs USING (job, train_step)
+    JOIN step_windows w USING (job, train_step)
+    WHERE done_s <= cutoff_s AND NOT validation AND (w.open OR NOT f.open);
+
+-- When each step had its rollouts, and when it had all but the slowest 5%, which is at least one.
+CREATE TABLE waits AS
+SELECT job, train_step, count(*) AS rollouts, any_value(runs_on) AS runs_on, min(start_s) AS from_s,
+    max(done_s) AS ready_s, sum(done_s - start_s) AS rollout_s, (count(*) + 19) // 20 AS slowest,
+    list_sort(list(done_s))[greatest(count(*) - (count(*) + 19) // 20, 1)] AS tail_from_s
+FROM waited_for GROUP BY job, train_step;
