@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
-from otel_rl_trace.analysis.diagnoses import failures, open_work, refits, stages, steps
+from otel_rl_trace.analysis.diagnoses import budget, failures, open_work, ranks, refits, stages, steps
 from otel_rl_trace.analysis.model.trace_model import TraceModel
 from otel_rl_trace.analysis.results.finding import Diagnosed, Finding, by_importance
 
 # `report` asks about all but "steps". `stuck` asks about "open", and `steps` and `refit` about their own.
 # The viewer has "open", "failures" and "refit" on its Now page, "stages" on Hotspots, and "steps" on Steps.
-Topic = Literal["open", "failures", "stages", "steps", "refit"]
+Topic = Literal["open", "failures", "stages", "steps", "budget", "refit"]
 
 
 class Diagnosis(NamedTuple):
@@ -28,9 +28,15 @@ DIAGNOSES = [
     Diagnosis(stages.heaviest_stage, "stages"),
     Diagnosis(stages.slow_worker, "stages"),
     Diagnosis(steps.exposed_stage, "steps"),
-    Diagnosis(steps.long_tail, "steps"),
+    Diagnosis(budget.long_tail, "budget"),
     Diagnosis(steps.slowest_step, "steps"),
     Diagnosis(steps.aborted_by_refits, "steps"),
+    Diagnosis(ranks.late_rank, "budget"),
+    Diagnosis(budget.costly_checkpoints, "budget"),
+    Diagnosis(budget.costly_weight_sync, "budget"),
+    Diagnosis(budget.costly_validation, "budget"),
+    Diagnosis(budget.untraced_time, "budget"),
+    Diagnosis(budget.idle_trainers, "budget"),
     Diagnosis(refits.slow_rank, "refit"),
     Diagnosis(refits.long_drain, "refit"),
     Diagnosis(refits.failed_cycles, "refit"),
