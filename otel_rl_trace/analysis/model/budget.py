@@ -224,7 +224,7 @@ def _tokens(model: TraceModel) -> dict[tuple[int, int | None], int]:
         """WITH of_calls AS (
             SELECT job, train_step, CASE WHEN min(tokens) = max(tokens) THEN max(tokens) ELSE sum(tokens) END
                 AS tokens
-            FROM work WHERE call NOT NULL AND tokens NOT NULL GROUP BY job, train_step, call
+            FROM rollout_work WHERE call NOT NULL AND tokens NOT NULL GROUP BY job, train_step, call
         )
         SELECT job, train_step, coalesce(sum(tokens) FILTER (is_own), sum(tokens))
         FROM (

@@ -8,19 +8,19 @@ SELECT pow(2, floor(log2(greatest(coalesce(
 -- What rollouts were doing: their innermost spans, and the time before and after what is inside the others.
 CREATE TABLE doing AS
 WITH unnamed AS MATERIALIZED (
-    FROM work WHERE first_start_s IS NULL AND role IS NULL
+    FROM rollout_work WHERE first_start_s IS NULL AND role IS NULL
 ), pieces AS (
-    SELECT job, trace, role, start_s, end_s, worker_rank FROM work WHERE first_start_s IS NULL AND role NOT NULL
+    SELECT job, trace, role, start_s, end_s, worker_rank FROM rollout_work WHERE first_start_s IS NULL AND role NOT NULL
     UNION ALL SELECT u.job, u.trace, above.role, u.start_s, u.end_s, u.worker_rank
     FROM unnamed u LEFT JOIN (
-        SELECT span, role FROM work SEMI JOIN unnamed ON work.span = unnamed.parent
+        SELECT span, role FROM rollout_work SEMI JOIN unnamed ON rollout_work.span = unnamed.parent
         WHERE role <> 'generation'::span_role OR parent IS NOT NULL) above ON above.span = u.parent
     UNION ALL SELECT job, trace,
         CASE WHEN calls_away OR role IS NULL AND generates THEN 'queue'::span_role ELSE role END,
         start_s, least(first_start_s, end_s), NULL
-    FROM work, (SELECT count(*) > 0 AS generates FROM work WHERE role = 'generation'::span_role)
+    FROM rollout_work, (SELECT count(*) > 0 AS generates FROM work WHERE role = 'generation'::span_role)
     WHERE first_start_s > start_s
-    UNION ALL SELECT job, trace, role, greatest(last_end_s, start_s), end_s, NULL FROM work
+    UNION ALL SELECT job, trace, role, greatest(last_end_s, start_s), end_s, NULL FROM rollout_work
     WHERE last_end_s < end_s AND role NOT NULL AND call IS NULL AND NOT open
 )
 SELECT job, role, worker_rank, trace IN (SELECT trace FROM finishes WHERE validation) AS validation,

@@ -1,6 +1,6 @@
 -- Needs: phases, children
 -- The few columns of the rollouts' spans that the budget needs, since it reads them several times.
-CREATE TABLE work AS
+CREATE TABLE rollout_work AS
 SELECT job, train_step, trace, span, coalesce("within", parent) AS parent, call, worker_rank, start_s,
     coalesce(end_s, until_s) AS end_s, end_s IS NULL AS open, first_start_s, last_end_s,
     first_writer <> hash(writer) AS calls_away, coalesce(given_role(attrs)::span_role, role) AS role,
@@ -23,7 +23,7 @@ WITH summed AS (
         -- Nested spans may each report the same tokens.
         sum(CASE WHEN call IS NULL AND first_start_s IS NULL THEN tokens END) AS inner_tokens,
         max(CASE WHEN call IS NULL THEN tokens END) AS most_tokens
-    FROM work GROUP BY job, train_step, trace
+    FROM rollout_work GROUP BY job, train_step, trace
 )
 SELECT job, train_step, trace, start_s, end_s, open, aborted, coalesce(alone_s, together_s, end_s) AS done_s,
     greatest(inner_tokens, most_tokens) AS tokens,
