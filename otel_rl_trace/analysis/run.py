@@ -95,9 +95,12 @@ class Run:
         """For each span name: how many ended, their times, and how many failed or are open."""
         return [as_data(stage) for stage in stages(self.model)]
 
-    def report(self) -> Data:
-        """Findings, totals, stage times, errors, worker skew and the trace's own health."""
-        return as_data(report(self.model))
+    def report(self, *, gpus: float | None = None) -> Data:
+        """What is worth fixing, the time budget, waste, stage times, errors and the trace's own health.
+
+        `gpus` is the number to count GPU-hours with, in place of the one that the trace has from Ray.
+        """
+        return as_data(report(self.model, gpus))
 
     def stuck(self, *, fail_after_s: float | None = None, limit: int | None = None) -> Data:
         """What is open, culprits first. `failures` says what a watchdog with `fail_after_s` should raise."""

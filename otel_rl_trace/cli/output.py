@@ -77,11 +77,15 @@ def print_table(title: str, columns: Sequence[Column], rows: Iterable[object]) -
     console().print(table)
 
 
-def print_diagnoses(diagnoses: Sequence[Finding]) -> None:
-    """Each as a sentence, and under a warning what to do."""
+def print_diagnoses(
+    diagnoses: Sequence[Finding], cost: Callable[[Finding], str] = lambda _: "", style: str = "bold"
+) -> None:
+    """Each as a sentence, and under a warning its `cost` and what to do."""
     for finding in diagnoses[:MOST_SHOWN]:
-        say(f"* {finding.text}", "bold")
+        say(f"* {finding.text}", style)
         if finding.severity != "info":
+            if sentence := cost(finding):
+                say(f"  {sentence}")
             say(f"  {finding.advice}", "dim")
     if len(diagnoses) > MOST_SHOWN:
         say(f"* {len(diagnoses) - MOST_SHOWN:,} more are in --json.")

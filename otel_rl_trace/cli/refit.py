@@ -27,14 +27,16 @@ def refit(
             Column("version", "version"),
             Column("backend", "backend"),
             Column("ranks", "ranks", whole),
-            Column("state", _state),
+            Column("start", "cold_warm"),
             Column("slowest", "slowest_s", seconds),
             Column("who", _slowest),
-            Column("mostly in", "slowest_stage"),
+            Column("slow in", "slowest_stage"),
             Column("bytes", "bytes", size),
             _RATE,
             Column("attributed", "attributed_share", percent),
         ]
+        if any(map(_trouble, result.versions)):
+            columns.append(Column("cycles", _trouble))
         if any(version.phases for version in result.versions):
             columns.append(Column("phases", _phases))
         print_table("Versions", columns, result.versions[-limit:])
@@ -50,9 +52,9 @@ def refit(
     print_notes(result.notes + left_out(result.versions, limit))
 
 
-def _state(version: RefitVersion) -> str:
+def _trouble(version: RefitVersion) -> str | None:
     trouble = {"failed": version.failed, "dropped": version.dropped, "open": version.open}
-    return joined(", ", version.cold_warm, *(f"{count} {what}" for what, count in trouble.items() if count))
+    return ", ".join(f"{count} {what}" for what, count in trouble.items() if count) or None
 
 
 def _slowest(version: RefitVersion) -> str | None:

@@ -9,11 +9,24 @@ import typer
 from otel_rl_trace.analysis import InputError
 from otel_rl_trace.analysis.questions.compare import compare as compare_models
 from otel_rl_trace.analysis.questions.report import report as report_on
-from otel_rl_trace.analysis.results.phrases import brief, count_of, process_name, seconds, times, whole
+from otel_rl_trace.analysis.results.finding import Finding
+from otel_rl_trace.analysis.results.phrases import (
+    brief,
+    count_of,
+    hours,
+    joined,
+    percent,
+    process_name,
+    seconds,
+    times,
+    whole,
+)
 from otel_rl_trace.analysis.results.report import Report
+from otel_rl_trace.cli.budget import print_budget
 from otel_rl_trace.cli.options import (
     DEFAULT_LOCATION,
     AsJson,
+    Gpus,
     Location,
     RunId,
     Steps,
@@ -61,6 +74,15 @@ _WORKER_COLUMNS = [
     Column("others' p50", "others_p50_s", seconds),
     Column("ratio", "ratio", times),
 ]
+_WASTE_COLUMNS = [
+    Column("task", "task"),
+    Column("why", lambda waste: waste.reason.replace("_", " ")),
+    Column("rollouts", "rollouts", whole),
+    Column("tokens", "tokens", whole),
+    Column("of the task", "share_of_task", percent),
+    Column("of the run", "share_of_run", percent),
+    Column("wall time", "seconds", seconds),
+]
 _MOST_LISTED = 10
 _MOST_SQL_ROWS = 1000
 
@@ -70,16 +92,20 @@ def report(
     run: RunId = None,
     steps: Steps = None,
     task: Task = None,
+    gpus: Gpus = None,
     as_json: AsJson = False,
 ) -> None:
-    """Findings, totals, stage times, errors, worker skew and the trace's own health."""
+    """What is worth fixing, the time budget, waste, stage times, errors and the trace's own health."""
     with opened(path, run, steps, task) as found:
-        result = report_on(found.model)
+        result = report_on(found.model, gpus)
     if as_json:
         return print_json(result)
-    print_diagnoses(result.diagnoses)
+    _print_findings(result)
     say()
     _print_totals(result)
+    print_budget(result.budget)
+    if result.waste:
+        print_table("Rollouts that taught nothing", _WASTE_COLUMNS, result.waste[:_MOST_LISTED])
     if result.trials:
         print_table("Tune trials", _job_columns("results", "checkpoints", "pauses", "retries"), result.trials)
     if result.train_attempts:
@@ -94,6 +120,27 @@ def report(
         runs = ", ".join(each.run for each in result.runs[-_MOST_LISTED:])
         notes = [f"These figures mix {len(result.runs)} runs. Choose one with --run: {runs}", *notes]
     print_notes(notes)
+
+
+def _print_findings(result: Report) -> None:
+    """What is worth fixing, with its cost, and apart from that what is only good to know."""
+
+    def cost(finding: Finding) -> str:
+        if not finding.seconds:
+            return ""
+        wall_s = result.budget.wall_s
+        share = f"{percent(finding.seconds / wall_s)} of the run" if finding.seconds <= wall_s else None
+        gpu_hours = None if finding.gpu_hours is None else f"{hours(finding.gpu_hours)} GPU-hours"
+        return joined(", ", f"Cost: {seconds(finding.seconds)}", share, gpu_hours) + "."
+
+    worth_fixing = [finding for finding in result.diagnoses if finding.severity != "info"]
+    print_diagnoses(worth_fixing, cost)
+    if not worth_fixing:
+        say("Found nothing worth fixing.", "bold")
+    if others := result.diagnoses[len(worth_fixing) :]:
+        say()
+        say("Good to know", "bold")
+        print_diagnoses(others, style="")
 
 
 def _print_totals(result: Report) -> None:

@@ -3,7 +3,19 @@
 from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
-from otel_rl_trace.analysis.diagnoses import budget, failures, open_work, ranks, refits, stages, steps
+from otel_rl_trace.analysis.diagnoses import (
+    budget,
+    changes,
+    failures,
+    open_work,
+    ranks,
+    refits,
+    stages,
+    steps,
+    waiting,
+    waste,
+    workers,
+)
 from otel_rl_trace.analysis.model.trace_model import TraceModel
 from otel_rl_trace.analysis.results.finding import Diagnosed, Finding, by_importance
 
@@ -24,9 +36,17 @@ DIAGNOSES = [
     Diagnosis(open_work.silent_run, "open", sentences=0),
     Diagnosis(failures.failed_jobs, "failures"),
     Diagnosis(failures.unfinished_rollouts, "failures"),
+    Diagnosis(changes.errors_begin, "stages"),
     Diagnosis(stages.commonest_error, "stages"),
     Diagnosis(stages.heaviest_stage, "stages"),
-    Diagnosis(stages.slow_worker, "stages"),
+    Diagnosis(waiting.blocking_stage, "stages"),
+    Diagnosis(waiting.concurrency_limit, "stages"),
+    Diagnosis(workers.overloaded_worker, "stages"),
+    Diagnosis(workers.slow_workers, "stages"),
+    Diagnosis(changes.slower_stage, "stages"),
+    Diagnosis(changes.growing_memory, "stages"),
+    Diagnosis(waste.stale_rollouts, "stages"),
+    Diagnosis(waste.wasted_rollouts, "stages"),
     Diagnosis(steps.exposed_stage, "steps"),
     Diagnosis(budget.long_tail, "budget"),
     Diagnosis(steps.slowest_step, "steps"),
@@ -38,6 +58,7 @@ DIAGNOSES = [
     Diagnosis(budget.untraced_time, "budget"),
     Diagnosis(budget.idle_trainers, "budget"),
     Diagnosis(refits.slow_rank, "refit"),
+    Diagnosis(refits.slow_version, "refit"),
     Diagnosis(refits.long_drain, "refit"),
     Diagnosis(refits.failed_cycles, "refit"),
 ]

@@ -2,56 +2,123 @@
 
 from collections.abc import Iterator
 
+from otel_rl_trace.analysis.model.refit_outliers import Lag, SlowRanks, slow_ranks, slow_versions
 from otel_rl_trace.analysis.model.refits import versions
 from otel_rl_trace.analysis.model.trace_model import TraceModel
-from otel_rl_trace.analysis.results.finding import Culprit, Finding
-from otel_rl_trace.analysis.results.phrases import count_of, labelled, percent, process_name, seconds, times
-from otel_rl_trace.analysis.results.refits import RefitVersion
+from otel_rl_trace.analysis.results.finding import MOST_NAMED, Culprit, Finding
+from otel_rl_trace.analysis.results.phrases import (
+    count_of,
+    labelled,
+    listed,
+    percent,
+    process_name,
+    seconds,
+    times,
+)
 
-_STANDS_OUT = 1.5
-_BEYOND_CHANCE = 3
 _WORTH_SAYING_S = 0.1
 
 
 def slow_rank(model: TraceModel) -> Iterator[Finding]:
-    """The rank that the others waited for longest."""
-    slow = [version for version in versions(model) if _wait_for_slowest_s(version)]
+    """Ranks that are slower than their peers: in most versions, or far slower in one."""
+    for slow in slow_ranks(model):
+        # The worst cycle of each rank, and of those the worst first.
+        by_excess = sorted(slow.lags, key=lambda lag: lag.excess_s)
+        lags = sorted({lag.cycle.member: lag for lag in by_excess}.values(), key=lambda lag: -lag.excess_s)
+        worst = lags[0]
+        version = next(
+            each
+            for each in versions(model)
+            if (each.trace_id, each.backend) == (worst.cycle.trace, worst.cycle.backend)
+        )
+        count = sum(lag.cycle.member == worst.cycle.member for lag in slow.lags)
+        is_cold = slow.kind == "cold"
+        finding = Finding(
+            code="slow_refit_rank",
+            severity="warning",
+            text=_describe(slow, lags, count),
+            advice="Compare its stages with another rank's. For wire_transfer, check its host's network link.",
+            seconds=slow.seconds,
+            evidence={
+                "worst": version,
+                "versions": count,
+                "of_versions": slow.versions,
+                "stage_s": worst.cycle.stages[worst.stage],
+                "others_stage_s": worst.usual[worst.stage],
+            },
+            culprits=[Culprit(version=worst.cycle.version)] if is_cold else _culprits(slow, lags),
+        )
+        if is_cold:
+            finding.code = "cold_refit"
+            finding.severity = "info"
+            finding.advice = "A process pays this once. It matters only if processes often restart."
+        yield finding
+
+
+def _describe(slow: SlowRanks, lags: list[Lag], count: int) -> str:
+    worst, *others = lags
+    cycle = worst.cycle
+    text = f"Refit {cycle.version} waited for {_name(worst)}: {seconds(cycle.duration_s)}"
+    if worst.others_s:
+        text += f", {times(cycle.duration_s / worst.others_s)} the others"
+    if worst.stage:
+        text += f", with {seconds(cycle.stages[worst.stage])} in {worst.stage}"
+        # Unless that stage is all of the story, its peers' time in it is what shows the fault.
+        if cycle.duration_s < 3 * worst.others_s:
+            text += f" against their {seconds(worst.usual[worst.stage])}"
+    text += "."
+    if slow.kind == "cold":
+        text += " It was a cold start."
+    if count > 1:
+        text += f" It was the slow one in {count} versions."
+    if slow.whole_hosts:
+        text += f" Every rank on {listed(slow.whole_hosts)} is slow."
+    if names := [_name(lag) for lag in others if lag.cycle.member.host not in slow.whole_hosts]:
+        text += f" Also slow: {listed(names)}."
+    return text
+
+
+def _name(lag: Lag) -> str:
+    rank, host, pid = lag.cycle.member
+    name = labelled("rank", rank) or "one process"
+    if process := process_name(None, host, pid):
+        name += f" ({process})"
+    return name
+
+
+def _culprits(slow: SlowRanks, lags: list[Lag]) -> list[Culprit]:
+    culprits = []
+    for lag in lags:
+        rank, host, pid = lag.cycle.member
+        culprit = Culprit(stage=lag.stage or None, rank=rank, host=host, pid=pid, version=lag.cycle.version)
+        if host in slow.whole_hosts and Culprit(stage=culprit.stage, host=host) not in culprits:
+            culprits.append(Culprit(stage=culprit.stage, host=host))
+        culprits.append(culprit)
+    return culprits[:MOST_NAMED]
+
+
+def slow_version(model: TraceModel) -> Iterator[Finding]:
+    """Versions that took far longer than usual on all their ranks."""
+    slow = slow_versions(model)
     if not slow:
         return
-    worst = max(slow, key=_wait_for_slowest_s)
-    its_versions = [version for version in slow if _slowest_of(version) == _slowest_of(worst)]
-    took_s = worst.slowest_s or 0
-    text = f"Refit {worst.version} waited for {labelled('rank', worst.slowest_rank) or 'one process'}"
-    if process := process_name(None, worst.slowest_host, worst.slowest_pid):
-        text += f" ({process})"
-    text += f": {seconds(took_s)}"
-    if worst.others_p50_s:
-        text += f", {times(took_s / worst.others_p50_s)} the others"
-    if worst.slowest_stage:
-        text += f", with {seconds(worst.slowest_stage_s or 0)} in {worst.slowest_stage}"
+    worst = slow[0]
+    text = f"Refit {worst.version} took {seconds(worst.took_s)}, where {seconds(worst.usual_s)} is usual"
+    if worst.stage:
+        text += (
+            f": its ranks spent {seconds(worst.stage_s)} in {worst.stage}, not {seconds(worst.usual_stage_s)}"
+        )
     text += "."
-    if len(its_versions) > 1:
-        text += f" It was the slow one in {len(its_versions)} versions."
-    # Among many ranks, some rank stands out in some version by chance.
-    is_far_behind = took_s >= _BEYOND_CHANCE * (worst.others_p50_s or 0)
-    compared = sum(version.backend == worst.backend for version in versions(model))
-    is_usual = len(its_versions) > max(compared / 2, 1)
+    if len(slow) > 1:
+        text += f" Also slow: {listed([str(each.version) for each in slow[1:]])}."
     yield Finding(
-        code="slow_refit_rank",
-        severity="warning" if is_far_behind or is_usual else "info",
+        code="slow_refit",
+        severity="warning",
         text=text,
-        advice="Compare its stages with another rank's. For wire_transfer, check its host's network link.",
-        seconds=sum(map(_wait_for_slowest_s, its_versions)),
-        evidence={"worst": worst, "versions": len(its_versions)},
-        culprits=[
-            Culprit(
-                stage=worst.slowest_stage,
-                rank=worst.slowest_rank,
-                host=worst.slowest_host,
-                pid=worst.slowest_pid,
-                version=worst.version,
-            )
-        ],
+        advice="Look for what the ranks share at that time: the sender, the network, or a checkpoint being written.",
+        seconds=sum(each.took_s - each.usual_s for each in slow),
+        evidence={"worst": worst._asdict(), "versions": len(slow)},
+        culprits=[Culprit(stage=each.stage or None, version=each.version) for each in slow[:MOST_NAMED]],
     )
 
 
@@ -92,15 +159,3 @@ def failed_cycles(model: TraceModel) -> Iterator[Finding]:
         evidence={"failed": failed},
         culprits=first,
     )
-
-
-def _wait_for_slowest_s(version: RefitVersion) -> float:
-    """How long the others waited for the slowest rank, or 0 if it does not stand out."""
-    if version.slowest_s is None or version.others_p50_s is None:
-        return 0
-    least_s = max(_STANDS_OUT * version.others_p50_s, version.others_p50_s + _WORTH_SAYING_S)
-    return version.slowest_s - version.others_p50_s if version.slowest_s >= least_s else 0
-
-
-def _slowest_of(version: RefitVersion) -> tuple[object, ...]:
-    return version.backend, version.slowest_rank, version.slowest_host, version.slowest_pid

@@ -1,16 +1,17 @@
-"""Stages that fail, take most of the time, or are slow on one worker."""
+"""Stages that fail or take most of the time."""
 
 from collections.abc import Iterator
 
+from otel_rl_trace.analysis.model.limits import limits
+from otel_rl_trace.analysis.model.loops import blockers
 from otel_rl_trace.analysis.model.rollouts import totals
-from otel_rl_trace.analysis.model.stages import errors, slowest_workers, stages
+from otel_rl_trace.analysis.model.stages import errors, stages
 from otel_rl_trace.analysis.model.trace_model import TraceModel
 from otel_rl_trace.analysis.results.finding import Culprit, Finding
-from otel_rl_trace.analysis.results.phrases import brief, count_of, percent, process_name, seconds, times
+from otel_rl_trace.analysis.results.phrases import brief, count_of, percent, seconds, times
 
 _LONG_TAIL = 3.0
-_SKEWED = 1.5
-_HEAVY_SHARE = 0.1
+_NEARLY_ALL = 0.95
 
 
 def commonest_error(model: TraceModel) -> Iterator[Finding]:
@@ -32,9 +33,9 @@ def commonest_error(model: TraceModel) -> Iterator[Finding]:
 
 
 def heaviest_stage(model: TraceModel) -> Iterator[Finding]:
-    """The stage with the largest share of the rollouts' work."""
+    """The stage with the largest share of the rollouts' work, unless it is the only one or shares mislead."""
     shares = _work_shares(model)
-    if not shares:
+    if not shares or max(shares.values()) >= _NEARLY_ALL or blockers(model) or limits(model):
         return
     name = max(shares, key=lambda name: shares[name])
     top = next(stage for stage in stages(model) if stage.stage == name)
@@ -49,27 +50,6 @@ def heaviest_stage(model: TraceModel) -> Iterator[Finding]:
         evidence={"stage": top, "share": shares[name]},
         culprits=[Culprit(stage=name)],
     )
-
-
-def slow_worker(model: TraceModel) -> Iterator[Finding]:
-    """The worker that is furthest behind the others, in a stage that matters."""
-    shares = _work_shares(model)
-    for worker in slowest_workers(model):
-        ratio = worker.ratio or 0
-        if ratio < _SKEWED or shares.get(worker.stage, 0) < _HEAVY_SHARE:
-            continue
-        rank = worker.process_rank if worker.rank is None else worker.rank
-        who = process_name(worker.actor, worker.host, worker.pid, rank) or "one worker"
-        yield Finding(
-            code="slow_worker",
-            # Among many workers one has a high median by chance, but seldom also a high lower quartile.
-            severity="warning" if worker.p25_s > worker.others_p75_s else "info",
-            text=f"{worker.stage} is {times(ratio)} slower on {who} than on the others.",
-            advice="Check that worker's device and host, and whether it is sent more or longer requests.",
-            evidence={"worker": worker},
-            culprits=[Culprit(stage=worker.stage, rank=rank, host=worker.host, pid=worker.pid)],
-        )
-        return
 
 
 def _work_shares(model: TraceModel) -> dict[str, float]:

@@ -166,7 +166,9 @@ def units_by_step(model: TraceModel) -> dict[int, list[Unit]]:
 def idle_times(model: TraceModel) -> dict[int, float]:
     """For each unit, how long it did nothing between its step's first rollout beginning and its own end."""
     first_s = {key: min(unit.start_s for unit in members) for key, members in units_by_step(model).items()}
-    return {key: max(unit.end_s - first_s[unit.step_key] - unit.busy_s, 0) for key, unit in units(model).items()}
+    return {
+        key: max(unit.end_s - first_s[unit.step_key] - unit.busy_s, 0) for key, unit in units(model).items()
+    }
 
 
 def saved_in_steps(
@@ -177,7 +179,9 @@ def saved_in_steps(
     `calls` are those that would be quicker. If all rollouts go on only once the last of these has ended,
     it is their ends that count.
     """
-    stage_ends = {unit: call.end_s for call in sorted(calls, key=lambda call: call.end_s) for unit in call.units}
+    stage_ends = {
+        unit: call.end_s for call in sorted(calls, key=lambda call: call.end_s) for unit in call.units
+    }
     saved = {}
     before_s = -math.inf  # what runs under the step before holds nothing up
     for step_key, members in units_by_step(model).items():

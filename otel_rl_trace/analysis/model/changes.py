@@ -86,7 +86,9 @@ def stage_changes(model: TraceModel) -> list[StageChange]:
 
 def _points(model: TraceModel) -> list[_Point]:
     """A rollouts' stage by its mean call, as if the mix of tasks were steady; a phase by its slowest rank."""
-    slow = [[stage.stage, *map(str, each.worker.key)] for stage in uneven_stages(model) for each in stage.slow]
+    slow = [
+        [stage.stage, *map(str, each.worker.key)] for stage in uneven_stages(model) for each in stage.slow
+    ]
     generating = max(stage_loads(model), key=lambda load: load.tokens or 0, default=None)
     rows = model.need("work").tuples(
         f"""WITH counted AS MATERIALIZED (
@@ -167,7 +169,9 @@ def _change(model: TraceModel, points: list[_Point], rise: Rise) -> StageChange:
     )
 
 
-def _cost_in_rollouts_s(model: TraceModel, stage: str, needless: dict[int, float], steps_grew_s: float) -> float:
+def _cost_in_rollouts_s(
+    model: TraceModel, stage: str, needless: dict[int, float], steps_grew_s: float
+) -> float:
     """`needless` is the share of the stage's time, in each step, that it did not take at first."""
     calls = calls_of(model, stage)
     own_s: dict[int, float] = defaultdict(float)
@@ -267,7 +271,9 @@ def error_onsets(model: TraceModel) -> list[ErrorOnset]:
     return sorted(found, key=lambda onset: -onset.errors)
 
 
-def _onset(model: TraceModel, steps: list[tuple[str, int, int, int, int]], risk: float) -> Iterator[ErrorOnset]:
+def _onset(
+    model: TraceModel, steps: list[tuple[str, int, int, int, int]], risk: float
+) -> Iterator[ErrorOnset]:
     """Each of `steps` has the stage, the step, its calls, its errors, and the groups that those were in."""
     calls, errors, groups = (list(accumulate(step[column] for step in steps)) for column in (2, 3, 4))
     surprises = {
@@ -280,7 +286,10 @@ def _onset(model: TraceModel, steps: list[tuple[str, int, int, int, int]], risk:
     later = steps[split:]
     rate_before = errors[split - 1] / calls[split - 1]
     rates = [step[3] / step[2] for step in later]
-    if median(rates) <= _MORE_ERRORS * rate_before and sum(rate > _MORE_ERRORS * rate_before for rate in rates) < 3:
+    if (
+        median(rates) <= _MORE_ERRORS * rate_before
+        and sum(rate > _MORE_ERRORS * rate_before for rate in rates) < 3
+    ):
         return
     stage, step = later[0][:2]
     parameters = {"stage": stage, "step": step}

@@ -119,7 +119,9 @@ def blockers(model: TraceModel) -> list[Blocker]:
         Blocker(
             stage=stage,
             victims=victims,
-            writers=sorted({key[0] for key, each in holds.items() if any(hold.stage == stage for hold in each)}),
+            writers=sorted(
+                {key[0] for key, each in holds.items() if any(hold.stage == stage for hold in each)}
+            ),
             calls=len(its_holds),
             held_s=held_s[stage],
             delayed=sum(delay_s > 0 for delay_s in sooner_s.values()),
@@ -196,7 +198,10 @@ def _blocking_stages(model: TraceModel, pieces: dict[tuple[str, int], list[_Piec
         waits = [
             piece
             for piece in of_loop
-            if piece.is_whole and not piece.is_unbroken and piece.unit is not None and piece.stage not in queues
+            if piece.is_whole
+            and not piece.is_unbroken
+            and piece.unit is not None
+            and piece.stage not in queues
         ]
         for hold, lag in _lags(holds, waits):
             lags[hold.stage].append(lag)
@@ -259,7 +264,9 @@ def _delays(
         usual_s = 0.0
         if is_whole:
             # Its time lies between these bounds, which are the same where there was no stall.
-            bounds = [(piece.length_s - most_s * (not piece.is_unbroken), piece.length_s) for piece, most_s in alike]
+            bounds = [
+                (piece.length_s - most_s * (not piece.is_unbroken), piece.length_s) for piece, most_s in alike
+            ]
             usual_s = median(edge for pair in bounds for edge in pair)
         for piece, most_s in alike:
             delay_s = min(piece.length_s - usual_s, most_s)

@@ -7,16 +7,31 @@ from otel_rl_trace.refit.stages import REFIT_TIMING_STAGES
 
 @once
 def versions(model: TraceModel) -> list[RefitVersion]:
-    """In the order in which they began."""
+    """In the order in which they began. An open cycle counts for as long as it has lasted."""
     if "refit" not in subjects(model):
         return []
-    return model.need("refits").fetch(
+    return model.need("refits", "open_spans").fetch(
         RefitVersion,
-        """WITH ranked AS MATERIALIZED (
+        """WITH so_far AS (
+            SELECT cycles.* REPLACE (coalesce(duration_s, until_s - cycles.start_s) AS duration_s), open_stage
+            FROM cycles LEFT JOIN open_spans USING (span) LEFT JOIN (
+                SELECT parent AS span, arg_max(
+                    {name: attr(attrs, 'rl.refit.stage'), took_s: until_s - start_s}, start_s) AS open_stage
+                FROM open_spans WHERE subject = 'refit' GROUP BY parent
+            ) USING (span)
+        ), ranked AS MATERIALIZED (
             SELECT *,
                 row_number() OVER (PARTITION BY trace, backend ORDER BY duration_s DESC NULLS LAST, rank)
                     AS slowness
-            FROM cycles
+            FROM so_far
+        ), against_peers AS (
+            SELECT trace, backend, stage, max(s.duration_s) FILTER (slowness = 1) AS took_s,
+                took_s - median(s.duration_s) FILTER (slowness > 1) AS excess_s
+            FROM refit_stages s JOIN ranked ON s.cycle = ranked.span GROUP BY trace, backend, stage
+        ), behind AS (
+            SELECT trace, backend, arg_max({name: stage, took_s: took_s}, excess_s) AS stage,
+                max(excess_s) AS excess_s
+            FROM against_peers GROUP BY ALL
         ), phases AS (
             SELECT trace, map(list(phase ORDER BY start_s), list(longest_s ORDER BY start_s)) AS phases FROM (
                 SELECT trace, attr(attrs, 'rl.refit.phase') AS phase, min(start_s) AS start_s,
@@ -40,10 +55,15 @@ def versions(model: TraceModel) -> list[RefitVersion]:
         )
         SELECT slowest.version, summed.* EXCLUDE (trace),
             slowest.rank AS slowest_rank, slowest.host AS slowest_host, slowest.pid AS slowest_pid,
-            slowest.duration_s AS slowest_s, slowest.slowest_stage, slowest.slowest_stage_s,
+            slowest.duration_s AS slowest_s,
+            coalesce(open_stage.name, behind.stage.name, slowest.slowest_stage) AS slowest_stage,
+            CASE WHEN open_stage.name IS NOT NULL THEN open_stage.took_s
+                ELSE coalesce(behind.stage.took_s, slowest.slowest_stage_s) END AS slowest_stage_s,
             coalesce(phases.phases, MAP {}) AS phases, hex_trace(summed.trace) AS trace_id
         FROM summed JOIN ranked slowest ON slowest.slowness = 1 AND slowest.trace = summed.trace
             AND slowest.backend IS NOT DISTINCT FROM summed.backend
+        LEFT JOIN behind ON behind.trace = summed.trace AND behind.backend IS NOT DISTINCT FROM summed.backend
+            AND excess_s > 0.05 * slowest.duration_s
         LEFT JOIN phases ON phases.trace = summed.trace
         ORDER BY summed.start_s, slowest.version, summed.backend""",
     )

@@ -33,7 +33,9 @@ def rise_in(values: Sequence[float]) -> Rise | None:
     first, last = _line(values)
     fits = {
         split: [low] * split + [high] * (len(values) - split),
-        None: [max(first + (last - first) * index / (len(values) - 1), low / 10) for index in range(len(values))],
+        None: [
+            max(first + (last - first) * index / (len(values) - 1), low / 10) for index in range(len(values))
+        ],
     }
     noises = {
         jump: _noise([value - _log(fitted) for value, fitted in zip(logs, fit, strict=True)])
@@ -50,7 +52,10 @@ def rise_in(values: Sequence[float]) -> Rise | None:
     error = 1.25 * min(noises.values()) * math.sqrt(1 / split + 1 / (len(values) - split))
     chance = student_tail(_log(high) - _log(low), error, len(values) - 3) * (len(values) - 5)
     if jump is None:
-        chance = min(chance, student_tail(_log(after / before), noises[None] * math.sqrt(20 / len(values)), len(values) - 3))
+        chance = min(
+            chance,
+            student_tail(_log(after / before), noises[None] * math.sqrt(20 / len(values)), len(values) - 3),
+        )
     return Rise(jump, before, after, chance)
 
 
@@ -96,7 +101,9 @@ def _line(values: Sequence[float]) -> tuple[float, float]:
     """The first and last value of the line with the median slope, which outliers do not move."""
     count = len(values)
     gaps = {max(count * part // 6, 1) for part in (2, 3, 4)}
-    slope = median((values[index + gap] - values[index]) / gap for gap in gaps for index in range(count - gap))
+    slope = median(
+        (values[index + gap] - values[index]) / gap for gap in gaps for index in range(count - gap)
+    )
     first = median(value - slope * index for index, value in enumerate(values))
     return first, first + slope * (count - 1)
 

@@ -94,7 +94,9 @@ def _of_workers(model: TraceModel, served: list[_Served]) -> Iterator[Stale]:
         count = sum(len(each.stalenesses) for each in stale)
         if most[key] < _far_above(usual) or count < _FEWEST:
             continue
-        during = [each for each in served if stale[0].start_s <= each.end_s and each.start_s <= stale[-1].end_s]
+        during = [
+            each for each in served if stale[0].start_s <= each.end_s and each.start_s <= stale[-1].end_s
+        ]
         peers = [value for each in during if (each.writer, each.rank) != key for value in each.stalenesses]
         own = sum(len(each.stalenesses) for each in steps if each in during)
         peers_share = (sum(value > usual for value in peers) + 1) / (len(peers) + 2)

@@ -43,6 +43,9 @@ class Worker(NamedTuple):
     def key(self) -> WorkerKey:
         return self.writer, self.given_rank
 
+    def described(self) -> dict[str, object]:
+        return {"rank": self.rank, "actor": self.actor, "host": self.host, "pid": self.pid}
+
 
 class SlowWorker(NamedTuple):
     worker: Worker
@@ -168,7 +171,9 @@ class StageWorkers:
                         lost_s[step_key] += needless * call.work_s
         # A rollout gains what its own calls do, and what those before it do for as long as it waited.
         idle_s = idle_times(self._model)
-        sooner_s = {unit: max(own, min(queue_s[unit], own + idle_s.get(unit, 0))) for unit, own in own_s.items()}
+        sooner_s = {
+            unit: max(own, min(queue_s[unit], own + idle_s.get(unit, 0))) for unit, own in own_s.items()
+        }
         saved = saved_in_steps(self._model, sooner_s, self.calls)
         # Where work goes to whoever is free, a slow worker is never last: it lowers what all can do together.
         for step_key, calls in _by_step(self.calls).items():
@@ -205,7 +210,9 @@ class StageWorkers:
             token_share = self._amounts[key] / sum(self._amounts.values()) if self.per_token else None
             counts = len(self.by_worker[key]), len(self.calls)
             own_busy_s = sum(busy_s[key].values())
-            yield Overload(self.workers[key], *counts, token_share, own_busy_s, others_busy_s, seconds, chance)
+            yield Overload(
+                self.workers[key], *counts, token_share, own_busy_s, others_busy_s, seconds, chance
+            )
 
     def _chance_of_load(self, key: WorkerKey) -> float:
         """That it got so much if each group went to any worker. Groups of unlike sizes count for fewer."""
@@ -253,7 +260,9 @@ class StageWorkers:
 @once
 def uneven_stages(model: TraceModel) -> list[StageWorkers]:
     """The stages in which some worker is slow or overloaded."""
-    stages = [each.stage for each in stage_loads(model) if each.share >= _LEAST_SHARE and each.role != "queue"]
+    stages = [
+        each.stage for each in stage_loads(model) if each.share >= _LEAST_SHARE and each.role != "queue"
+    ]
     waited_for = [each.stage for each in stage_loads(model) if each.role == "generation"]
     rows = model.need("work").tuples(
         """WITH each_worker AS (

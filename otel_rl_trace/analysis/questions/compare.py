@@ -42,9 +42,15 @@ def compare(a: TraceModel, b: TraceModel) -> Comparison:
 def _profiles(model: TraceModel) -> dict[str, _Profile]:
     rows = model.need("children").tuples(
         """SELECT name, count(*), count(*) FILTER (outcome = 'error'),
-            median(duration_s), quantile_cont(duration_s, 0.95),
-            avg(work_s), coalesce(stddev_samp(work_s) / sqrt(count(*)), 0), bool_or(rollout IS NOT NULL)
-        FROM timed WHERE end_s IS NOT NULL GROUP BY name"""
+            median(duration_s) FILTER (counts), quantile_cont(duration_s, 0.95) FILTER (counts),
+            avg(work_s) FILTER (counts),
+            coalesce(stddev_samp(work_s) FILTER (counts) / sqrt(count(*) FILTER (counts)), 0),
+            bool_or(rollout IS NOT NULL)
+        FROM (
+            -- Quick failures would make a stage look faster.
+            SELECT *, went_well(outcome, status) OR NOT bool_or(went_well(outcome, status)) OVER stage AS counts
+            FROM timed WHERE end_s IS NOT NULL WINDOW stage AS (PARTITION BY name)
+        ) GROUP BY name"""
     )
     return {name: _Profile(*rest) for name, *rest in rows}
 

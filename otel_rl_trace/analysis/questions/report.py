@@ -2,13 +2,18 @@
 
 from otel_rl_trace.analysis.diagnoses import diagnose
 from otel_rl_trace.analysis.model import jobs, rollouts, stages
+from otel_rl_trace.analysis.model.budget import run_budget
 from otel_rl_trace.analysis.model.health import health
 from otel_rl_trace.analysis.model.trace_model import TraceModel
+from otel_rl_trace.analysis.model.waste import waste
 from otel_rl_trace.analysis.results.report import Report, RunLaunches
 
 
-def report(model: TraceModel) -> Report:
-    found = diagnose(model, "open", "failures", "stages", "refit")
+def report(model: TraceModel, gpus: float | None = None) -> Report:
+    budget = run_budget(model, gpus)
+    found = diagnose(model, "open", "failures", "stages", "budget", "refit")
+    for finding in found.diagnoses:
+        finding.gpu_hours = budget.gpu_hours_of(finding.seconds)
     totals = rollouts.totals(model)
     trace_health = health(model)
     (extent,) = model.db.dicts(
@@ -38,4 +43,6 @@ def report(model: TraceModel) -> Report:
         health=trace_health,
         trials=jobs.trials(model),
         train_attempts=jobs.train_attempts(model),
+        budget=budget,
+        waste=waste(model),
     )

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 Severity = Literal["critical", "warning", "info"]
 MOST_SHOWN = 12  # on a terminal or a page
+MOST_NAMED = 20  # culprits or victims in one finding
 
 
 class Culprit(Struct, kw_only=True, omit_defaults=True):
@@ -19,6 +20,7 @@ class Culprit(Struct, kw_only=True, omit_defaults=True):
     pid: int | None = None
     step: int | None = None
     version: str | None = None
+    task: str | None = None
 
 
 class Finding(Struct, kw_only=True):
@@ -31,6 +33,7 @@ class Finding(Struct, kw_only=True):
     seconds: float | None = None  # the wall time that it cost
     evidence: dict[str, object] = {}
     culprits: list[Culprit] = []
+    gpu_hours: float | None = None  # of that time, in a report that knows the number of GPUs
 
 
 class Diagnosed(Struct):

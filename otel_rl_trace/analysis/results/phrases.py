@@ -69,3 +69,14 @@ def brief(text: str | None, limit: int = 140) -> str:
     """A message on one line."""
     line = " ".join((text or "no message").split())
     return line if len(line) <= limit else line[: limit - 3] + "..."
+
+
+def listed(names: list[str], most: int = 4) -> str:
+    """Such as `a, b and c`, or `a, b, c, d and 5 more`."""
+    if len(names) > most:
+        names = [*names[:most], f"{len(names) - most:,} more"]
+    return joined(" and ", ", ".join(names[:-1]), names[-1])
+
+
+def hours(value: float) -> str:
+    return f"{value:,.1f}" if value >= 1 else f"{value:.3f}"

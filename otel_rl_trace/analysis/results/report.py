@@ -2,12 +2,13 @@
 
 from msgspec import Struct
 
+from otel_rl_trace.analysis.results.budget import RunBudget
 from otel_rl_trace.analysis.results.finding import Diagnosed
 from otel_rl_trace.analysis.results.health import Health, Liveness
 
 
 class Stage(Struct):
-    """The spans of one name."""
+    """The spans of one name. The quantiles are of those that went well, if any did."""
 
     stage: str
     subject: str
@@ -59,6 +60,20 @@ class Staleness(Struct):
     rollouts: int
 
 
+class Waste(Struct):
+    """The rollouts of one task that were of no use to training, for one reason."""
+
+    task: str | None
+    reason: str  # equal_rewards, truncated, filtered, aborted or too_stale
+    rollouts: int
+    groups: int
+    tokens: int | None
+    rollout_s: float  # their own times, added up
+    seconds: float  # their share of the time that the steps spent on rollouts
+    share_of_task: float  # of its tokens, or of its time if it has none
+    share_of_run: float
+
+
 class RunLaunches(Struct):
     run: str
     launches: int
@@ -105,3 +120,5 @@ class Report(Diagnosed):
     health: Health
     trials: list[Trial]
     train_attempts: list[TrainAttempt]
+    budget: RunBudget
+    waste: list[Waste]
