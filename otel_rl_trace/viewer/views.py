@@ -14,7 +14,7 @@ from otel_rl_trace.analysis.errors import InputError
 from otel_rl_trace.analysis.ingest.selection import Selection
 from otel_rl_trace.analysis.ingest.source import Source
 from otel_rl_trace.analysis.ingest.storage import storage_at
-from otel_rl_trace.analysis.model import jobs, refits, rollouts, stages, steps
+from otel_rl_trace.analysis.model import budget, jobs, refits, rollouts, stages, steps
 from otel_rl_trace.analysis.model.health import health
 from otel_rl_trace.analysis.model.trace_model import TraceModel
 from otel_rl_trace.analysis.questions import rollout, timeline
@@ -100,13 +100,16 @@ def _now(request: _Request) -> results.Now:
 def _steps(request: _Request) -> results.Steps:
     sources = request.sources
     source = sources.holding(None) if request.scope == "all" else sources.live
-    known = _steps_so_far(sources, source)
+    known, booked = _steps_so_far(sources, source)
     across = TraceModel(source, sources.recent().selection)
-    across.answers[steps.steps] = known  # so that the diagnoses do not work every step out again
-    found = diagnose(across, "steps")
+    # So that the diagnoses do not work every step out again.
+    across.answers[steps.steps] = known
+    across.answers[budget.stretches] = booked
+    found = diagnose(across, "steps", "budget")
     view = results.Steps(found.findings, found.diagnoses, _columns(known, source.summary.skipped_steps))
     if chosen := _one_step(sources, request.one_step()):
         view.step = replace(chosen, critical_path=chosen.critical_path[:_MOST_PIECES])
+        view.step.budget = budget.step_budgets(across).get((chosen.launch, chosen.step))
         view.timeline = timeline.timeline(sources.of_step(chosen.step), chosen)
     return view
 
@@ -118,10 +121,11 @@ def _columns(known: list[Step], skipped: dict[int, float]) -> list[results.StepC
     return [columns[number] for number in sorted(columns)][-_MOST_STEPS:]
 
 
-def _steps_so_far(sources: Sources, source: Source) -> list[Step]:
-    """Each step that has been read. One that has ended is worked out once."""
+def _steps_so_far(sources: Sources, source: Source) -> tuple[list[Step], list[budget.Stretch]]:
+    """Each step that has been read, and the budgets of those that have ended, which are worked out once."""
     heading = sources.heading()
     known: dict[int, Step] = sources.cache.get(("steps", heading.run), dict, "viewer")
+    booked: dict[int | None, budget.Stretch] = sources.cache.get(("budgets", heading.run), dict, "viewer")
     missing = {
         step
         for step in steps.step_numbers(sources.model(source, None))
@@ -130,12 +134,19 @@ def _steps_so_far(sources: Sources, source: Source) -> list[Step]:
     # The latest is never kept: with no trace_step, more of its rollouts may yet come.
     missing -= {heading.latest_step}
     if missing:
-        for step in steps.steps(sources.model(source, (min(missing), max(missing)))):
+        model = sources.model(source, (min(missing), max(missing)))
+        for step in steps.steps(model):
             if step.step in missing:
                 known[step.step] = replace(step, critical_path=[])
+        if not all(step.open for step in steps.steps(model) if step.step in missing):
+            booked.update((each.step, each) for each in budget.stretches(model) if each.step in missing)
     if latest := _one_step(sources, heading.latest_step):
         known = known | {latest.step: latest}
-    return [known[number] for number in sorted(known)][-_MOST_STEPS:]
+        kept = booked.get(latest.step)
+        if not latest.open and (kept is None or abs(kept.budget.wall_s - latest.own_s) > 1e-3):
+            booked.update((each.step, each) for each in budget.stretches(sources.of_step(latest.step)))
+    listed = [known[number] for number in sorted(known)][-_MOST_STEPS:]
+    return listed, [booked[step.step] for step in listed if step.step in booked and not step.open]
 
 
 def _one_step(sources: Sources, number: int | None) -> Step | None:

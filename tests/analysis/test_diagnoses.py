@@ -123,10 +123,11 @@ def test_a_straggler_costs_its_step_what_was_planted(job):
         for uid in range(40):
             job.worker.span("engine", 100 * step, 100 * step + 10, uid=100 * step + uid, step=step)
     job.driver.span("verifier", 210, 270, uid=239, step=2)
-    findings = found(job, "steps")
+    findings = found(job, "steps", "budget")
     assert {code: round(finding["seconds"]) for code, finding in findings.items()} == {
         "exposed_stage": 60,
         "long_tail": 60,
+        "untraced_time": 76 + 90 + 1,  # between the steps, and between step 0's spans
         "slowest_step": 70 - 14,
     }
     assert findings["exposed_stage"]["culprits"] == [{"stage": "verifier"}]

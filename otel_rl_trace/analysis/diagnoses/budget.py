@@ -1,8 +1,9 @@
 """The parts of the time budget that could be won back."""
 
+from collections import Counter
 from collections.abc import Iterator
 
-from otel_rl_trace.analysis.model.budget import run_budget, stretches
+from otel_rl_trace.analysis.model.budget import Stretch, ended_stretches
 from otel_rl_trace.analysis.model.trace_model import TraceModel
 from otel_rl_trace.analysis.results.finding import Culprit, Finding, Severity
 from otel_rl_trace.analysis.results.phrases import count_of, percent, seconds
@@ -15,7 +16,7 @@ _IDLE_SHARE = 0.5
 
 def long_tail(model: TraceModel) -> Iterator[Finding]:
     """Steps that wait long for their last few rollouts. Lengths vary in any run, so it is never a warning."""
-    ended = [stretch.budget for stretch in stretches(model) if stretch.step is not None and not stretch.open]
+    ended = [stretch.budget for stretch in ended_stretches(model)[0] if stretch.step is not None]
     all_s = sum(budget.wall_s for budget in ended)
     tail_s = sum(budget.parts["tail"] for budget in ended)
     if not all_s or tail_s < _NOTABLE_SHARE * all_s:
@@ -53,15 +54,15 @@ def costly_validation(model: TraceModel) -> Iterator[Finding]:
 def _costly(
     model: TraceModel, part: str, code: str, what: str, advice: str, most: Severity
 ) -> Iterator[Finding]:
-    budget = run_budget(model)
-    # What is still open may have hung, which is for the diagnoses of open work to say.
-    ended = [stretch for stretch in stretches(model) if stretch.budget.parts[part] and not stretch.open]
+    ended, wall_s = ended_stretches(model)
     cost_s = sum(stretch.budget.parts[part] for stretch in ended)
-    if not ended or cost_s < _NOTABLE_SHARE * budget.wall_s:
+    if not cost_s or cost_s < _NOTABLE_SHARE * wall_s:
         return
-    share = cost_s / budget.wall_s
+    share = cost_s / wall_s
     text = f"{what} held the run up for {seconds(cost_s)}, {percent(share)} of its time."
-    stages = budget.stages.get(part, {})
+    stages: Counter[str] = Counter()
+    for stretch in ended:
+        stages.update(stretch.budget.stages.get(part, {}))
     stage = max(stages, key=stages.__getitem__, default=None)
     worst = max(ended, key=lambda stretch: stretch.budget.parts[part])
     worst_s = worst.budget.parts[part]
@@ -74,28 +75,27 @@ def _costly(
     recurring_s = sum(
         each.budget.parts[part] for each in ended if (each.step, each.after_step) != (None, None)
     )
-    is_wasteful = recurring_s >= max(_WASTEFUL_SHARE * budget.wall_s, _WORTH_FIXING_S)
+    is_wasteful = recurring_s >= max(_WASTEFUL_SHARE * wall_s, _WORTH_FIXING_S)
     yield Finding(
         code=code,
         severity=most if is_wasteful else "info",
         text=text,
         advice=advice,
         seconds=cost_s,
-        evidence={"share": share, "longest_s": worst_s, "stages": stages},
+        evidence={"share": share, "longest_s": worst_s, "stages": dict(stages)},
         culprits=[] if stage is None else [Culprit(stage=stage, step=step)],
     )
 
 
 def untraced_time(model: TraceModel) -> Iterator[Finding]:
     """Time that no span accounts for, inside the steps and between them."""
-    budget = run_budget(model)
-    ended = [stretch for stretch in stretches(model) if not stretch.open]
+    ended, wall_s = ended_stretches(model)
     inside_s = sum(stretch.budget.parts["untraced"] for stretch in ended if stretch.step is not None)
     outside_s = sum(stretch.budget.parts["untraced"] for stretch in ended if stretch.step is None)
     cost_s = inside_s + outside_s
-    if not cost_s or cost_s < _NOTABLE_SHARE * budget.wall_s or all(each.step is None for each in ended):
+    if not cost_s or cost_s < _NOTABLE_SHARE * wall_s or all(each.step is None for each in ended):
         return
-    share = cost_s / budget.wall_s
+    share = cost_s / wall_s
     where = "inside steps" if inside_s > outside_s else "between steps"
     yield Finding(
         code="untraced_time",
@@ -109,25 +109,29 @@ def untraced_time(model: TraceModel) -> Iterator[Finding]:
 
 def idle_trainers(model: TraceModel) -> Iterator[Finding]:
     """Trainers and generators that take turns. It costs what running them side by side would win."""
-    budget = run_budget(model)
-    idle = budget.trainer_idle_share
-    ended = [stretch.budget for stretch in stretches(model) if stretch.step is not None and not stretch.open]
-    if idle is None or idle < _IDLE_SHARE or budget.generator_idle_share is None or len(ended) < 2:
-        return
+    ended, wall_s = ended_stretches(model)
+    steps = [stretch.budget for stretch in ended if stretch.step is not None]
     cost_s = 0.0
-    for step in ended:
+    for step in steps:
         rollouts_s = sum(step.parts[part] for part in ("generating", "queued", "tools", "reward", "tail"))
         cost_s += min(step.training_alone_s, rollouts_s)
-    if cost_s < _NOTABLE_SHARE * budget.wall_s:
+    if len(steps) < 2 or not cost_s or cost_s < _NOTABLE_SHARE * wall_s:
+        return
+    trainers = _idle_s(ended, "trainer_idle_share") / wall_s
+    generators = _idle_s(ended, "generator_idle_share") / wall_s
+    if trainers < _IDLE_SHARE or not generators:
         return
     yield Finding(
         code="idle_trainers",
         severity="info",
-        text=f"Trainers were idle {percent(idle)} of the time, and generators "
-        f"{percent(budget.generator_idle_share)}: taking turns cost {seconds(cost_s)} "
-        f"in {count_of(len(ended), 'step')}.",
+        text=f"Trainers were idle {percent(trainers)} of the time, and generators {percent(generators)}: "
+        f"taking turns cost {seconds(cost_s)} in {count_of(len(steps), 'step')}.",
         advice="If they have GPUs of their own, generate the next step's rollouts while this one trains, "
         "which makes them one step staler. `whatif --overlap` gives the step time.",
         seconds=cost_s,
-        evidence={"trainer_idle_share": idle, "generator_idle_share": budget.generator_idle_share},
+        evidence={"trainer_idle_share": trainers, "generator_idle_share": generators},
     )
+
+
+def _idle_s(stretches: list[Stretch], share: str) -> float:
+    return sum((getattr(stretch.budget, share) or 0) * stretch.budget.wall_s for stretch in stretches)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from otel_rl_trace.analysis.model.budget import run_budget, stretches
+from otel_rl_trace.analysis.model.budget import ended_stretches
 from otel_rl_trace.analysis.model.critical_path import UNTRACED
 from otel_rl_trace.analysis.model.trace_model import TraceModel
 from otel_rl_trace.analysis.results.finding import Culprit, Finding
@@ -38,11 +38,10 @@ class _Rank(NamedTuple):
 
 def late_rank(model: TraceModel) -> Iterator[Finding]:
     """For each stage that ranks wait long for, the ranks that are late in it more than chance allows."""
-    wall_s = run_budget(model).wall_s
+    ended, wall_s = ended_stretches(model)
     waited: Counter[tuple[int, str]] = Counter()
-    for stretch in stretches(model):
-        if not stretch.open:
-            waited.update(stretch.late)
+    for stretch in ended:
+        waited.update(stretch.late)
     costs: Counter[str] = Counter()
     for (_, stage), waited_s in waited.items():
         costs[stage] += waited_s
@@ -58,7 +57,7 @@ def late_rank(model: TraceModel) -> Iterator[Finding]:
 
 
 def _ranks(model: TraceModel, stage: str, spans: list[tuple[str, float]]) -> list[_Rank]:
-    model.db.execute("CREATE OR REPLACE TABLE late_spans (span UBIGINT, cost_s DOUBLE)")
+    model.need("phases").execute("CREATE OR REPLACE TABLE late_spans (span UBIGINT, cost_s DOUBLE)")
     model.db.insert("late_spans", spans)
     chosen = "p.name = $stage AND NOT waited"
     took = "p.end_s - p.start_s"

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from statistics import median
 
+from otel_rl_trace.analysis.model.budget import step_budgets
 from otel_rl_trace.analysis.model.critical_path import UNTRACED
 from otel_rl_trace.analysis.model.steps import refit_overlaps, steps
 from otel_rl_trace.analysis.model.trace_model import TraceModel
@@ -42,7 +43,7 @@ def slowest_step(model: TraceModel) -> Iterator[Finding]:
     ended, _ = _ended(model)
     usual_s = median(step.duration_s for step in ended or [slowest])
     others = [step for step in ended if step is not slowest]
-    stage, stage_s, usual_stage_s = _cause(slowest, others, slowest.duration_s - usual_s)
+    stage, stage_s, usual_stage_s = _cause(model, slowest, others, slowest.duration_s - usual_s)
     took = (
         f"has been open for {seconds(slowest.duration_s)}"
         if slowest.open
@@ -79,7 +80,7 @@ def slowest_step(model: TraceModel) -> Iterator[Finding]:
     )
 
 
-def _cause(slowest: Step, others: list[Step], extra_s: float) -> tuple[str, float, float]:
+def _cause(model: TraceModel, slowest: Step, others: list[Step], extra_s: float) -> tuple[str, float, float]:
     """The stage that is furthest above its usual time: its name, its time, and the usual one."""
 
     def furthest(times_of: Callable[[Step], dict[str, float]]) -> tuple[str, float, float]:
@@ -91,7 +92,8 @@ def _cause(slowest: Step, others: list[Step], extra_s: float) -> tuple[str, floa
         return max(found, key=lambda each: each[1] - each[2], default=(UNTRACED, 0, 0))
 
     # Rollouts that stand still for a refit are on the path, but only suffer from it.
-    pause = furthest(lambda step: step.budget.stages.get("weight_sync", {}) if step.budget else {})
+    syncs = {key: budget.stages.get("weight_sync", {}) for key, budget in step_budgets(model).items()}
+    pause = furthest(lambda step: syncs.get((step.launch, step.step), {}))
     if pause[1] - pause[2] > extra_s / 2 > 0:
         return pause
     return furthest(lambda step: step.duration_by_stage)

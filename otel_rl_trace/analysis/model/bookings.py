@@ -60,12 +60,12 @@ def windows(model: TraceModel) -> list[Window]:
         of_job[window.job].append(window)
     spans = "SELECT job, exposed_from_s AS start_s, end_s FROM step_windows"
     if model.selection.steps is None:
-        spans += """ UNION ALL SELECT job, start_s, end_s FROM finishes
-            UNION ALL SELECT job, start_s, end_s FROM phases"""
+        spans += """ UNION ALL SELECT job, start_s, end_s FROM finishes WHERE train_step IS NULL
+            UNION ALL SELECT job, start_s, end_s FROM phases WHERE subject <> 'step'"""
     extents = db.tuples(
         f"""SELECT launch, job, first_s, last_s
         FROM (SELECT job, min(start_s) AS first_s, max(end_s) AS last_s FROM ({spans}) GROUP BY job)
-        LEFT JOIN (SELECT launch, job FROM step_windows UNION SELECT launch, job FROM phases) USING (job)
+        LEFT JOIN job_names USING (job)
         ORDER BY first_s, job"""
     )
     return [window for launch, job, *extent in extents for window in _tile(launch, job, of_job[job], *extent)]

@@ -121,9 +121,21 @@ def _is_tail(window: Window, booking: Booking, rollouts: Activity) -> bool:
     return rollouts.rollout_s <= window.most_in_tail * (booking.end_s - booking.start_s)
 
 
+@once
 def stretches(model: TraceModel) -> list[Stretch]:
     """Each step and each time outside the steps, launch by launch and in order."""
     return _budgets(model)[0]
+
+
+def step_budgets(model: TraceModel) -> dict[tuple[str | None, int | None], Budget]:
+    """By launch and step."""
+    return {(each.launch, each.step): each.budget for each in stretches(model) if each.step is not None}
+
+
+def ended_stretches(model: TraceModel) -> tuple[list[Stretch], float]:
+    """Those that have ended, and their wall time. An open one may have hung, which says nothing of the run."""
+    ended = [stretch for stretch in stretches(model) if not stretch.open]
+    return ended, sum(stretch.budget.wall_s for stretch in ended)
 
 
 def run_budget(model: TraceModel, gpus: float | None = None) -> RunBudget:

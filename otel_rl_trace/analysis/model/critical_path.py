@@ -92,7 +92,9 @@ def _in_the_foreground(running: list[PathSpan]) -> Iterator[PathSpan]:
     """Training that begins while a refit goes on has not waited for it."""
     training_s = max((span.start_s for span in running if span.role == "training"), default=-math.inf)
     for span in running:
-        if span.name is not UNTRACED and (span.refit_from_s is None or span.refit_from_s + _SKEW_S >= training_s):
+        if span.name is not UNTRACED and (
+            span.refit_from_s is None or span.refit_from_s + _SKEW_S >= training_s
+        ):
             yield span
 
 

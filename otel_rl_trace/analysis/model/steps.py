@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 
 from otel_rl_trace.analysis.ingest.database import Queries
-from otel_rl_trace.analysis.model.budget import stretches
 from otel_rl_trace.analysis.model.critical_path import PathSpan, critical_path, time_by_stage
 from otel_rl_trace.analysis.model.phases import phases
 from otel_rl_trace.analysis.model.trace_model import TraceModel, once, subjects
@@ -35,11 +34,9 @@ def steps(model: TraceModel) -> list[Step]:
     stragglers = {(launch, step): rest for launch, step, *rest in last_rollouts}
     exposed = _exposed_by_rollouts(db)
     of_rollouts = _spans_of_chains(db)
-    budgets = {(stretch.launch, stretch.step): stretch.budget for stretch in stretches(model)}
     for step in found:
         key = step.launch, step.step
         spans = of_rollouts[key] + phases(model).during(*key, step.start_s, step.end_s)
-        step.budget = budgets.get(key)
         step.critical_path = critical_path(spans, step.start_s + step.overlap_s, step.end_s)
         step.path_totals = time_by_stage(step.critical_path)
         whole_path = step.critical_path

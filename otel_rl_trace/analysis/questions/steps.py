@@ -1,7 +1,9 @@
 """What held up the steps."""
 
+from msgspec.structs import replace
+
 from otel_rl_trace.analysis.diagnoses import diagnose
-from otel_rl_trace.analysis.model.budget import run_budget
+from otel_rl_trace.analysis.model.budget import run_budget, step_budgets
 from otel_rl_trace.analysis.model.steps import refit_overlaps, steps
 from otel_rl_trace.analysis.model.trace_model import TraceModel
 from otel_rl_trace.analysis.results.steps import StepsReport
@@ -17,4 +19,6 @@ def steps_report(model: TraceModel, gpus: float | None = None) -> StepsReport:
             "There are no trace_step spans, so a step here lasts from its first rollout to its last."
         )
     found = diagnose(model, "steps", "budget")
-    return StepsReport(found.findings, found.diagnoses, steps(model), refit_overlaps(model), notes, budget)
+    budgets = step_budgets(model)
+    listed = [replace(step, budget=budgets.get((step.launch, step.step))) for step in steps(model)]
+    return StepsReport(found.findings, found.diagnoses, listed, refit_overlaps(model), notes, budget)

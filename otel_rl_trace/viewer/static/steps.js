@@ -17,6 +17,7 @@ export default function steps(view) {
     !step && empty("This step is not in the files", "Choose one of the steps above."),
     step && card(`Step ${step.step}${step.open ? " (open)" : ""}`, `${seconds(step.duration_s)}, ${whole(step.rollouts)} rollouts in the order in which they finished`,
       timeline.element, legend([...Object.keys(step.path_totals).filter((name) => step.path_totals[name] > step.duration_s / 300), ...view.timeline.stages])),
+    step?.budget && budget(step.budget),
     step && h("div.pair", null, costs(step), summary(step)),
   ];
 }
@@ -36,6 +37,25 @@ function acrossTheRun(rows, chosen) {
   const grey = rows.some((row) => !row.path_totals) ? "; grey ones are read when you choose them, or the scope All" : "";
   const hint = `by what was on the critical path; the longest took ${seconds(Math.max(...rows.map((row) => row.duration_s)))}${grey}`;
   return card("Time in each step", hint, columnChart(columns), legend(order.filter((name) => sums.get(name) > all / 200)));
+}
+
+const PART_NAMES = { tail: "the tail", checkpoint: "checkpoints", other_ranks: "waiting for other ranks", other: "other stages" };
+
+function budget({ wall_s, parts, tokens_per_s, generator_idle_share, trainer_idle_share }) {
+  const percent = (share) => `${Math.round(100 * share)}%`;
+  const hint = [
+    `of the ${seconds(wall_s)} that the step added to the run`,
+    tokens_per_s != null && `${whole(tokens_per_s)} output tokens a second`,
+    generator_idle_share != null && `generators idle ${percent(generator_idle_share)}`,
+    trainer_idle_share != null && `trainers idle ${percent(trainer_idle_share)}`,
+  ];
+  const share = (cost) => h("i", { style: { left: 0, width: `${(100 * cost) / wall_s}%`, backgroundColor: colour("(untraced)") } });
+  return card("Time budget", hint.filter(Boolean).join("; "), table("budget", [
+    ["part", ([part]) => PART_NAMES[part] ?? part.replace("_", " ")],
+    ["time", ([, cost]) => seconds(cost), "number"],
+    ["share", ([, cost]) => percent(cost / wall_s), "number"],
+    ["", ([, cost]) => h("div.track", null, share(cost)), "wide"],
+  ], Object.entries(parts).filter(([, cost]) => cost > wall_s / 500)));
 }
 
 function costs({ exposed, path_totals, duration_s }) {

@@ -18,7 +18,7 @@ WITH unnamed AS MATERIALIZED (
     UNION ALL SELECT job, trace,
         CASE WHEN calls_away OR role IS NULL AND generates THEN 'queue'::span_role ELSE role END,
         start_s, least(first_start_s, end_s), NULL
-    FROM rollout_work, (SELECT count(*) > 0 AS generates FROM work WHERE role = 'generation'::span_role)
+    FROM rollout_work, (SELECT count(*) > 0 AS generates FROM rollout_work WHERE role = 'generation'::span_role)
     WHERE first_start_s > start_s
     UNION ALL SELECT job, trace, role, greatest(last_end_s, start_s), end_s, NULL FROM rollout_work
     WHERE last_end_s < end_s AND role NOT NULL AND call IS NULL AND NOT open

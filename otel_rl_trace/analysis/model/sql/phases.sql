@@ -7,8 +7,8 @@ WITH RECURSIVE own AS MATERIALIZED (
         try_cast(number(attrs, 'rl.worker.rank') AS BIGINT) AS given_rank,
         coalesce(given_role(attrs), role::VARCHAR, CASE WHEN regexp_matches(name,
             '(?i)forward|all_?reduce|reduce_?scatter|grad|loss|log_?prob|advantage') THEN 'training' END) AS role
-    FROM by_job('stage_spans') LEFT JOIN name_roles USING (name) LEFT JOIN open_until USING (span)
-    WHERE subject = 'step' OR subject IN ('train', 'trial') AND NOT is_job(name)
+    FROM by_job('selected_spans') LEFT JOIN name_roles USING (name) LEFT JOIN open_until USING (span)
+    WHERE subject IN ('step', 'train', 'trial') AND call IS NULL AND NOT is_job(name)
 ), ranked AS (
     SELECT span, writer, given_rank AS rank FROM own WHERE given_rank IS NOT NULL
     UNION SELECT own.span, own.writer, rank FROM ranked JOIN own ON own.parent = ranked.span

@@ -1,18 +1,8 @@
--- Needs: open_spans
--- Ranks that nothing gave a common launch id are one launch all the same, if they ran side by side.
-CREATE TABLE rank_launches AS
-WITH ranked AS (
-    SELECT run, launch, min(first_s) AS first_s, max(last_s) AS last_s FROM selected_writers
-    GROUP BY ALL HAVING bool_and(process_rank IS NOT NULL) AND count(DISTINCT process_rank) = 1
-)
-SELECT a.launch, min(b.launch) AS shared FROM ranked a JOIN ranked b
-    ON a.run = b.run AND a.first_s < b.last_s AND b.first_s < a.last_s
-GROUP BY a.launch HAVING count(*) > 1;
-
--- The named table of spans, with such launches joined. `job` stands for the launch, and is quick to join on.
-CREATE MACRO by_job(spans) AS TABLE
-    SELECT s.* REPLACE (coalesce(shared, s.launch) AS launch), hash(coalesce(shared, s.launch)) AS job
-    FROM query_table(spans) s LEFT JOIN rank_launches r ON s.launch = r.launch;
+-- Needs: rollout_work, open_spans
+CREATE TABLE job_names AS
+SELECT DISTINCT hash(launch) AS job, launch FROM (
+    SELECT launch FROM writers
+    UNION ALL SELECT launch || '/' || trial FROM writers, (SELECT DISTINCT trial FROM lines WHERE trial NOT NULL));
 
 -- Worked out over every step, selected or not, since each is measured from the end of those before it.
 CREATE TABLE step_windows AS
@@ -22,8 +12,13 @@ WITH declared AS (
     FROM by_job('spans_of_any_step') WHERE subject = 'step' AND parent IS NULL AND train_step IS NOT NULL
     GROUP BY ALL
 ), implied AS (
-    SELECT launch, train_step, min(start_s) AS start_s, max(end_s) AS end_s, bool_or(end_s IS NULL) AS open
-    FROM by_job('spans_of_any_step') WHERE rollout IS NOT NULL AND train_step IS NOT NULL GROUP BY ALL
+    SELECT launch, train_step, min(start_s) AS start_s, max(end_s) AS end_s, bool_or(open) AS open
+    FROM (
+        SELECT job, train_step, min(start_s) AS start_s, max(end_s) AS end_s, bool_or(open) AS open
+        FROM rollout_work GROUP BY ALL
+        UNION ALL SELECT job, train_step, start_s, end_s, end_s IS NULL FROM by_job('spans_of_any_step')
+        WHERE rollout IS NOT NULL AND NOT is_selected_step(train_step)
+    ) LEFT JOIN job_names USING (job) WHERE train_step IS NOT NULL GROUP BY ALL
 ), joined AS (
     SELECT coalesce(d.launch, i.launch) AS launch, coalesce(d.train_step, i.train_step) AS train_step, d.trace,
         coalesce(d.start_s, i.start_s) AS start_s, coalesce(d.open, i.open) AS open,
@@ -50,8 +45,4 @@ DELETE FROM step_windows WHERE NOT is_selected_step(train_step);
 CREATE TABLE open_until AS
 SELECT span, greatest(o.start_s, least(until_s, w.end_s)) AS until_s
 FROM by_job('open_spans') o LEFT JOIN step_windows w USING (job, train_step);
-
-CREATE TYPE span_role AS ENUM (
-    'queue', 'generation', 'tool', 'reward', 'training', 'weight_sync', 'validation', 'checkpoint');
-CREATE TABLE name_roles AS
-SELECT name, role_of(name, NULL)::span_role AS role FROM (SELECT DISTINCT name FROM selected_events);
+UPDATE rollout_work SET end_s = until_s FROM open_until WHERE open AND rollout_work.span = open_until.span;

@@ -1,16 +1,4 @@
--- Needs: phases, children
--- The few columns of the rollouts' spans that the budget needs, since it reads them several times.
-CREATE TABLE rollout_work AS
-SELECT job, train_step, trace, span, coalesce("within", parent) AS parent, call, worker_rank, start_s,
-    coalesce(end_s, until_s) AS end_s, end_s IS NULL AS open, first_start_s, last_end_s,
-    first_writer <> hash(writer) AS calls_away, coalesce(given_role(attrs)::span_role, role) AS role,
-    CASE WHEN contains(attrs, 'output_tokens') THEN number(attrs, 'gen_ai.usage.output_tokens') END AS tokens,
-    coalesce(contains(attrs, '"rl.validation":true'), false) AS validation,
-    coalesce(status IN ('aborted', 'expired') OR outcome = 'cancelled', false) AS aborted
-FROM by_job('selected_spans') LEFT JOIN children USING (span) LEFT JOIN name_roles USING (name)
-LEFT JOIN open_until USING (span)
-WHERE rollout IS NOT NULL;
-
+-- Needs: phases
 -- One row for each rollout's work in one step.
 CREATE TABLE finishes AS
 WITH summed AS (
