@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from otel_rl_trace.analysis import InputError
-from otel_rl_trace.cli import cluster, demo, refit, report, run, ship, steps, stuck, transfer, view
+from otel_rl_trace.cli import cluster, demo, refit, report, run, ship, steps, stuck, transfer, view, whatif
 from otel_rl_trace.cli.output import printable
 from otel_rl_trace.tracing.resource import version
 
@@ -23,6 +23,7 @@ _COMMANDS: list[Callable[..., None]] = [
     report.report,
     stuck.stuck,
     steps.steps,
+    whatif.whatif,
     refit.refit,
     stuck.show,
     report.compare,

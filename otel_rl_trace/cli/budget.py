@@ -26,8 +26,8 @@ def print_budget(budget: RunBudget) -> None:
     if budget.launches > 1:
         title += f" in {count_of(budget.launches, 'launch', 'launches')}"
     if budget.gpu_hours is not None and budget.gpu_hours_by_part is not None:
-        title += f", {_hours(budget.gpu_hours)} GPU-hours on {budget.gpus:g} GPUs"
-        columns.append(Column("GPU-hours", budget.gpu_hours_by_part.get, _hours))
+        title += f", {hours(budget.gpu_hours)} GPU-hours on {budget.gpus:g} GPUs"
+        columns.append(Column("GPU-hours", budget.gpu_hours_by_part.get, hours))
     columns.append(Column("", lambda part: "#" * round(_BAR_WIDTH * budget.parts[part] / budget.wall_s)))
     print_table(title, columns, visible_parts(budget))
     if rates := _rates(budget):
@@ -50,5 +50,5 @@ def _rates(budget: Budget) -> str:
     )
 
 
-def _hours(hours: float) -> str:
+def hours(hours: float) -> str:
     return f"{hours:,.1f}" if hours >= 1 else f"{hours:.3f}"

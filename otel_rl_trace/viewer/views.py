@@ -125,7 +125,7 @@ def _steps_so_far(sources: Sources, source: Source) -> tuple[list[Step], list[bu
     """Each step that has been read, and the budgets of those that have ended, which are worked out once."""
     heading = sources.heading()
     known: dict[int, Step] = sources.cache.get(("steps", heading.run), dict, "viewer")
-    booked: dict[int | None, budget.Stretch] = sources.cache.get(("budgets", heading.run), dict, "viewer")
+    booked: dict[int, list[budget.Stretch]] = sources.cache.get(("budgets", heading.run), dict, "viewer")
     missing = {
         step
         for step in steps.step_numbers(sources.model(source, None))
@@ -139,14 +139,14 @@ def _steps_so_far(sources: Sources, source: Source) -> tuple[list[Step], list[bu
             if step.step in missing:
                 known[step.step] = replace(step, critical_path=[])
         if not all(step.open for step in steps.steps(model) if step.step in missing):
-            booked.update((each.step, each) for each in budget.stretches(model) if each.step in missing)
+            booked.update((step, its) for step, its in budget.by_step(model).items() if step in missing)
     if latest := _one_step(sources, heading.latest_step):
         known = known | {latest.step: latest}
         kept = booked.get(latest.step)
-        if not latest.open and (kept is None or abs(kept.budget.wall_s - latest.own_s) > 1e-3):
-            booked.update((each.step, each) for each in budget.stretches(sources.of_step(latest.step)))
+        if not latest.open and (kept is None or abs(kept[0].budget.wall_s - latest.own_s) > 1e-3):
+            booked.update(budget.by_step(sources.of_step(latest.step)))
     listed = [known[number] for number in sorted(known)][-_MOST_STEPS:]
-    return listed, [booked[step.step] for step in listed if step.step in booked and not step.open]
+    return listed, [each for step in listed if not step.open for each in booked.get(step.step, [])]
 
 
 def _one_step(sources: Sources, number: int | None) -> Step | None:

@@ -1,8 +1,11 @@
 """What the rollouts were doing during given times."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from otel_rl_trace.analysis.model.limits import limits
+from otel_rl_trace.analysis.model.loops import blockers
 from otel_rl_trace.analysis.model.trace_model import TraceModel
 
 # The part of the budget for each role, and for a span that has none.
@@ -57,8 +60,33 @@ def activity(model: TraceModel, cuts: Sequence[tuple[int, float]]) -> list[Activ
             sum(length_s * engines), sum(length_s * sign(requests)), sum(length_s * sign(training)), max(rollouts)
         FROM (SELECT *, {" + ".join(PART_OF)} AS working FROM swept) WHERE cut NOT NULL GROUP BY cut"""
     )
+    waiting = _waiting_inside(model)
     found = [Activity({}, 0, 0, 0, 0, 0, 0)] * len(cuts)
     for cut, seconds, *sums in rows:
         parts = {PART_OF[role]: part_s for role, part_s in zip(roles, seconds, strict=True) if part_s}
+        for part, share in waiting.items():
+            waited_s = share * parts.get(part, 0)
+            parts[part] = parts.get(part, 0) - waited_s
+            parts["queued"] = parts.get("queued", 0) + waited_s
         found[cut] = Activity(parts, *sums)
+    return found
+
+
+def _waiting_inside(model: TraceModel) -> dict[str, float]:
+    """For each part, the share of its spans' time that was only a wait for a slot or for their event loop."""
+    waited = {limit.stage: limit.wait_share for limit in limits(model) if limit.inside}
+    for blocker in blockers(model):
+        if blocker.victim_took_s and blocker.victim_needs_s is not None:
+            waited[blocker.victims[0]] = 1 - blocker.victim_needs_s / blocker.victim_took_s
+    if not waited:
+        return {}
+    rows = model.db.tuples(
+        """SELECT coalesce(role::VARCHAR, 'other'), name,
+            sum(w.end_s - w.start_s) / sum(sum(w.end_s - w.start_s)) OVER (PARTITION BY role)
+        FROM rollout_work w JOIN selected_spans USING (span)
+        WHERE first_start_s IS NULL AND w.end_s > w.start_s GROUP BY role, name"""
+    )
+    found: dict[str, float] = defaultdict(float)
+    for role, stage, share in rows:
+        found[PART_OF[role]] += share * waited.get(stage, 0)
     return found

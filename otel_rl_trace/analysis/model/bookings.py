@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from otel_rl_trace.analysis.model.activity import PART_OF
-from otel_rl_trace.analysis.model.critical_path import UNTRACED, PathSpan, waits
+from otel_rl_trace.analysis.model.critical_path import UNTRACED, PathSpan, lineage, waits
 from otel_rl_trace.analysis.model.phases import phases
 from otel_rl_trace.analysis.model.trace_model import TraceModel
 
@@ -58,7 +58,7 @@ def windows(model: TraceModel) -> list[Window]:
         FROM step_windows LEFT JOIN waits USING (job, train_step) ORDER BY exposed_from_s, end_s, train_step""",
     ):
         of_job[window.job].append(window)
-    spans = "SELECT job, exposed_from_s AS start_s, end_s FROM step_windows"
+    spans = "SELECT job, exposed_from_s AS start_s, greatest(end_s, next_start_s) AS end_s FROM step_windows"
     if model.selection.steps is None:
         spans += """ UNION ALL SELECT job, start_s, end_s FROM finishes WHERE train_step IS NULL
             UNION ALL SELECT job, start_s, end_s FROM phases WHERE subject <> 'step'"""
@@ -106,14 +106,7 @@ def bookings(model: TraceModel, window: Window) -> Iterator[Booking]:
 
 
 def _part(span: PathSpan, by_id: dict[int, PathSpan], has_children: bool) -> str:
-    roles = []
-    seen = set()  # damaged ids may form a ring
-    above: PathSpan | None = span
-    while above is not None and above.span not in seen:
-        seen.add(above.span)
-        if above.role is not None:
-            roles.append(above.role)
-        above = by_id.get(above.parent or 0)
+    roles = [each.role for each in lineage(span, by_id) if each.role is not None]
     for role in reversed(roles):
         if role in _ENCLOSING:
             return PART_OF[role]

@@ -132,6 +132,17 @@ def step_budgets(model: TraceModel) -> dict[tuple[str | None, int | None], Budge
     return {(each.launch, each.step): each.budget for each in stretches(model) if each.step is not None}
 
 
+def by_step(model: TraceModel) -> dict[int, list[Stretch]]:
+    """Each step as its last launch ran it, and then any time until the next."""
+    found = {}
+    for stretch in stretches(model):
+        if stretch.step is not None:
+            found[stretch.step] = [stretch]
+        elif stretch.after_step is not None:
+            found[stretch.after_step].append(stretch)
+    return found
+
+
 def ended_stretches(model: TraceModel) -> tuple[list[Stretch], float]:
     """Those that have ended, and their wall time. An open one may have hung, which says nothing of the run."""
     ended = [stretch for stretch in stretches(model) if not stretch.open]

@@ -52,6 +52,16 @@ def depths(parents: Mapping[int, int | None]) -> dict[int | None, int]:
     return found
 
 
+def lineage(span: PathSpan, by_id: Mapping[int, PathSpan]) -> list[PathSpan]:
+    """The span, and then those round it."""
+    found: dict[int, PathSpan] = {}
+    above: PathSpan | None = span
+    while above is not None and above.span not in found:  # damaged ids may form a ring
+        found[above.span] = above
+        above = by_id.get(above.parent or 0)
+    return list(found.values())
+
+
 def waits(spans: list[PathSpan], start_s: float, end_s: float) -> Iterator[Wait]:
     """Fills the time. A rollout's span comes before a refit's, and that before a step's phase.
 

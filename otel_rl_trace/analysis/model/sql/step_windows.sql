@@ -35,7 +35,7 @@ WITH declared AS (
     FROM joined j
 )
 -- In async training a step begins under the one before, and that part holds nothing up.
-SELECT *, hash(launch) AS job,
+SELECT *, hash(launch) AS job, lead(start_s) OVER (PARTITION BY launch ORDER BY train_step) AS next_start_s,
     least(greatest(start_s, max(end_s) FILTER (NOT open) OVER earlier), end_s) AS exposed_from_s
 FROM bounded
 WINDOW earlier AS (PARTITION BY launch ORDER BY train_step ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING);

@@ -1,0 +1,157 @@
+"""A real job with contention, which can be run with each of the changes that `whatif` predicts.
+
+Engines are processes with a few slots each, reached over loopback sockets. Work is sleep, so that times hold
+on a busy machine, and each rollout's lengths depend on the seed alone.
+"""
+
+import asyncio
+import json
+import multiprocessing
+import random
+import socket
+import time
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
+
+import otel_rl_trace as rl
+
+
+@dataclass(frozen=True)
+class Job:
+    seed: int = 0
+    steps: int = 3
+    rollouts: int = 48
+    turns: int = 2  # at most
+    engines: int = 2
+    engine_slots: int = 6
+    queue_span: bool = True  # otherwise the wait for a slot is hidden in the engine's span
+    rollout_slots: int | None = None
+    judge_slots: int | None = None  # with these, judging begins once all rollouts are done
+    generate_s: float = 0.3  # the median
+    spread: float = 0.7
+    tool_s: float = 0.15
+    judge_s: float = 0.1
+    update_s: float = 1.2
+    sync_s: float = 0.2
+    faster: dict = field(default_factory=dict)
+    time_limit_s: float | None = None
+    dropped_share: float = 0
+    overlap: bool = False
+
+    async def work(self, stage, seconds):
+        await asyncio.sleep(seconds / self.faster.get(stage, 1))
+
+
+def run(job, folder):
+    """Traces the job into `folder`, and returns its mean step time by its own clock."""
+    rl.configure_trace(rl.TraceConfig(enabled=True, output_dir=folder, min_free_mb=0))
+    listeners = [socket.create_server(("127.0.0.1", 0), backlog=512) for _ in range(job.engines)]
+    fork = multiprocessing.get_context("fork")
+    engines = [fork.Process(target=_serve, args=(job, *pair)) for pair in enumerate(listeners)]
+    for engine in engines:
+        engine.start()
+    try:
+        return asyncio.run(_Driver(job, [listener.getsockname() for listener in listeners]).train())
+    finally:
+        rl.close_trace()
+        for engine in engines:
+            engine.kill()
+            engine.join()
+
+
+def _serve(job, rank, listener):
+    slots = asyncio.Semaphore(job.engine_slots)
+
+    async def generate(request):
+        with rl.use_context(request["context"]):
+            if job.queue_span:
+                with rl.trace_span(None, "engine.queue"):
+                    await slots.acquire()
+            with rl.trace_span(None, "engine.generate", worker_rank=rank) as span:
+                if not job.queue_span:
+                    await slots.acquire()
+                try:
+                    await job.work("engine.generate", request["seconds"])
+                finally:
+                    slots.release()
+                span.set(output_tokens=round(1000 * request["seconds"]))
+
+    async def answer(reader, writer):
+        if line := await reader.readline():
+            generating = asyncio.ensure_future(generate(json.loads(line)))
+            hung_up = asyncio.ensure_future(reader.read())
+            await asyncio.wait([generating, hung_up], return_when=asyncio.FIRST_COMPLETED)
+            generating.cancel()
+        writer.close()
+
+    async def serve():
+        await (await asyncio.start_server(answer, sock=listener, backlog=512)).serve_forever()
+
+    asyncio.run(serve())
+
+
+class _Driver:
+    def __init__(self, job, addresses):
+        self.job = job
+        self.addresses = addresses
+        self.rollout_slots = asyncio.Semaphore(job.rollout_slots) if job.rollout_slots else nullcontext()
+        self.judge_slots = asyncio.Semaphore(job.judge_slots) if job.judge_slots else nullcontext()
+
+    async def train(self):
+        await asyncio.sleep(0.5)  # for the engines to start
+        began_s = time.monotonic()
+        for step in range(self.job.steps):
+            with rl.trace_step(step):
+                if self.job.overlap:  # it trains on the rollouts of the step before
+                    await asyncio.gather(self.collect(step), self.phase("update", self.job.update_s))
+                else:
+                    await self.collect(step)
+                    await self.phase("update", self.job.update_s)
+                await self.phase("sync_weights", self.job.sync_s)
+        return (time.monotonic() - began_s) / self.job.steps
+
+    async def phase(self, name, seconds):
+        with rl.trace_span(None, name):
+            await self.job.work(name, seconds)
+
+    async def collect(self, step):
+        count = self.job.rollouts
+        running = [asyncio.ensure_future(self.limited(step * count + number)) for number in range(count)]
+        finishing = asyncio.as_completed(running)
+        done = [await next(finishing) for _ in range(count - round(self.job.dropped_share * count))]
+        for task in running:
+            task.cancel()
+        await asyncio.gather(*running, return_exceptions=True)
+        if self.job.judge_slots:
+            await asyncio.gather(*(self.judge({"uid": uid}) for uid in done if uid is not None))
+
+    async def limited(self, uid):
+        """The uid, unless the rollout ran out of time."""
+        async with self.rollout_slots:
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self.rollout(uid), self.job.time_limit_s)
+                return uid
+
+    async def rollout(self, uid):
+        chance = random.Random(f"{self.job.seed} {uid}")
+        with rl.trace_span({"uid": uid}, "rollout"):
+            for turn in range(chance.randint(1, self.job.turns)):
+                if turn:
+                    await self.phase("tool", self.job.tool_s * chance.uniform(0.5, 1.5))
+                await self.request(uid, self.job.generate_s * chance.lognormvariate(0, self.job.spread))
+            if not self.job.judge_slots:
+                await self.judge(None)
+
+    async def request(self, uid, seconds):
+        with rl.trace_span(None, "request"):
+            reader, writer = await asyncio.open_connection(*self.addresses[uid % len(self.addresses)])
+            try:
+                writer.write(json.dumps({"context": rl.inject_context(), "seconds": seconds}).encode() + b"\n")
+                await reader.read()
+            finally:
+                writer.close()
+
+    async def judge(self, sample):
+        async with self.judge_slots:
+            with rl.trace_span(sample, "judge"):
+                await self.job.work("judge", self.job.judge_s)
