@@ -75,16 +75,16 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 def wall_s(model: TraceModel) -> float:
     """The time from the first event to the last, in each launch."""
     query = """SELECT sum(took_s) FROM (
-        SELECT max(end_s) - min(start_s) AS took_s FROM cells GROUP BY launch_key)"""
-    return float(model.need("work").value(query) or 0)
+        SELECT max(end_s) - min(start_s) AS took_s FROM cells GROUP BY job)"""
+    return float(model.need("cells").value(query) or 0)
 
 
 @once
 def stage_loads(model: TraceModel) -> list[StageLoad]:
     """Those with most work first."""
-    return model.need("work").fetch(
+    return model.need("cells").fetch(
         StageLoad,
-        """SELECT name AS stage, role_of(name, NULL::VARCHAR) AS role, sum(calls) AS calls,
+        """SELECT name AS stage, mode(role)::VARCHAR AS role, sum(calls) AS calls,
             sum(work_s) AS work_s, sum(total_s) AS total_s,
             coalesce(sum(work_s) / nullif(sum(sum(work_s)) OVER (), 0), 0) AS share,
             2 * sum(with_kids) > sum(calls) AS has_kids, 2 * sum(over_lists) > sum(calls) AS over_lists,
@@ -98,15 +98,14 @@ def calls_of(model: TraceModel, stage: str) -> list[Call]:
     key = calls_of, stage
     if key not in model.answers:
         # Where only a rollout's root has its tokens, they are shared out among its generating calls.
-        rows = model.need("children").tuples(
+        rows = model.need("work").tuples(
             """WITH found AS (
-                SELECT hash(trace, train_step) AS unit, hash(launch, train_step) AS step_key, *
-                FROM timed WHERE name = $stage AND rollout IS NOT NULL AND went_well(outcome, status)
+                SELECT hash(trace, train_step) AS unit, hash(job, train_step) AS step_key, *
+                FROM by_job('timed') WHERE name = $stage AND rollout IS NOT NULL AND went_well(outcome, status)
                     AND given_role(attrs) IS DISTINCT FROM 'queue'
             ), of_roots AS (
-                SELECT hash(trace, train_step) AS unit,
-                    max(rare_number(attrs, 'gen_ai.usage.output_tokens')) AS root_tokens
-                FROM stage_spans WHERE parent IS NULL AND contains(attrs, 'output_tokens') GROUP BY unit
+                SELECT hash(trace, train_step) AS unit, max(tokens) AS root_tokens
+                FROM work WHERE parent IS NULL AND tokens IS NOT NULL GROUP BY unit
             ), counted AS (
                 SELECT *, coalesce(rare_number(attrs, 'gen_ai.usage.output_tokens'), CASE
                     WHEN root_tokens IS NOT NULL AND role_of(name, attrs) = 'generation'
@@ -134,20 +133,17 @@ def have_tokens(calls: Sequence[Call]) -> bool:
 @once
 def units(model: TraceModel) -> dict[int, Unit]:
     """By key. A span over a list ends with the last of its rollouts, so it counts only where there is no other."""
-    rows = model.need("children").tuples(
+    rows = model.need("work").tuples(
         f"""WITH ended AS (
-            SELECT hash(launch, train_step) AS step_key, max(end_s) AS closed_s FROM spans_of_any_step
+            SELECT hash(job, train_step) AS step_key, max(start_s + duration_s) AS closed_s FROM work
             WHERE subject = 'step' AND name = 'train.step' GROUP BY ALL
-        ), queues AS (
-            SELECT name FROM (SELECT DISTINCT name FROM selected_spans)
-            WHERE role_of(name, NULL::VARCHAR) = 'queue'
         ), worked AS (
-            SELECT hash(trace, train_step) AS key, hash(launch, train_step) AS step_key, min(start_s) AS from_s,
+            SELECT hash(trace, train_step) AS key, hash(job, train_step) AS step_key, min(start_s) AS from_s,
                 coalesce(max(end_s) FILTER (call IS NULL), max(end_s)) AS to_s,
                 coalesce(max(start_s) FILTER (call IS NULL), max(start_s)),
-                coalesce(sum(work_s) FILTER (kids IS NULL AND name NOT IN (FROM queues)), 0),
-                coalesce(sum(work_s) FILTER (kids IS NOT NULL AND call IS NULL), 0)
-            FROM timed WHERE rollout IS NOT NULL AND end_s IS NOT NULL GROUP BY ALL
+                coalesce(sum(work_s) FILTER (first_start_s IS NULL AND role IS DISTINCT FROM 'queue'), 0),
+                coalesce(sum(work_s) FILTER (first_start_s IS NOT NULL AND call IS NULL), 0)
+            FROM rollout_work WHERE NOT open GROUP BY ALL
         )
         SELECT worked.* FROM worked LEFT JOIN ended USING (step_key)
         WHERE to_s <= coalesce(closed_s, to_s) + {_CLOCKS_DIFFER_S}"""

@@ -56,7 +56,7 @@ class StageChange(NamedTuple):
 class _Point(NamedTuple):
     """One stage in one step."""
 
-    launch_key: int
+    job: int
     stage: str
     of_rollouts: bool
     may_wait: bool  # for another stage
@@ -71,7 +71,7 @@ class _Point(NamedTuple):
 @once
 def stage_changes(model: TraceModel) -> list[StageChange]:
     """The costliest first. Stages that only wait for another are left out if some other has changed."""
-    series = grouped(_points(model), lambda point: (point.launch_key, point.stage))
+    series = grouped(_points(model), lambda point: (point.job, point.stage))
     series = {key: points for key, points in series.items() if len(points) >= FEWEST_STEPS}
     found = []
     for points in series.values():
@@ -90,12 +90,12 @@ def _points(model: TraceModel) -> list[_Point]:
         [stage.stage, *map(str, each.worker.key)] for stage in uneven_stages(model) for each in stage.slow
     ]
     generating = max(stage_loads(model), key=lambda load: load.tokens or 0, default=None)
-    rows = model.need("work").tuples(
+    rows = model.need("cells").tuples(
         f"""WITH counted AS MATERIALIZED (
             FROM cells WHERE train_step IS NOT NULL AND NOT list_contains($slow::VARCHAR[][],
                 [name, coalesce(writer, 'None'), coalesce(worker_rank::VARCHAR, 'None')])
         ), steps AS (
-            SELECT step_key, min(train_step) AS step, min(launch_key) AS launch_key,
+            SELECT step_key, min(train_step) AS step, min(job) AS job,
                 max(end_s) - min(start_s) AS step_s, sum(tokens) FILTER (name = $generating) AS step_tokens,
                 step_tokens / sum(calls) FILTER (name = $generating) AS call_tokens,
                 min(start_s) FILTER (subject IS NULL) AS rollouts_from_s,
@@ -107,7 +107,7 @@ def _points(model: TraceModel) -> list[_Point]:
             SELECT *, sum(work_s) OVER task / sum(calls) OVER task AS task_s,
                 sum(work_s) OVER stage / sum(calls) OVER stage AS stage_s
             FROM counted WHERE subject IS NULL
-            WINDOW task AS (PARTITION BY launch_key, name, task), stage AS (PARTITION BY launch_key, name)
+            WINDOW task AS (PARTITION BY job, name, task), stage AS (PARTITION BY job, name)
         ), of_stages AS (
             SELECT name, step_key, true AS of_rollouts, 2 * sum(with_kids) > sum(calls) AS has_kids,
                 coalesce(min(stage_s) * sum(work_s) / nullif(sum(calls * task_s), 0), 0) AS took_s,
@@ -125,7 +125,7 @@ def _points(model: TraceModel) -> list[_Point]:
                 FROM counted JOIN steps USING (step_key) WHERE subject IN ('step', 'refit')
             ) LEFT JOIN writers USING (writer) GROUP BY name, step_key
         )
-        SELECT launch_key, name, of_rollouts, has_kids OR is_a_wait(name), step_key, step, step_s, took_s,
+        SELECT job, name, of_rollouts, has_kids OR is_a_wait(name), step_key, step, step_s, took_s,
             coalesce(tokens, CASE WHEN of_rollouts THEN call_tokens ELSE step_tokens END), rank
         FROM of_stages JOIN steps USING (step_key) ORDER BY step, name""",
         slow=slow,
@@ -205,7 +205,7 @@ class MemoryGrowth(NamedTuple):
 @once
 def memory_growths(model: TraceModel) -> list[MemoryGrowth]:
     """Processes whose memory rose in each part of their life after the first step, the largest rise first."""
-    rows = model.need("work").tuples(
+    rows = model.need("cells").tuples(
         f"""WITH extent AS (
             SELECT coalesce(min(end_s) FILTER (train_step IS NOT NULL), min(start_s) + $wall_s / 5) AS warm_s,
                 max(end_s) AS last_s
@@ -255,7 +255,7 @@ class ErrorOnset(NamedTuple):
 @once
 def error_onsets(model: TraceModel) -> list[ErrorOnset]:
     """Those with most errors first. An error counts where it arose."""
-    db = model.need("work")
+    db = model.need("cells")
     if db.value("SELECT count(*) FROM work WHERE is_error") < _FEWEST_ERRORS:
         return []
     rows = db.tuples(

@@ -71,15 +71,16 @@ def _clock_skew(model: TraceModel) -> list[ClockSkew]:
     """A call cannot begin before its caller does, nor end after. Where most do, the clocks differ."""
     if model.db.value("SELECT count(DISTINCT host) FROM selected_writers") < 2:
         return []
-    return model.need("children").fetch(
+    return model.need("work").fetch(
         ClockSkew,
         f"""SELECT host, against, calls,
             CASE WHEN early_s > late_s THEN -early_s ELSE late_s END AS at_least_s
         FROM (
-            SELECT callee.host, timed.host AS against, count(*) AS calls,
+            SELECT callee.host, caller.host AS against, count(*) AS calls,
                 median(start_s - first_start_s) AS early_s, median(last_end_s - end_s) AS late_s
-            FROM timed JOIN writers callee ON first_writer = hash(callee.writer)
-            WHERE callee.host <> timed.host AND last_end_s - first_start_s <= duration_s GROUP BY ALL
+            FROM work JOIN writers callee ON first_writer = hash(callee.writer)
+            JOIN writers caller ON work.writer = caller.writer
+            WHERE callee.host <> caller.host AND last_end_s - first_start_s <= duration_s GROUP BY ALL
         ) WHERE greatest(early_s, late_s) > {_SKEW_FLOOR_S} ORDER BY abs(at_least_s) DESC LIMIT 20""",
     )
 

@@ -76,9 +76,9 @@ def limits(model: TraceModel) -> list[Limit]:
 
 def _late_comers_take_longer(model: TraceModel, stage: str) -> bool:
     """A quick look at one step: does a call's time rise with the number that it finds in flight?"""
-    rows = model.need("work").tuples(
+    rows = model.need("cells").tuples(
         f"""SELECT writer, worker_rank, start_s, duration_s, tokens FROM work
-        WHERE name = $stage AND went_well AND subject IS NULL AND step_key IN (
+        WHERE name = $stage AND went_well AND is_once AND hash(job, train_step) IN (
             SELECT step_key FROM (
                 SELECT step_key, sum(calls) AS calls, sum(sum(calls)) OVER (ORDER BY sum(work_s) DESC) AS so_far
                 FROM cells WHERE name = $stage GROUP BY step_key

@@ -186,7 +186,7 @@ def _blocking_stages(model: TraceModel, pieces: dict[tuple[str, int], list[_Piec
     everything = grouped((piece for each in pieces.values() for piece in each), lambda piece: piece.stage)
     queues = set(
         model.db.column(
-            "SELECT name FROM unnest($names::VARCHAR[]) t(name) WHERE role_of(name, NULL::VARCHAR) = 'queue'",
+            "SELECT name FROM unnest($names::VARCHAR[]) t(name) WHERE role_of(name, NULL) = 'queue'",
             names=list(everything),
         )
     )

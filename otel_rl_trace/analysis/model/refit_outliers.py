@@ -18,7 +18,8 @@ _ONCE_SLOWER = 2.5
 _BEYOND_DOUBT = 4.0  # where there are too few cycles to say how much they vary
 _FEWEST_FOR_SPREAD = 8
 _LEAST_S = 0.02
-_LEAST_ONCE_S = 0.25
+_LEAST_ONCE_S = 1.0  # or else this share of the run, for a single delay to be worth telling
+_LEAST_ONCE_SHARE = 0.05
 _LEAST_SHARE = 0.01
 _FLOOR_S = 0.002  # shorter times differ by chance, whatever their ratio
 
@@ -37,6 +38,7 @@ class Cycle(NamedTuple):
     version: str | None
     member: Member
     cold: bool  # it says so, or is its process's first
+    start_s: float
     duration_s: float
     stages: dict[str, float]
 
@@ -86,14 +88,16 @@ def _cycles(model: TraceModel) -> dict[str | None, list[Cycle]]:
     rows = model.need("refits").tuples(
         """SELECT backend, hex_trace(trace), version, rank, host, pid, cold_warm = 'cold' OR cold_warm <> 'warm'
                 AND row_number() OVER (PARTITION BY backend, rank, host, pid ORDER BY start_s) = 1,
-            duration_s, stages
+            start_s, duration_s, stages
         FROM cycles WHERE outcome = 'ok' AND duration_s >= 0 ORDER BY start_s, rank"""
     )
     cycles = []
-    for backend, trace, version, rank, host, pid, cold, duration_s, measured in rows:
+    for backend, trace, version, rank, host, pid, cold, start_s, duration_s, measured in rows:
         stages = {stage: max(took_s or 0, 0) for stage, took_s in (measured or {}).items()}
         stages[UNATTRIBUTED] = max(duration_s - sum(stages.values()), 0)
-        cycles.append(Cycle(backend, trace, version, Member(rank, host, pid), cold, duration_s, stages))
+        cycles.append(
+            Cycle(backend, trace, version, Member(rank, host, pid), cold, start_s, duration_s, stages)
+        )
     return grouped(cycles, lambda cycle: cycle.backend)
 
 
@@ -108,7 +112,7 @@ def _slow_ranks(cycles: list[Cycle], risk: float) -> Iterator[SlowRanks]:
     stages = sorted({stage for cycle in cycles for stage in cycle.stages})
     usual: dict[str, dict[int, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
     for stage in stages:
-        for kind, cycle, usual_s in _slow_in(stage, versions, risk / len(stages)):
+        for kind, cycle, usual_s in _slow_in(stage, versions, risk / len(stages), _least_once_s(cycles)):
             usual[kind][id(cycle)][stage] = usual_s
     for kind, by_cycle in usual.items():
         lags = []
@@ -126,7 +130,9 @@ def _slow_ranks(cycles: list[Cycle], risk: float) -> Iterator[SlowRanks]:
             yield SlowRanks(kind, lags, len(versions), _whole_hosts(lags, cycles), seconds)
 
 
-def _slow_in(stage: str, versions: dict[str, list[Cycle]], risk: float) -> Iterator[tuple[str, Cycle, float]]:
+def _slow_in(
+    stage: str, versions: dict[str, list[Cycle]], risk: float, least_once_s: float
+) -> Iterator[tuple[str, Cycle, float]]:
     """Each cycle that is slow in this stage, with the kind of slowness and its peers' time."""
     measured = [[cycle for cycle in members if stage in cycle.stages] for members in versions.values()]
     measured = [members for members in measured if len(members) > 1]
@@ -165,8 +171,13 @@ def _slow_in(stage: str, versions: dict[str, list[Cycle]], risk: float) -> Itera
             yield from (("always", *pair) for pair in its if is_felt)
             continue
         for cycle, usual_s in its:
-            if cycle.stages[stage] - usual_s >= max(_LEAST_ONCE_S, cycle.duration_s / 4):
+            if cycle.stages[stage] - usual_s >= max(least_once_s, cycle.duration_s / 4):
                 yield "cold" if cycle.cold and len(versions) > 1 else "once", cycle, usual_s
+
+
+def _least_once_s(cycles: list[Cycle]) -> float:
+    run_s = cycles[-1].start_s + cycles[-1].duration_s - cycles[0].start_s
+    return min(_LEAST_ONCE_S, max(_LEAST_ONCE_SHARE * run_s, _LEAST_ONCE_S / 10))
 
 
 def _level(took_s: float) -> float:
@@ -245,7 +256,7 @@ def slow_versions(model: TraceModel) -> list[SlowVersion]:
         ordinary = [_level(took_s) for took_s in took if took_s < _ONCE_SLOWER * usual_s + _FLOOR_S]
         for members, took_s in zip(warm, took, strict=True):
             excess = _level(took_s) - fmean(ordinary)
-            if took_s < max(_ONCE_SLOWER * usual_s, usual_s + _LEAST_ONCE_S):
+            if took_s < max(_ONCE_SLOWER * usual_s, usual_s + _least_once_s(cycles)):
                 continue
             error = deviation(ordinary) * math.sqrt(1 + 1 / len(ordinary))
             chance = student_tail(excess, error, len(ordinary) - 1) * len(warm) * len(backends)

@@ -21,7 +21,7 @@ def stages(model: TraceModel) -> list[Stage]:
                 max(duration_s) AS max_s, sum(duration_s) AS total_s, sum(self_s) AS self_s,
                 sum(work_s) AS work_s, count(*) FILTER (is_error) AS errors,
                 count(*) FILTER (is_cancelled) AS cancelled, count(*) FILTER (duration_s IS NULL) AS open
-            FROM work GROUP BY ALL
+            FROM work WHERE is_once GROUP BY ALL
         ) ORDER BY subject <> 'rollout', subject DESC, total_s DESC, stage""",
     )
 
@@ -61,12 +61,12 @@ def errors(model: TraceModel) -> list[ErrorGroup]:
 @once
 def slowest_workers(model: TraceModel) -> list[SlowestWorker]:
     """One for each stage that several workers ran, those furthest above the others first."""
-    return model.need("work").fetch(
+    return model.need("cells").fetch(
         SlowestWorker,
         f"""WITH each_worker AS (
             SELECT name AS stage, writer, worker_rank AS rank, count(*) AS count,
                 quantile_cont(duration_s, [0.25, 0.5, 0.75]) AS quartiles
-            FROM work WHERE went_well AND subject IS NULL AND name IN (
+            FROM work WHERE went_well AND is_once AND of_rollout AND name IN (
                 SELECT name FROM cells GROUP BY name HAVING count(DISTINCT (writer, worker_rank)) > 1)
             GROUP BY ALL HAVING count(*) >= {_FEWEST_FOR_SKEW}
         ), slowest AS (

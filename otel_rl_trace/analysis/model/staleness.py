@@ -60,7 +60,7 @@ def _served(model: TraceModel) -> list[_Served]:
     """A rollout was served by the worker that began generating for it last."""
     rows = model.need("rollouts").tuples(
         """WITH roles AS (
-            SELECT name, role_of(name, NULL::VARCHAR) = 'generation' AS generates
+            SELECT name, role_of(name, NULL) = 'generation' AS generates
             FROM (SELECT DISTINCT name FROM selected_spans)
         ), servers AS (
             SELECT rollout_key, arg_max((writer, worker_rank), (

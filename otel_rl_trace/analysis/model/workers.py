@@ -264,7 +264,7 @@ def uneven_stages(model: TraceModel) -> list[StageWorkers]:
         each.stage for each in stage_loads(model) if each.share >= _LEAST_SHARE and each.role != "queue"
     ]
     waited_for = [each.stage for each in stage_loads(model) if each.role == "generation"]
-    rows = model.need("work").tuples(
+    rows = model.need("cells").tuples(
         """WITH each_worker AS (
             SELECT name, writer, worker_rank, sum(log_work) / sum(calls) AS level,
                 (sum(log_work) - sum(log_tokens)) / sum(calls) AS token_level,

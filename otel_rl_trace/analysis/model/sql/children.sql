@@ -40,8 +40,8 @@ CREATE VIEW timed AS
     FROM with_self LEFT JOIN calls USING (call);
 
 -- A call over a list that says what kind of work it is, such as generating a batch, does that work once.
-CREATE VIEW once_each AS
-    FROM timed WHERE call IS NULL OR given_role(attrs) IS NULL OR span = least_span;
+CREATE MACRO is_once(call, attrs, span, least_span) AS
+    CASE WHEN call IS NULL THEN true ELSE given_role(attrs) IS NULL OR span = least_span END;
 
 -- An error arose in a span if none of the spans inside it failed.
 CREATE VIEW with_origin AS

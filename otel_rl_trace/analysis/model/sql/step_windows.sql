@@ -1,4 +1,4 @@
--- Needs: rollout_work, open_spans
+-- Needs: work, open_spans
 CREATE TABLE job_names AS
 SELECT DISTINCT hash(launch) AS job, launch FROM (
     SELECT launch FROM writers
@@ -45,4 +45,4 @@ DELETE FROM step_windows WHERE NOT is_selected_step(train_step);
 CREATE TABLE open_until AS
 SELECT span, greatest(o.start_s, least(until_s, w.end_s)) AS until_s
 FROM by_job('open_spans') o LEFT JOIN step_windows w USING (job, train_step);
-UPDATE rollout_work SET end_s = until_s FROM open_until WHERE open AND rollout_work.span = open_until.span;
+UPDATE work SET end_s = until_s FROM open_until WHERE duration_s IS NULL AND work.span = open_until.span;

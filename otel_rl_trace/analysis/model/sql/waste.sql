@@ -1,13 +1,21 @@
--- Needs: children
--- Each rollout's work in one step that was of no use, and why. A rollout has the reward that was given last.
+-- Needs: work
+-- Each rollout's work in one step that was of no use, and why.
 CREATE TABLE wasted AS
-WITH told AS MATERIALIZED (
-    SELECT hash(trace, train_step) AS unit, hash(launch, train_step, task, grp) AS group_key, grp IS NOT NULL AS grouped,
-        hash(task) AS task_key, at_s, rare_number(attrs, 'rl.reward') AS reward
-    FROM selected_events WHERE contains(attrs, '"rl.reward"') AND rollout IS NOT NULL AND edge <> '.start'
+WITH scored AS (
+    -- A reward that is worked out for a whole batch may come as an event, and in a later step.
+    SELECT trace, arg_max(rare_number(attrs, 'rl.reward'), at_s) AS reward FROM selected_events
+    WHERE edge = '' AND contains(attrs, '"rl.reward"') GROUP BY trace
+), told AS (
+    SELECT trace, train_step, hash(job, train_step, group_key) AS group_key, hash(task) AS task_key, reward,
+        end_s AS at_s
+    FROM rollout_work WHERE grouped AND reward IS NOT NULL
+    UNION ALL SELECT trace, train_step, hash(job, train_step, group_key), hash(task), scored.reward, 'infinity'
+    FROM rollout_work JOIN scored USING (trace) WHERE grouped AND parent IS NULL
 ), rewarded AS MATERIALIZED (
-    SELECT unit, arg_max(reward, at_s) AS reward, min(group_key) AS group_key, min(task_key) AS task_key
-    FROM told WHERE grouped GROUP BY unit
+    -- Of several rewards, the last is the whole rollout's.
+    SELECT hash(trace, train_step) AS unit, arg_max(reward, at_s) AS reward, min(group_key) AS group_key,
+        min(task_key) AS task_key
+    FROM told GROUP BY unit
 ), groups AS (
     -- One that is smaller than its task's usual group is not all there yet.
     SELECT group_key, count(reward) AS size, min(reward) = max(reward) AS is_flat,
@@ -15,7 +23,7 @@ WITH told AS MATERIALIZED (
     FROM rewarded GROUP BY group_key, task_key
 ), cut_short AS (
     -- A rollout that was aborted and then resumed has lost nothing.
-    SELECT trace, arg_max(status, (at_s, status <> 'completed')) FILTER (fate_of(status) <> 'not done') AS last_status,
+    SELECT arg_max(status, (at_s, status <> 'completed')) FILTER (fate_of(status) <> 'not done') AS last_status,
         bool_or(status = 'truncated') AS truncated, bool_or(status = 'filtered') AS filtered,
         list(DISTINCT hash(trace, train_step)) AS units
     FROM selected_events WHERE rollout IS NOT NULL AND trace IN (
@@ -32,28 +40,3 @@ WITH told AS MATERIALIZED (
     END, 0 FROM cut_short
 )
 SELECT unit, arg_min(reason, precedence) AS reason FROM reasons WHERE reason IS NOT NULL GROUP BY unit;
-
--- What each training rollout took in each step. A step's time for rollouts is shared out by their own times.
-CREATE VIEW spent AS
-WITH by_stage AS (
-    SELECT hash(trace, train_step) AS unit, name, min(hash(launch, train_step)) AS step_key, min(task) AS task,
-        min(grp) AS grp, min(start_s) AS start_s, max(end_s) AS end_s,
-        sum(work_s) FILTER (call IS NULL OR kids IS NULL) AS work_s,
-        sum(rare_number(attrs, 'gen_ai.usage.output_tokens')) AS tokens,
-        bool_or(contains(attrs, '"rl.validation"') AND attr(attrs, 'rl.validation') = 'true') AS is_validation
-    FROM timed WHERE rollout IS NOT NULL AND end_s IS NOT NULL GROUP BY unit, name
-), by_unit AS MATERIALIZED (
-    -- Nested spans may each report the same tokens, so take the stage that has most.
-    SELECT unit, min(step_key) AS step_key, min(task) AS task, min(grp) AS grp, min(start_s) AS start_s,
-        max(end_s) AS end_s, coalesce(sum(work_s), 0) AS work_s, max(tokens) AS tokens
-    FROM by_stage GROUP BY unit HAVING NOT coalesce(bool_or(is_validation), false)
-), steps AS (
-    SELECT step_key, sum(work_s) AS all_s, greatest(max(end_s) - greatest(min(start_s), max(max(end_s)) OVER (
-        ORDER BY max(end_s) ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)), 0) AS took_s
-    FROM by_unit GROUP BY step_key
-)
-SELECT task, CASE WHEN grp IS NOT NULL THEN hash(step_key, task, grp) END AS group_key, tokens, work_s,
-    took_s * work_s / nullif(all_s, 0) AS wall_s,
-    -- An episode with no tokens that reaches its environment's time limit is learnt from like any other.
-    CASE WHEN reason <> 'truncated' OR tokens IS NOT NULL THEN reason END AS reason
-FROM by_unit JOIN steps USING (step_key) LEFT JOIN wasted USING (unit);

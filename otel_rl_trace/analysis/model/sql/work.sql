@@ -1,25 +1,38 @@
 -- Needs: children
--- The little of each span that the statistics of stages need, so that they share one pass over the lines.
+-- Ranks that nothing gave a common launch id are one launch all the same, if they ran side by side.
+CREATE TABLE rank_launches AS
+WITH ranked AS (
+    SELECT run, launch, min(first_s) AS first_s, max(last_s) AS last_s FROM selected_writers
+    GROUP BY ALL HAVING bool_and(process_rank IS NOT NULL) AND count(DISTINCT process_rank) = 1
+)
+SELECT a.launch, min(b.launch) AS shared FROM ranked a JOIN ranked b
+    ON a.run = b.run AND a.first_s < b.last_s AND b.first_s < a.last_s
+GROUP BY a.launch HAVING count(*) > 1;
+
+-- The named table of spans, with such launches joined. `job` stands for the launch, and is quick to join on.
+CREATE MACRO by_job(spans) AS TABLE
+    SELECT s.* REPLACE (coalesce(shared, s.launch) AS launch), hash(coalesce(shared, s.launch)) AS job
+    FROM query_table(spans) s LEFT JOIN rank_launches r ON s.launch = r.launch;
+
+CREATE TYPE span_role AS ENUM (
+    'queue', 'generation', 'tool', 'reward', 'training', 'weight_sync', 'validation', 'checkpoint');
+CREATE TABLE name_roles AS
+SELECT name, role_of(name, NULL)::span_role AS role FROM (SELECT DISTINCT name FROM lines);
+
+-- The few columns of each span that the budget and the statistics of stages need. They share this one pass.
 CREATE TABLE work AS
-SELECT name, subject, hash(launch) AS launch_key, hash(launch, train_step) AS step_key, train_step, task,
-    writer, worker_rank, start_s, duration_s, self_s, work_s, dispatch_s, kids IS NOT NULL AS has_kids,
-    call IS NOT NULL AS over_list, outcome = 'error' AS is_error, outcome = 'cancelled' AS is_cancelled,
-    went_well(outcome, status) AS went_well, rare_number(attrs, 'gen_ai.usage.output_tokens') AS tokens
-FROM once_each;
+SELECT job, train_step, trace, span, coalesce("within", parent) AS parent, call, name, subject, task, writer,
+    worker_rank, rollout IS NOT NULL AS of_rollout, is_once(call, attrs, span, least_span) AS is_once,
+    start_s, end_s, duration_s, self_s, work_s, dispatch_s, first_start_s, last_end_s, first_writer,
+    -- Inside one rollout, a name such as `update_memory` or `evaluate_answer` is not the trainer's.
+    coalesce(given_role(attrs)::span_role,
+        CASE WHEN role < 'training'::span_role OR call NOT NULL OR parent IS NULL THEN role END) AS role,
+    rare_number(attrs, 'gen_ai.usage.output_tokens') AS tokens, rare_number(attrs, 'rl.reward') AS reward,
+    hash(task, grp) AS group_key, grp IS NOT NULL AS grouped,
+    coalesce(contains(attrs, '"rl.validation":true'), false) AS validation,
+    outcome = 'error' AS is_error, outcome = 'cancelled' AS is_cancelled, went_well(outcome, status) AS went_well,
+    coalesce(status IN ('aborted', 'expired') OR outcome = 'cancelled', false) AS aborted
+FROM by_job('timed') LEFT JOIN name_roles USING (name);
 
--- What one worker did in one stage, task and step. Most diagnoses look here first, and at spans only on a lead.
-CREATE TABLE cells AS
-SELECT name, subject, launch_key, step_key, train_step, task, writer, worker_rank, count(*) AS calls,
-    count(*) FILTER (has_kids) AS with_kids, count(*) FILTER (over_list) AS over_lists,
-    sum(work_s) AS work_s, sum(dispatch_s) AS dispatch_s, sum(duration_s) AS total_s,
-    sum(ln(greatest(work_s - dispatch_s, 1e-6))) AS log_work, sum(tokens) AS tokens,
-    count(*) FILTER (tokens > 0) AS with_tokens, sum(ln(greatest(tokens, 1))) AS log_tokens,
-    min(start_s) AS start_s, max(start_s + duration_s) AS end_s
-FROM work WHERE went_well GROUP BY ALL;
-
--- How long the stretch from `from_s` to `to_s` is, if it lies within a span. Hosts' clocks differ a little.
-CREATE MACRO inside(start_s, end_s, from_s, to_s) AS
-    CASE WHEN least(end_s, to_s) - greatest(start_s, from_s) >= 0.9 * (to_s - from_s) THEN to_s - from_s ELSE 0 END;
-
-CREATE MACRO is_a_wait(name) AS coalesce(role_of(name, NULL::VARCHAR) = 'queue', false)
-    OR regexp_matches(name, '(?i)all_?(reduce|gather|to_?all)|reduce_?scatter|barrier|broadcast');
+CREATE VIEW rollout_work AS
+    SELECT *, duration_s IS NULL AS open, first_writer <> hash(writer) AS calls_away FROM work WHERE of_rollout;
