@@ -146,7 +146,9 @@ class _Driver:
         with rl.trace_span(None, "request"):
             reader, writer = await asyncio.open_connection(*self.addresses[uid % len(self.addresses)])
             try:
-                writer.write(json.dumps({"context": rl.inject_context(), "seconds": seconds}).encode() + b"\n")
+                writer.write(
+                    json.dumps({"context": rl.inject_context(), "seconds": seconds}).encode() + b"\n"
+                )
                 await reader.read()
             finally:
                 writer.close()

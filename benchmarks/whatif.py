@@ -19,7 +19,9 @@ from otel_rl_trace.analysis import Run
 from otel_rl_trace.analysis.questions.whatif import one_change, whatif
 
 WITHIN = 0.1
-_RUN = "import contended, json, sys; print(contended.run(contended.Job(**json.loads(sys.argv[1])), sys.argv[2]))"
+_RUN = (
+    "import contended, json, sys; print(contended.run(contended.Job(**json.loads(sys.argv[1])), sys.argv[2]))"
+)
 
 
 class Trial(NamedTuple):

@@ -89,16 +89,15 @@ def play(scene, plan, without=None):
     if without is None:
         return _run(scene, plan)
     ours, theirs = _FORK.Pipe()
-    twin = _FORK.Process(target=lambda: theirs.send(_run(None, without)))
+    twin = _FORK.Process(target=lambda: theirs.send(_run(scene, without, output_dir=scene.folder / "twin")))
     twin.start()
     took_s = _run(scene, plan)
     twin.join()
     return took_s - ours.recv()
 
 
-def _run(scene, plan):
-    if scene is not None:
-        scene.trace(heartbeat_interval_s=0.5)
+def _run(scene, plan, **settings):
+    scene.trace(heartbeat_interval_s=0.5, **settings)
     listeners = [socket.create_server(("127.0.0.1", 0), backlog=1024) for _ in range(plan.engines)]
     engines = [
         _FORK.Process(target=_Engine(plan, rank).serve, args=[listener], daemon=True)

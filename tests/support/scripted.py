@@ -115,6 +115,9 @@ class Process:
         for name, began, ended in stages:
             self.span(f"refit.{name}", began, ended, cycle, attrs=own | {"rl.refit.stage": name})
 
+    def beat(self, at, **data):
+        self._record(at, "heartbeat", data)
+
     def _time(self, at):
         return round(self.script.zero + at + self.skew_s, 6)
 

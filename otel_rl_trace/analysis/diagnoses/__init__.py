@@ -28,6 +28,7 @@ class Diagnosis(NamedTuple):
     find: Callable[[TraceModel], Iterable[Finding]]
     topic: Topic
     sentences: int | None = None  # the most that it adds to an answer's `findings`
+    explained_by: tuple[str, ...] = ()  # beside a finding with one of these codes, its own are only info
 
 
 # `findings` keeps this order.
@@ -53,7 +54,7 @@ DIAGNOSES = [
     Diagnosis(steps.aborted_by_refits, "steps"),
     Diagnosis(ranks.late_rank, "budget"),
     Diagnosis(budget.costly_checkpoints, "budget"),
-    Diagnosis(budget.costly_weight_sync, "budget"),
+    Diagnosis(budget.costly_weight_sync, "budget", explained_by=("slow_refit_rank", "slow_refit")),
     Diagnosis(budget.costly_validation, "budget"),
     Diagnosis(budget.untraced_time, "budget"),
     Diagnosis(budget.idle_trainers, "budget"),
@@ -66,11 +67,13 @@ DIAGNOSES = [
 
 def diagnose(model: TraceModel, *topics: Topic) -> Diagnosed:
     """Run the diagnoses of these topics."""
+    asked = [(each, list(each.find(model))) for each in DIAGNOSES if each.topic in topics]
+    findings = [finding for _, found in asked for finding in found]
+    causes = {finding.code for finding in findings if finding.severity != "info"}
     sentences: list[str] = []
-    findings: list[Finding] = []
-    for diagnosis in DIAGNOSES:
-        if diagnosis.topic in topics:
-            found = list(diagnosis.find(model))
-            sentences += [finding.text for finding in found[: diagnosis.sentences]]
-            findings += found
+    for diagnosis, found in asked:
+        sentences += [finding.text for finding in found[: diagnosis.sentences]]
+        if causes.intersection(diagnosis.explained_by):
+            for finding in found:
+                finding.severity = "info"
     return Diagnosed(sentences, by_importance(findings))

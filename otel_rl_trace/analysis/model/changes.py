@@ -212,9 +212,8 @@ def memory_growths(model: TraceModel) -> list[MemoryGrowth]:
             FROM (SELECT train_step, min(start_s) AS start_s, max(end_s) AS end_s FROM cells GROUP BY ALL)
         ), beats AS (
             SELECT writer, at_s, number(data, 'memory/bytes') AS bytes FROM records, extent
-            WHERE kind = 'heartbeat' AND at_s BETWEEN warm_s AND last_s AND writer IN (
-                SELECT writer FROM selected_writers WHERE contains(counts, '"memory"') OR closed)
-                AND contains(data, '"memory"')
+            WHERE kind = 'heartbeat' AND at_s BETWEEN warm_s AND last_s AND contains(data, '"memory"')
+                AND writer IN (SELECT writer FROM selected_writers)
         ), fifths AS (
             SELECT writer, fifth, min(bytes) AS floor, count(*) AS beats, arg_max(bytes, at_s) AS last_bytes,
                 min(at_s) AS from_s, max(at_s) AS to_s

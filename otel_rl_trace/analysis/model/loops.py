@@ -25,7 +25,8 @@ _EVENTS = """WITH begun AS (
     ), events AS (
         SELECT writer, begun.loop, min(at_s) AS at_s, min(seq) AS seq, edge = '.start' AS is_start,
             coalesce(call, span) AS id, min(coalesce(call, hash(trace))) AS owner, min(name) AS stage,
-            min(hash(trace, train_step)) FILTER (call IS NULL) AS unit
+            min(hash(trace, train_step)) FILTER (call IS NULL) AS unit,
+            max(rare_number(attrs, 'gen_ai.usage.output_tokens')) AS tokens
         FROM selected_events JOIN begun USING (span, writer) WHERE edge <> '' GROUP BY ALL
     )"""
 
@@ -49,6 +50,7 @@ class _Event(NamedTuple):
     owner: int
     stage: str
     unit: int | None
+    tokens: float | None
 
 
 class _Piece(NamedTuple):
@@ -60,6 +62,7 @@ class _Piece(NamedTuple):
     end_s: float
     is_whole: bool  # it is all of its span
     is_unbroken: bool  # no other event of the loop falls inside it
+    tokens: float | None
 
     @property
     def length_s(self) -> float:
@@ -155,7 +158,7 @@ def _leads(model: TraceModel) -> list[tuple[str, int]]:
 
 
 def _events(model: TraceModel, writer: str, loop: int) -> list[_Event]:
-    query = f"""{_EVENTS} SELECT at_s, is_start, id, owner, stage, unit FROM events
+    query = f"""{_EVENTS} SELECT at_s, is_start, id, owner, stage, unit, tokens FROM events
         WHERE writer = $writer AND loop = $loop ORDER BY at_s, seq"""
     return [_Event(*row) for row in model.db.tuples(query, writer=writer, loop=loop)]
 
@@ -169,7 +172,15 @@ def _pieces(events: list[_Event]) -> Iterator[_Piece]:
             before = events[latest[event.owner]]
             stage = next(reversed(its_spans.values()))
             is_unbroken = latest[event.owner] == index - 1
-            yield _Piece(stage, event.unit, before.at_s, event.at_s, before.span == event.span, is_unbroken)
+            yield _Piece(
+                stage,
+                event.unit,
+                before.at_s,
+                event.at_s,
+                before.span == event.span,
+                is_unbroken,
+                event.tokens,
+            )
         if event.is_start:
             its_spans[event.span] = event.stage
         else:
@@ -261,15 +272,17 @@ def _delays(
         if piece.unit is not None and (piece.is_whole or not piece.is_unbroken)
     ]
     for (_, is_whole), alike in grouped(waited, lambda pair: (pair[0].stage, pair[0].is_whole)).items():
-        usual_s = 0.0
-        if is_whole:
-            # Its time lies between these bounds, which are the same where there was no stall.
-            bounds = [
-                (piece.length_s - most_s * (not piece.is_unbroken), piece.length_s) for piece, most_s in alike
-            ]
-            usual_s = median(edge for pair in bounds for edge in pair)
-        for piece, most_s in alike:
-            delay_s = min(piece.length_s - usual_s, most_s)
+        sizes = [piece.tokens or 0 for piece, _ in alike]
+        if min(sizes) <= 0:
+            sizes = [1] * len(alike)
+        # Each one's own time lies between two bounds, which are the same where there was no stall.
+        bounds = []
+        for (piece, most_s), size in zip(alike, sizes, strict=True):
+            least_s = piece.length_s if piece.is_unbroken else piece.length_s - most_s
+            bounds += [least_s / size, piece.length_s / size]
+        pace = median(bounds) if is_whole else 0
+        for (piece, most_s), size in zip(alike, sizes, strict=True):
+            delay_s = min(piece.length_s - pace * size, most_s)
             if delay_s > 0 and not piece.is_unbroken:
                 yield piece, delay_s
 

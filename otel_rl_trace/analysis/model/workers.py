@@ -78,6 +78,9 @@ class StageWorkers:
         self.by_worker = grouped(self.calls, lambda call: call.worker)
         self.workers = {worker.key: worker for worker in workers if worker.key in self.by_worker}
         self._amounts = {key: sum(map(self._amount, calls)) for key, calls in self.by_worker.items()}
+        self._amounts_by_step: dict[int, dict[WorkerKey, float]] = defaultdict(lambda: defaultdict(float))
+        for call in self.calls:
+            self._amounts_by_step[call.step_key][call.worker] += self._amount(call)
         self._levels, self._inflation = _levels(self.calls, self.per_token)
         self.slow = self._slow_workers()
         self.overloaded = list(self._overloads())
@@ -217,10 +220,9 @@ class StageWorkers:
     def _chance_of_load(self, key: WorkerKey) -> float:
         """That it got so much if each group went to any worker. Groups of unlike sizes count for fewer."""
         parts: dict[object, float] = defaultdict(float)
-        in_steps: dict[int, dict[WorkerKey, float]] = defaultdict(lambda: defaultdict(float))
+        in_steps = self._amounts_by_step
         for call in self.calls:
             parts[call.worker, call.group] += self._amount(call)
-            in_steps[call.step_key][call.worker] += self._amount(call)
         total = sum(parts.values())
         tries = total**2 / sum(part**2 for part in parts.values())
         fair = 1 / len(self.by_worker)
@@ -232,7 +234,7 @@ class StageWorkers:
         return 2 * min(by_groups, binomial_tail(first_in, len(in_steps), fair)) / fair
 
     def _saved_by_balance_s(self, keys: list[WorkerKey], busy_s: dict[WorkerKey, dict[int, float]]) -> float:
-        """At best all would be busy equally long, and no rollout can gain more than it waited."""
+        """At best the busiest would have only its share, and no rollout can gain more than it waited."""
         unloaded = [
             call
             for key, calls in self.by_worker.items()
@@ -248,9 +250,11 @@ class StageWorkers:
                 sooner_s[unit] += waiting * call.work_s
         seconds = 0.0
         for step_key, at_most_s in saved_in_steps(self._model, sooner_s, self.calls).items():
-            even_s = fmean(steps.get(step_key, 0) for steps in busy_s.values())
-            longest_s = max(busy_s[key].get(step_key, 0) for key in keys)
-            seconds += max(min(longest_s - even_s, at_most_s), 0)
+            longest_s, busiest = max((busy_s[key].get(step_key, 0), index) for index, key in enumerate(keys))
+            if longest_s:
+                amounts = self._amounts_by_step[step_key]
+                fair = sum(amounts.values()) / len(self.by_worker) / amounts[keys[busiest]]
+                seconds += max(min(longest_s * (1 - fair), at_most_s), 0)
         return seconds
 
     def _mean_pace(self, calls: Sequence[Call]) -> float:
