@@ -17,6 +17,7 @@ from otel_rl_trace.analysis.questions.report import report
 from otel_rl_trace.analysis.questions.rollout import show
 from otel_rl_trace.analysis.questions.steps import steps_report
 from otel_rl_trace.analysis.questions.stuck import stuck
+from otel_rl_trace.analysis.questions.whatif import one_change, whatif
 from otel_rl_trace.analysis.results import Data, as_data
 
 
@@ -106,9 +107,23 @@ class Run:
         """What is open, culprits first. `failures` says what a watchdog with `fail_after_s` should raise."""
         return as_data(stuck(self.model, fail_after_s=fail_after_s, limit=limit))
 
-    def steps(self) -> Data:
-        """What held up each train step."""
-        return as_data(steps_report(self.model))
+    def steps(self, *, gpus: float | None = None) -> Data:
+        """Where the time went, and what held up each train step."""
+        return as_data(steps_report(self.model, gpus))
+
+    def whatif(
+        self,
+        *,
+        faster: tuple[str, float] | None = None,
+        time_limit_s: float | None = None,
+        drop_slowest: float | None = None,
+        concurrency: int | tuple[str, int] | None = None,
+        overlap: bool = False,
+        gpus: float | None = None,
+    ) -> Data:
+        """What a step would take under one change, such as `faster=("generate", 2)`."""
+        change = one_change(faster, time_limit_s, drop_slowest, concurrency, overlap)
+        return as_data(whatif(self.model, change, gpus))
 
     def refits(self) -> Data:
         """Which rank and which stage cost each weight refit its time."""
