@@ -9,11 +9,14 @@ import json
 import multiprocessing
 import random
 import socket
+import sys
 import time
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 
 import otel_rl_trace as rl
+
+_FORK = multiprocessing.get_context("fork")
 
 
 @dataclass(frozen=True)
@@ -33,25 +36,42 @@ class Job:
     judge_s: float = 0.1
     update_s: float = 1.2
     sync_s: float = 0.2
+    scale: float = 1  # of all these times
     faster: dict = field(default_factory=dict)
     time_limit_s: float | None = None
     dropped_share: float = 0
     overlap: bool = False
 
     async def work(self, stage, seconds):
-        await asyncio.sleep(seconds / self.faster.get(stage, 1))
+        await asyncio.sleep(self.scale * seconds / self.faster.get(stage, 1))
 
 
-def run(job, folder):
-    """Traces the job into `folder`, and returns its mean step time by its own clock."""
+def run_together(jobs):
+    """Runs each job, given with the folder for its trace. Returns their mean step times by their own clocks."""
+    all_ready = _FORK.Barrier(len(jobs))
+    times = _FORK.Array("d", len(jobs))
+
+    def run(number):
+        times[number] = _run(*jobs[number], all_ready)
+
+    drivers = [_FORK.Process(target=run, args=(number,)) for number in range(len(jobs))]
+    for driver in drivers:
+        driver.start()
+    for driver in drivers:
+        driver.join()
+    if any(driver.exitcode for driver in drivers):
+        sys.exit("a job failed")
+    return list(times)
+
+
+def _run(job, folder, all_ready):
     rl.configure_trace(rl.TraceConfig(enabled=True, output_dir=folder, min_free_mb=0))
     listeners = [socket.create_server(("127.0.0.1", 0), backlog=512) for _ in range(job.engines)]
-    fork = multiprocessing.get_context("fork")
-    engines = [fork.Process(target=_serve, args=(job, *pair)) for pair in enumerate(listeners)]
+    engines = [_FORK.Process(target=_serve, args=(job, *pair)) for pair in enumerate(listeners)]
     for engine in engines:
         engine.start()
     try:
-        return asyncio.run(_Driver(job, [listener.getsockname() for listener in listeners]).train())
+        return asyncio.run(_Driver(job, [listener.getsockname() for listener in listeners]).train(all_ready))
     finally:
         rl.close_trace()
         for engine in engines:
@@ -97,8 +117,11 @@ class _Driver:
         self.rollout_slots = asyncio.Semaphore(job.rollout_slots) if job.rollout_slots else nullcontext()
         self.judge_slots = asyncio.Semaphore(job.judge_slots) if job.judge_slots else nullcontext()
 
-    async def train(self):
-        await asyncio.sleep(0.5)  # for the engines to start
+    async def train(self, all_ready):
+        for uid in range(-len(self.addresses), 0):  # a process's first span takes longer
+            with rl.trace_span({"uid": uid}, "warm_up"):
+                await self.request(uid, 0)
+        all_ready.wait(300)  # starting up takes most of a job's CPU
         began_s = time.monotonic()
         for step in range(self.job.steps):
             with rl.trace_step(step):
@@ -146,7 +169,9 @@ class _Driver:
         with rl.trace_span(None, "request"):
             reader, writer = await asyncio.open_connection(*self.addresses[uid % len(self.addresses)])
             try:
-                writer.write(json.dumps({"context": rl.inject_context(), "seconds": seconds}).encode() + b"\n")
+                writer.write(
+                    json.dumps({"context": rl.inject_context(), "seconds": seconds}).encode() + b"\n"
+                )
                 await reader.read()
             finally:
                 writer.close()
@@ -155,3 +180,7 @@ class _Driver:
         async with self.judge_slots:
             with rl.trace_span(sample, "judge"):
                 await self.job.work("judge", self.job.judge_s)
+
+
+if __name__ == "__main__":
+    print(json.dumps(run_together([(Job(**job), folder) for job, folder in json.loads(sys.argv[1])])))

@@ -12,6 +12,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 from contended import Job
@@ -19,7 +20,6 @@ from otel_rl_trace.analysis import Run
 from otel_rl_trace.analysis.questions.whatif import one_change, whatif
 
 WITHIN = 0.1
-_RUN = "import contended, json, sys; print(contended.run(contended.Job(**json.loads(sys.argv[1])), sys.argv[2]))"
 
 
 class Trial(NamedTuple):
@@ -57,6 +57,7 @@ def concurrency(stage, setting, slots):
     return Trial({"concurrency": (stage, slots)}, {setting: slots})
 
 
+SCALE = 3  # makes the jobs' own CPU time small beside their sleeps
 OVERLAP = Trial({"overlap": True}, {"overlap": True})
 
 JOBS = {
@@ -66,7 +67,7 @@ JOBS = {
             faster("engine.generate", 2),
             faster("tool", 5),
             faster("update", 3),
-            time_limit(1.5),
+            time_limit(1.5 * SCALE),
             drop_slowest(0.25),
             concurrency("engine.generate", "engine_slots", 2),
             concurrency("engine.generate", "engine_slots", 24),
@@ -78,7 +79,7 @@ JOBS = {
         Job(queue_span=False, engines=3, engine_slots=3),
         [
             faster("engine.generate", 3),
-            time_limit(2),
+            time_limit(2 * SCALE),
             drop_slowest(0.25),
             concurrency("engine.generate", "engine_slots", 1),
             concurrency("engine.generate", "engine_slots", 12),
@@ -90,7 +91,7 @@ JOBS = {
         [
             faster("engine.generate", 2),
             faster("tool", 4),
-            time_limit(1),
+            time_limit(1 * SCALE),
             drop_slowest(0.25),
             concurrency("rollout", "rollout_slots", 4),
             concurrency("rollout", "rollout_slots", 36),
@@ -103,7 +104,7 @@ JOBS = {
         [
             faster("engine.generate", 4),
             faster("judge", 3),
-            time_limit(0.6),
+            time_limit(0.6 * SCALE),
             drop_slowest(0.25),
             concurrency("judge", "judge_slots", 12),
             concurrency("engine.generate", "engine_slots", 6),
@@ -113,18 +114,18 @@ JOBS = {
 }
 
 
-def step_time(job, folder):
-    command = [sys.executable, "-c", _RUN, json.dumps(asdict(job)), folder]
-    done = subprocess.run(command, cwd=Path(__file__).parent, stdout=subprocess.PIPE, check=True, timeout=300)
-    return float(done.stdout)
+def step_times(jobs, folders):
+    """Runs the jobs side by side, from a new process that has no threads and so can fork."""
+    given = json.dumps([[asdict(job), str(folder)] for job, folder in zip(jobs, folders, strict=True)])
+    command = [sys.executable, Path(__file__).with_name("contended.py"), given]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=600).stdout)
 
 
 def try_out(job, trials, scratch):
-    """Predicts each change from one trace of the job, and runs the job with it. They all run side by side."""
+    """Predicts each change from one trace of the job, and runs the job with it."""
     jobs = [job, *(replace(job, **trial.made) for trial in trials)]
     folders = [Path(scratch, str(number)) for number in range(len(jobs))]
-    with ThreadPoolExecutor(len(jobs)) as pool:
-        recorded_s, *real = pool.map(step_time, jobs, folders)
+    recorded_s, *real = step_times(jobs, folders)
     with Run.open(folders[0]) as run:
         predictions = [whatif(run.model, one_change(**trial.asked)) for trial in trials]
     return [
@@ -133,20 +134,27 @@ def try_out(job, trials, scratch):
     ]
 
 
+def report(name, seed):
+    """Prints how one job's predictions came out, and returns their errors."""
+    job, trials = JOBS[name]
+    with tempfile.TemporaryDirectory() as scratch:
+        results = try_out(replace(job, seed=seed, scale=SCALE), trials, scratch)
+    lines = [f"{name}, seed {seed}: {results[0].recorded_s:.2f} s a step"]
+    for result in results:
+        predicted = result.reason or f"{result.predicted_s:.2f} s, {result.error:+.1%}"
+        lines.append(f"  {result.change}: really {result.real_s:.2f} s, predicted {predicted}")
+    print("\n".join(lines), flush=True)
+    return [abs(result.error) for result in results]
+
+
 def main(seeds):
     errors = []
-    for seed in seeds:
-        for name, (job, trials) in JOBS.items():
-            with tempfile.TemporaryDirectory() as scratch:
-                results = try_out(replace(job, seed=seed), trials, scratch)
-            print(f"{name}, seed {seed}: {results[0].recorded_s:.2f} s a step", flush=True)
-            for result in results:
-                predicted = result.reason or f"{result.predicted_s:.2f} s, {result.error:+.1%}"
-                print(f"  {result.change}: really {result.real_s:.2f} s, predicted {predicted}", flush=True)
-            errors += [abs(result.error) for result in results]
-    errors.sort()
-    print(f"{len(errors)} predictions: median error {errors[len(errors) // 2]:.1%}, largest {errors[-1]:.1%}")
-    return errors[-1] > WITHIN
+    with ThreadPoolExecutor(2) as pool:
+        for seed in seeds:
+            for of_job in pool.map(report, JOBS, [seed] * len(JOBS)):
+                errors += of_job
+    print(f"{len(errors)} predictions: median error {median(errors):.1%}, largest {max(errors):.1%}")
+    return max(errors) > WITHIN
 
 
 if __name__ == "__main__":

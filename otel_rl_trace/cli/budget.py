@@ -1,7 +1,7 @@
 """Prints the time budget, for `steps` and `report`."""
 
 from otel_rl_trace.analysis.results.budget import PARTS, Budget, RunBudget
-from otel_rl_trace.analysis.results.phrases import count_of, joined, percent, seconds, whole
+from otel_rl_trace.analysis.results.phrases import count_of, hours, joined, percent, seconds, whole
 from otel_rl_trace.cli.output import Column, print_table, say
 
 _VISIBLE_SHARE = 0.0005
@@ -48,7 +48,3 @@ def _rates(budget: Budget) -> str:
         None if budget.tokens_per_s is None else f"{whole(budget.tokens_per_s)} output tokens a second",
         *(f"{who} idle {percent(share)}" for who, share in idle.items() if share is not None),
     )
-
-
-def hours(hours: float) -> str:
-    return f"{hours:,.1f}" if hours >= 1 else f"{hours:.3f}"

@@ -7,9 +7,8 @@ import typer
 
 from otel_rl_trace.analysis import InputError
 from otel_rl_trace.analysis.questions import whatif as question
-from otel_rl_trace.analysis.results.phrases import count_of, percent, seconds, whole
+from otel_rl_trace.analysis.results.phrases import count_of, hours, percent, seconds, whole
 from otel_rl_trace.analysis.results.whatif import SCOPE_WORDS, Prediction
-from otel_rl_trace.cli.budget import hours
 from otel_rl_trace.cli.options import DEFAULT_LOCATION, AsJson, Gpus, Limit, Location, RunId, Steps, opened
 from otel_rl_trace.cli.output import Column, left_out, print_json, print_notes, print_table, say
 

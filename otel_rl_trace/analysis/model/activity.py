@@ -82,9 +82,8 @@ def _waiting_inside(model: TraceModel) -> dict[str, float]:
         return {}
     rows = model.db.tuples(
         """SELECT coalesce(role::VARCHAR, 'other'), name,
-            sum(w.end_s - w.start_s) / sum(sum(w.end_s - w.start_s)) OVER (PARTITION BY role)
-        FROM rollout_work w JOIN selected_spans USING (span)
-        WHERE first_start_s IS NULL AND w.end_s > w.start_s GROUP BY role, name"""
+            sum(end_s - start_s) / sum(sum(end_s - start_s)) OVER (PARTITION BY role)
+        FROM rollout_work WHERE first_start_s IS NULL AND end_s > start_s GROUP BY role, name"""
     )
     found: dict[str, float] = defaultdict(float)
     for role, stage, share in rows:

@@ -1,9 +1,10 @@
 """Finds the stages of which only so many calls ran at once, from when calls had to wait."""
 
 import heapq
+import math
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
@@ -13,7 +14,8 @@ from otel_rl_trace.analysis.model.replay.tasks import Graph, Task
 
 _LEAST_WAIT_SHARE = 0.05  # of a stage's time
 _LEAST_FULLNESS = 0.85  # of its slots while calls waited. A slot is empty for a moment as it changes hands
-_FULLER = 0.01  # by which a narrower scope must be, to be chosen
+_FULLER = 0.02
+_MORE_OVERTAKEN = 0.1
 _BRIEF_SHARE = 0.01  # of a stage's time, for which calls may seem to exceed the slots
 
 # What a limit may apply to.
@@ -29,7 +31,8 @@ class Pool(NamedTuple):
     slots: int
     scope: str
     handover_s: float = 0  # from one call's end to the next one's start
-    fullness: float = 0
+    fullness: float = 0  # of the slots, while calls waited
+    overtaken: float = 0  # the share of those calls that began after one which had asked later
 
     def queue_of(self, task: Task) -> Hashable:
         return self.stage, SCOPES[self.scope](task)
@@ -118,6 +121,7 @@ def _body(task: Task) -> Task:
     start_s = min(child.start_s for child in task.children)
     end_s = max(child.end_s for child in task.children)
     body = Task(body_name(task.name), None, start_s, end_s, task.writer, task.rank, None, task.rollouts)
+    body.queued_from_s = min(task.children, key=lambda child: child.start_s).queued_from_s
     body.ready_s = task.start_s
     body.lag_s = max(start_s - task.start_s, 0)
     return body
@@ -131,29 +135,58 @@ def _best_pool(stage: str, tasks: list[Task]) -> Pool | None:
     best = None
     for scope in SCOPES:
         pool = _pool(stage, tasks, scope)
-        if pool.fullness >= (_LEAST_FULLNESS if best is None else best.fullness + _FULLER):
+        if pool.fullness >= _LEAST_FULLNESS and (best is None or _fits_better(pool, best)):
             best = pool
     return best
+
+
+def _fits_better(narrower: Pool, wider: Pool) -> bool:
+    """Several queues that are all full look like one, but then calls overtake those in the other queues."""
+    if abs(narrower.fullness - wider.fullness) > _FULLER:
+        return narrower.fullness > wider.fullness
+    return wider.overtaken - narrower.overtaken > _MORE_OVERTAKEN
 
 
 def _pool(stage: str, tasks: list[Task], scope: str) -> Pool:
     """Supposing that there is one in this scope."""
     groups = grouped(tasks, SCOPES[scope])
     loads = {key: Load(members) for key, members in groups.items()}
-    slots = _slots(loads.values())
+    pool = Pool(stage, _slots(loads.values()), scope)
+    waited_s = 0.0
     taken_s = 0.0
     handovers = []
-    for key, members in groups.items():
-        load = loads[key]
-        ends = sorted(task.end_s for task in members)
-        for number, task in enumerate(sorted(members, key=lambda task: task.start_s)):
-            taken_s += load.task_s(task.start_s - task.lag_s, task.start_s)
-            if number >= slots and task.ready_s < ends[number - slots]:
-                handovers.append(task.start_s - ends[number - slots])
-    if len(handovers) < 2:  # no call had to wait for another
-        return Pool(stage, slots, scope)
-    fullness = taken_s / (slots * sum(task.lag_s for task in tasks))
-    return Pool(stage, slots, scope, max(median(handovers), 0), fullness)
+    overtaken = 0
+    last_asked: dict[Hashable, float] = defaultdict(float)
+    for task, asked_s, free_s in sorted(_turns(pool, tasks), key=lambda turn: turn[0].start_s):
+        key = SCOPES[scope](task)
+        last_asked[key] = max(last_asked[key], asked_s)
+        if asked_s < free_s:
+            overtaken += asked_s < last_asked[key]
+            waited_s += task.start_s - asked_s
+            taken_s += loads[key].task_s(asked_s, task.start_s)
+            handovers.append(task.start_s - free_s)
+    if len(handovers) < 2 or waited_s <= _LEAST_WAIT_SHARE * sum(task.end_s - task.start_s for task in tasks):
+        return pool
+    return pool._replace(
+        handover_s=max(median(handovers), 0),
+        fullness=taken_s / (pool.slots * waited_s),
+        overtaken=overtaken / len(handovers),
+    )
+
+
+def _turns(pool: Pool, tasks: list[Task]) -> Iterator[tuple[Task, float, float]]:
+    """Each task, when it asked for a slot, and when its slot had become free.
+
+    Where no span says when it asked, it had the usual lag of the calls that found a slot free.
+    """
+    free_from = {}
+    for members in grouped(tasks, SCOPES[pool.scope]).values():
+        ends = [-math.inf] * pool.slots + sorted(task.end_s for task in members)
+        free_from.update(zip(sorted(members, key=lambda task: task.start_s), ends, strict=False))
+    usual_s = median(task.lag_s for task in tasks if free_from[task] <= task.ready_s)
+    for task in tasks:
+        asked_s = max(task.queued_from_s or task.ready_s + usual_s, task.ready_s)
+        yield task, min(asked_s, task.start_s), free_from[task]
 
 
 def _slots(loads: Iterable[Load]) -> int:
@@ -170,16 +203,10 @@ def _slots(loads: Iterable[Load]) -> int:
 
 
 def _take_out_lags(pool: Pool, tasks: list[Task]) -> None:
-    """What is left is the lag of the calls that found a slot free."""
-    free = []
-    for members in grouped(tasks, SCOPES[pool.scope]).values():
-        ends = sorted(task.end_s for task in members)
-        for number, task in enumerate(sorted(members, key=lambda task: task.start_s)):
-            if number < pool.slots or ends[number - pool.slots] <= task.ready_s:
-                free.append(task)
-    usual_s = median(task.lag_s for task in free)
-    for task in tasks:
-        task.lag_s = min(task.lag_s, usual_s)
+    """A call that waited for a slot keeps only its lag until it asked."""
+    for task, asked_s, free_s in list(_turns(pool, tasks)):
+        if asked_s < free_s:
+            task.lag_s = asked_s - task.ready_s
 
 
 def _take_out_inner_waits(pool: Pool, tasks: list[Task]) -> None:

@@ -12,7 +12,7 @@ from otel_rl_trace.analysis.model.replay.pools import Pool, find_pools
 from otel_rl_trace.analysis.model.replay.tasks import Graph, Recorded
 from otel_rl_trace.analysis.model.trace_model import TraceModel, once
 
-MOST_SPANS = 150_000  # of the latest steps, which keeps a replay to some seconds
+MOST_SPANS = 50_000  # of the latest steps, which keeps a replay to some seconds
 _OVERLAP_SHARE = 0.05  # of a step
 
 
@@ -120,10 +120,10 @@ def _add_rollouts(model: TraceModel, steps: list[RecordedStep]) -> None:
         "replayed", [(number, str(step.window.job), step.window.step) for number, step in enumerate(steps)]
     )
     rows = db.tuples(
-        """SELECT number, hash(trace), span, w.parent, w.call, name, role::VARCHAR, w.start_s, w.end_s, writer,
-            w.worker_rank, w.tokens
-        FROM rollout_work w JOIN replayed USING (job, train_step) SEMI JOIN waited_for USING (job, train_step, trace)
-        JOIN (SELECT span, name, writer FROM selected_spans) USING (span) ORDER BY w.start_s, span"""
+        """SELECT number, hash(trace), span, parent, call, name, role::VARCHAR, start_s, end_s, writer,
+            worker_rank, tokens
+        FROM rollout_work JOIN replayed USING (job, train_step)
+        SEMI JOIN waited_for USING (job, train_step, trace) ORDER BY start_s, span"""
     )
     for number, its_rows in grouped(rows, lambda row: row[0]).items():
         _add_spans(steps[number], [Recorded(*row[1:]) for row in its_rows])

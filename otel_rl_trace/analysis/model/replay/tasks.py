@@ -42,6 +42,7 @@ class Task:
     parents: list["Task"] = field(default_factory=list)
     children: list["Task"] = field(default_factory=list)
     after: list["Task"] = field(default_factory=list)  # the siblings that had ended
+    queued_from_s: float | None = None  # if a span just before it says so
     round: int = 0
     ready_s: float = 0  # when all that it depends on had happened
     lag_s: float = 0  # from then until it asked to start
@@ -130,6 +131,12 @@ def _tasks(spans: list[Recorded]) -> list[Task]:
             task.parents.append(parent)
     for tasks in siblings.values():
         _put_in_order(tasks)
+    for span in spans:
+        if span.span not in by_span:
+            others = siblings.get((span.rollout, by_span.get(span.parent or 0)), [])
+            later = (task for task in others if task.start_s >= span.end_s - _ROUNDING_S)
+            if following := min(later, key=lambda task: task.start_s, default=None):
+                following.queued_from_s = min(span.start_s, following.queued_from_s or span.start_s)
     for task in by_call.values():
         task.parents = list(dict.fromkeys(task.parents))
         task.after = list(dict.fromkeys(task.after))

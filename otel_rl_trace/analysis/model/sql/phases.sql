@@ -27,6 +27,7 @@ WITH summed AS (
         quantile_disc(start_s, 0.5) AS usual_start_s, quantile_disc(end_s - start_s, 0.5) AS usual_s,
         min(end_s) AS first_end_s, max(end_s) AS last_end_s, bool_or(open) AS open,
         arg_max(span, (start_s, span)) AS last_to_come, arg_max(span, (end_s, -start_s, span)) AS last_to_go,
+        arg_max(lane, (start_s, span)) AS last_lane, any_value(hash(job, train_step)) AS step_key,
         bool_or(subject = 'step' AND parent IS NULL) AS is_step
     FROM rank_phases GROUP BY meeting
 )
@@ -40,6 +41,15 @@ CREATE TABLE phases AS
 WITH of_refits AS MATERIALIZED (
     SELECT *, min(start_s) OVER (PARTITION BY trace) AS refit_from_s
     FROM by_job('spans_of_any_step') WHERE subject = 'refit'
+), longest_waits AS (
+    SELECT step_key, max(last_start_s - usual_start_s) AS wait_s,
+        arg_max(last_lane, last_start_s - usual_start_s) AS late_lane
+    FROM meetings WHERE waited GROUP BY step_key
+), fell_behind AS (
+    -- Where the rank that was waited for longest in its step first came late.
+    SELECT arg_min(span, last_start_s) AS span FROM meetings JOIN longest_waits USING (step_key)
+    WHERE NOT is_step AND last_start_s - usual_start_s >= wait_s / 2
+    GROUP BY step_key HAVING arg_min(last_lane = late_lane AND span = last_to_come, last_start_s)
 ), slowest AS (
     SELECT arg_max(span, coalesce(end_s, 1e18)) AS span FROM of_refits
     WHERE name = 'refit.cycle' GROUP BY trace, attr(attrs, 'rl.refit.backend')
@@ -47,7 +57,7 @@ WITH of_refits AS MATERIALIZED (
 SELECT p.launch, p.job, p.train_step, p.span, above.span AS parent, p.name, p.subject, p.role,
     CASE WHEN m.is_step THEN m.first_start_s ELSE p.start_s END AS start_s, m.last_end_s AS end_s, m.open,
     CASE WHEN m.ranks > 1 AND NOT (m.waited OR m.is_step) THEN p.start_s + m.usual_s END AS late_from_s,
-    CASE WHEN m.waited THEN m.usual_start_s END AS awaited_from_s
+    CASE WHEN m.waited OR p.span IN (FROM fell_behind) THEN m.usual_start_s END AS awaited_from_s
 FROM meetings m JOIN rank_phases p USING (span)
 LEFT JOIN rank_phases up ON up.span = p.parent LEFT JOIN meetings above ON above.meeting = up.meeting
 UNION ALL BY NAME
