@@ -5,6 +5,8 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from otel_rl_trace.analysis.diagnoses import diagnose
+from otel_rl_trace.analysis.results import as_data
 from support.scripted import Script
 
 TOKEN_S = 0.02
@@ -133,11 +135,15 @@ class GeneratedRun:
         return end
 
 
+def findings_on(script):
+    with script.open() as run:
+        return as_data(diagnose(run.model, "stages"))
+
+
 def planted(folder, shape, **fault):
-    """The report on a run with the fault, and how much longer that run took than the same without it."""
+    """The findings on a run's stages with the fault, and how much longer it took than the same without."""
     faulty = GeneratedRun(folder, replace(shape, **fault))
-    with faulty.open() as run:
-        return run.report(), faulty.took_s - GeneratedRun(folder, shape).took_s
+    return findings_on(faulty.script), faulty.took_s - GeneratedRun(folder, shape).took_s
 
 
 def healthy_run(folder, chance):

@@ -94,9 +94,9 @@ class StageWorkers:
         found = standing_out(samples, math.log(SLOWER), risk=self._risk / 2, inflation=self._inflation)
         found = self._on_slow_hosts(samples) | self._in_step_after_step(found)
         slow = [
-            SlowWorker(self.workers[key], math.exp(excess.by), excess.chance)
+            SlowWorker(self.workers[key], self._without_load(key, math.exp(excess.by)), excess.chance)
             for key, excess in found.items()
-            if not self._load_explains(key, math.exp(excess.by))
+            if not (self._load_explains(key, math.exp(excess.by)) or self._has_short_calls(key))
         ]
         return sorted(slow, key=lambda each: -each.ratio)
 
@@ -133,6 +133,26 @@ class StageWorkers:
         """What it was given to do, as a multiple of what its peers were."""
         return self._amounts[key] / median(amount for other, amount in self._amounts.items() if other != key)
 
+    def _has_short_calls(self, key: WorkerKey) -> bool:
+        """What every call costs, whatever its length, makes short ones slow for each token."""
+        if not self.per_token:
+            return False
+        own = self.by_worker[key]
+        peers = [call for call in self.calls if call.worker != key]
+        return median(call.work_s for call in own) < median(call.work_s for call in peers) / SLOWER
+
+    def _quickest_ratio(self, key: WorkerKey) -> float:
+        """Its pace against its peers', in the calls that cannot have waited."""
+        own = sorted(map(self._pace, self.by_worker[key]))
+        peers = sorted(self._pace(call) for call in self.calls if call.worker != key)
+        return own[len(own) // 50] / peers[len(peers) // 50]
+
+    def _without_load(self, key: WorkerKey, ratio: float) -> float:
+        """How much slower it is, if its calls take `ratio` times as long with the wait that its load adds."""
+        if self._load(key) < _BUSIER:
+            return ratio
+        return min(ratio, max(ratio / self._load(key), self._quickest_ratio(key)))
+
     def _load_explains(self, key: WorkerKey, ratio: float) -> bool:
         """Whether its calls take `ratio` times as long only because they queue or share it."""
         load = self._load(key)
@@ -140,7 +160,7 @@ class StageWorkers:
             return False
         own = self.by_worker[key]
         peers = [call for call in self.calls if call.worker != key]
-        if _quickest(list(map(self._pace, own))) < SLOWER * _quickest(list(map(self._pace, peers))):
+        if self._quickest_ratio(key) < SLOWER:
             return load >= _BUSIER or load >= 0.8 * ratio
         occupancies = {other: Occupancy(calls) for other, calls in self.by_worker.items()}
         usual = median(occupancies[call.worker].mean_during(call) for call in peers)
@@ -313,7 +333,10 @@ def _levels(calls: list[Call], per_token: bool) -> tuple[dict[WorkerKey, dict[in
         if workers_of[call.group] > 1:
             parts[call.group, call.worker, call.step_key, call.units[0]].append(level)
         else:
-            parts[(call.task, call.step_key), call.worker, call.step_key, call.group].append(level)
+            # A token takes as long in any task, so there a worker that has a task to itself can be judged.
+            parts[(per_token or call.task, call.step_key), call.worker, call.step_key, call.group].append(
+                level
+            )
     blocks = [
         [(key[1], key[2], fmean(parts[key])) for key in keys]
         for keys in grouped(parts, lambda key: key[0]).values()
@@ -354,8 +377,3 @@ def _without_lengths(calls: list[Call], per_token: bool) -> list[float]:
 
 def _by_step(calls: list[Call]) -> dict[int, list[Call]]:
     return grouped(calls, lambda call: call.step_key)
-
-
-def _quickest(paces: list[float]) -> float:
-    """The pace of the calls that cannot have waited."""
-    return sorted(paces)[len(paces) // 50]
