@@ -117,7 +117,7 @@ def _plant_slow(scene, plan, ranks, **truth):
     scene.planted(victims=_other_ranks(plan, ranks), seconds=seconds, **truth)
 
 
-@costly(quick=True)
+@costly()
 def slow_gpus(scene):
     plan = new_plan(scene, engines=6, groups=12, group_size=3, prompt_spread=0.3)
     _plant_slow(scene, plan, scene.random.sample(range(6), scene.random.randint(1, 2)))
@@ -173,7 +173,7 @@ def engine_leaks_memory(scene):
     scene.planted(code="memory_growing", culprits=[{"host": host_of(plan, rank)}], victims=victims)
 
 
-@costly(quick=True)
+@costly()
 def tool_begins_to_fail(scene):
     since = scene.random.randint(3, 7)
     rate = scene.random.uniform(0.3, 0.7)

@@ -31,7 +31,7 @@ def heavy_tailed_turns(scene):
     play(scene, new_plan(scene, engines=scene.random.choice([0, 4]), turns=3, tokens=40, spread=1.0))
 
 
-@sound(quick=True)
+@sound()
 def long_task_on_its_own_engine(scene):
     plan = new_plan(scene, engines=3, groups=9, tokens=30, counts_tokens=scene.random.random() < 0.5)
     plan.task_lengths = {plan.tasks[0]: 10}

@@ -199,8 +199,9 @@ def test_a_healthy_run_gets_no_warning(folder, seed, ended):
                 )
     findings = found(script, *{diagnosis.topic for diagnosis in DIAGNOSES})
     assert {code for code, finding in findings.items() if finding["severity"] != "info"} == set()
-    # By chance a worker looks slow, and a long rollout overdue. Those are given, but only as info.
-    assert "slow_worker" in findings and ("slow_but_alive" in findings) == (not ended)
+    assert "slow_worker" not in findings and "slow_refit_rank" not in findings
+    # By chance a long rollout looks overdue. That is given, but only as info.
+    assert ("slow_but_alive" in findings) == (not ended)
 
 
 @pytest.mark.slow
@@ -214,7 +215,16 @@ def test_commands_and_views_give_the_same_findings_as_data_and_in_order(cli):
         assert order and order == sorted(order)
         assert set(answer["findings"]) <= {each["text"] for each in answer["diagnoses"]}
         for each in answer["diagnoses"]:
-            assert list(each) == ["code", "severity", "text", "advice", "seconds", "evidence", "culprits"]
+            assert list(each) == [
+                "code",
+                "severity",
+                "text",
+                "advice",
+                "seconds",
+                "evidence",
+                "culprits",
+                "gpu_hours",
+            ]
             assert each["advice"] and each["evidence"]
     views = Views(Settings(str(path)))
     for name in ("steps", "refit"):

@@ -6,6 +6,7 @@ import pytest
 import otel_rl_trace as rl
 from otel_rl_trace import analysis
 from otel_rl_trace.analysis import InputError, Run
+from otel_rl_trace.analysis.model.stages import errors
 from support.common import BIG_UID, DATA, XTUNER_FILES, State
 from support.scripted import Script, grpo_step
 
@@ -93,7 +94,9 @@ def test_a_slow_worker_drops_and_a_wrong_clock_are_reported(folder, cli):
         )
     result = cli("report", script.write(), "--json")
     assert result["workers"][0].items() >= {"stage": "engine", "rank": 2, "host": "gpu2", "ratio": 3}.items()
-    assert "3.0x slower on rank 2" in result["findings"][-1] and result["health"]["dropped"] == {"disk": 3}
+    assert "3.0x slower on rank 2" in result["diagnoses"][0]["text"] and result["health"]["dropped"] == {
+        "disk": 3
+    }
     assert [(s["host"], round(s["at_least_s"], 3)) for s in result["health"]["clock_skew"]] == [
         ("gpu0", -1.9)
     ]
@@ -212,3 +215,26 @@ def test_a_negative_step_is_refused_in_compare_and_in_code(cli):
     assert "ambiguous" in cli("compare", f"{XTUNER_FILES}@-9", XTUNER_FILES, code=2)
     with pytest.raises(InputError, match="ambiguous"):
         Run.open(XTUNER_FILES, steps=-9)
+
+
+def test_quick_failures_do_not_drag_down_a_usual_time(folder):
+    script = Script(folder)
+    process = script.process()
+    for uid in range(30):
+        fate = [{}, {"error": "OSError: refused"}, {"status": "aborted"}][uid % 3]
+        process.span("engine", 0, 0.01 if fate else 10, uid=uid, **fate)
+    process.span("judge", 0, 2, uid=0, error="KeyError: answer")
+    assert {row["stage"]: (row["count"], row["p50_s"]) for row in script.open().stages()} == {
+        "engine": (30, 10),
+        "judge": (1, 2),
+    }
+
+
+def test_errors_that_differ_only_in_numbers_are_one_row(folder):
+    script = Script(folder)
+    process = script.process()
+    amounts = ["7", "-0.25", "1,024,000", "3e-05", "0x7F3A", "4, 128, 9", "10.0.0.7:80", str(10**90)]
+    for uid, amount in enumerate(amounts):
+        process.span("x", 1, 2, uid=uid, error=f"ValueError: got [{amount}] " + "and so on " * 20)
+    process.span("x", 1, 2, uid=-1, error="ValueError: got [none]")
+    assert [error.count for error in errors(script.open().model)] == [len(amounts), 1]

@@ -29,7 +29,7 @@ def slower_stage(model: TraceModel) -> Iterator[Finding]:
         if change.tokens_explain:
             advice = "Responses have got longer. If that is not wanted, penalise their length or limit it."
         elif change.jumped:
-            advice = f"Look for what changed at step {change.from_step}: a restart, a setting, or other work nearby."
+            advice = f"Look for what changed at step {change.from_step}: a restart, or other work."
         else:
             advice = (
                 "Look for something that each step adds to and nothing clears, such as a list or a cache."
@@ -108,7 +108,7 @@ def errors_begin(model: TraceModel) -> Iterator[Finding]:
             code="errors_began",
             severity="warning",
             text=f"{text}. Mostly: {brief(onset.message)}",
-            advice=f"Look for what changed at step {onset.step}: the data, a service that it calls, or a quota.",
+            advice=f"Look for what changed at step {onset.step}: the data, a service, or a quota.",
             seconds=onset.seconds,
             evidence=onset._asdict(),
             # A caller that is told of a death did not cause it.

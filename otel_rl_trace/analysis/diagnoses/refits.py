@@ -37,7 +37,7 @@ def slow_rank(model: TraceModel) -> Iterator[Finding]:
             code="slow_refit_rank",
             severity="warning",
             text=_describe(slow, lags, count),
-            advice="Compare its stages with another rank's. For wire_transfer, check its host's network link.",
+            advice="For wire_transfer, check its host's network link. For other stages, its CPUs and memory.",
             seconds=slow.seconds,
             evidence={
                 "worst": version,
@@ -115,7 +115,7 @@ def slow_version(model: TraceModel) -> Iterator[Finding]:
         code="slow_refit",
         severity="warning",
         text=text,
-        advice="Look for what the ranks share at that time: the sender, the network, or a checkpoint being written.",
+        advice="Look at what the ranks shared then: the sender, the network, or a checkpoint being written.",
         seconds=sum(each.took_s - each.usual_s for each in slow),
         evidence={"worst": worst._asdict(), "versions": len(slow)},
         culprits=[Culprit(stage=each.stage or None, version=each.version) for each in slow[:MOST_NAMED]],

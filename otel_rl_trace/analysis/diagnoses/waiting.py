@@ -62,10 +62,11 @@ def concurrency_limit(model: TraceModel) -> Iterator[Finding]:
             code="concurrency_limit",
             severity="warning" if is_cause else "info",
             text=f"{limit.stage} runs at most {limit.slots:,} at once{_SCOPES[limit.scope]}, with up to "
-            f"{limit.most_wanted:,} asking. A call waits {seconds(limit.wait_s)} for its turn, which reads as "
-            f"{counted}, and then takes {seconds(limit.service_s)}: {percent(limit.wait_share)} is waiting.",
-            advice=f"Look for a setting of {limit.slots:,}: a semaphore, a pool of threads or connections, an "
-            "actor's max_concurrency, or the engine's batch size. Raise it if the hardware has room.",
+            f"{limit.most_wanted:,} asking. A call waits {seconds(limit.wait_s)} for its turn, which reads "
+            f"as {counted}, and then takes {seconds(limit.service_s)}: "
+            f"{percent(limit.wait_share)} is waiting.",
+            advice=f"Look for a setting of {limit.slots:,}: a semaphore, a pool of threads or connections, "
+            "an actor's max_concurrency, or the engine's batch size. Raise it if the hardware has room.",
             seconds=limit.seconds,
             evidence={
                 "limit": limit.slots,

@@ -53,7 +53,7 @@ def _slow_worker(stage: StageWorkers, slow: list[SlowWorker]) -> Finding:
         code="slow_worker",
         severity="warning",
         text=text,
-        advice="Its load does not explain it. Check its device's clocks and temperature, and what else runs there.",
+        advice="Load does not explain it. Check its GPU's clocks and heat, and what else runs there.",
         culprits=[_culprit(stage, each.worker) for each in slow[:MOST_NAMED]],
     )
 
@@ -66,7 +66,7 @@ def _slow_host(stage: StageWorkers, slow: list[SlowWorker]) -> Finding:
         severity="warning",
         text=f"{stage.stage} is {times(ratio)} slower on {listed(hosts)} than on the other hosts, "
         f"in {count_of(len(slow), 'worker')} there.",
-        advice="Check what its workers share: CPUs, memory, power limit and network. Or take it out of the job.",
+        advice="Check what its workers share: CPUs, memory, power and network. Or take it out of the job.",
         culprits=[Culprit(stage=stage.stage, host=host) for host in hosts[:MOST_NAMED]],
     )
 

@@ -132,7 +132,7 @@ def have_tokens(calls: Sequence[Call]) -> bool:
 
 @once
 def units(model: TraceModel) -> dict[int, Unit]:
-    """By key. A span over a list ends with the last of its rollouts, so it counts only where there is no other."""
+    """By key. A span over a list ends with its last rollout, so it counts only where there is no other."""
     rows = model.need("work").tuples(
         f"""WITH ended AS (
             SELECT hash(job, train_step) AS step_key, max(start_s + duration_s) AS closed_s FROM work

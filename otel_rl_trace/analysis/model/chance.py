@@ -118,7 +118,7 @@ class _Peers:
         return max(chance, self._chance_in_own_tail(excess, count))
 
     def _chance_in_own_tail(self, excess: float, count: int) -> float:
-        """By the saddlepoint of the peers' own distribution, which may have a far heavier tail than a bell."""
+        """By the saddlepoint of the peers' own distribution, whose tail may be far heavier than a bell's."""
         top = max(self._values)
         beyond = self.mean + excess - top
         if beyond > 0:

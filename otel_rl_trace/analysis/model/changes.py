@@ -207,7 +207,7 @@ def memory_growths(model: TraceModel) -> list[MemoryGrowth]:
     """Processes whose memory rose in each part of their life after the first step, the largest rise first."""
     rows = model.need("cells").tuples(
         f"""WITH extent AS (
-            SELECT coalesce(min(end_s) FILTER (train_step IS NOT NULL), min(start_s) + $wall_s / 5) AS warm_s,
+            SELECT coalesce(min(end_s) FILTER (train_step NOT NULL), min(start_s) + $wall_s / 5) AS warm_s,
                 max(end_s) AS last_s
             FROM (SELECT train_step, min(start_s) AS start_s, max(end_s) AS end_s FROM cells GROUP BY ALL)
         ), beats AS (
@@ -259,7 +259,7 @@ def error_onsets(model: TraceModel) -> list[ErrorOnset]:
         return []
     rows = db.tuples(
         """SELECT name, train_step, count(*), count(*) FILTER (arose),
-            count(DISTINCT coalesce(hash(task, grp), hash(trace))) FILTER (arose AND grp IS NOT NULL)
+            count(DISTINCT (task, grp)) FILTER (arose AND grp IS NOT NULL)
                 + count(DISTINCT trace) FILTER (arose AND grp IS NULL)
         FROM with_origin WHERE train_step IS NOT NULL AND end_s IS NOT NULL
             AND name IN (SELECT name FROM work WHERE is_error)
@@ -309,7 +309,8 @@ def _onset(
     seconds = model.db.value(
         f"""SELECT sum(took_s * share) FROM (
             SELECT max(end_s) - min(start_s) AS took_s,
-                sum(work_s) FILTER (trace IN (SELECT trace {since} AND arose)) / nullif(sum(work_s), 0) AS share
+                sum(work_s) FILTER (trace IN (SELECT trace {since} AND arose)) / nullif(sum(work_s), 0)
+                    AS share
             FROM timed WHERE train_step >= $step AND rollout IS NOT NULL GROUP BY launch, train_step)""",
         **parameters,
     )
@@ -328,7 +329,7 @@ def _onset(
 
 
 def _surprise(before: int, total: int, share: float) -> float:
-    """Minus the logarithm of a bound on the chance that at most `before` of `total` fall in `share` of the calls."""
+    """Minus the log of a bound on the chance that only `before` of `total` fall in `share` of the calls."""
     if before >= total * share:
         return 0
     surprise = (total - before) * math.log((total - before) / (total * (1 - share)))

@@ -80,7 +80,8 @@ def _late_comers_take_longer(model: TraceModel, stage: str) -> bool:
         f"""SELECT writer, worker_rank, start_s, duration_s, tokens FROM work
         WHERE name = $stage AND went_well AND is_once AND hash(job, train_step) IN (
             SELECT step_key FROM (
-                SELECT step_key, sum(calls) AS calls, sum(sum(calls)) OVER (ORDER BY sum(work_s) DESC) AS so_far
+                SELECT step_key, sum(calls) AS calls,
+                    sum(sum(calls)) OVER (ORDER BY sum(work_s) DESC) AS so_far
                 FROM cells WHERE name = $stage GROUP BY step_key
             ) WHERE so_far - calls < {_MOST_FITTED})
         ORDER BY start_s LIMIT {_MOST_FITTED}""",

@@ -3,6 +3,7 @@
 Nothing else happens on a loop while it is blocked, and what fell due meanwhile ends as soon as it is free.
 """
 
+import math
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Set
@@ -142,7 +143,8 @@ def _leads(model: TraceModel) -> list[tuple[str, int]]:
     if not model.db.value("SELECT 1 FROM lines WHERE loop IS NOT NULL LIMIT 1"):
         return []
     turns = " OR ".join(
-        f"lead(owner, {ahead}) OVER turn <> owner AND lead(at_s, {ahead}) OVER turn - at_s < {_AT_ONCE} * gap_s"
+        f"lead(owner, {ahead}) OVER turn <> owner "
+        f"AND lead(at_s, {ahead}) OVER turn - at_s < {_AT_ONCE} * gap_s"
         for ahead in range(1, 7)
     )
     return model.db.tuples(
@@ -242,9 +244,9 @@ def _lags(holds: list[_Piece], waits: list[_Piece]) -> Iterator[tuple[_Piece, fl
         held_s += hold.length_s
         index = bisect_left(ends, hold.end_s)
         released_s = ends[index] if index < len(ends) else None
-        if following is not None and following.start_s - hold.end_s <= _AT_ONCE * hold.length_s:
-            if released_s is None or released_s > following.start_s:
-                continue  # the loop went straight into the next
+        next_s = math.inf if following is None else following.start_s
+        if next_s - hold.end_s <= _AT_ONCE * hold.length_s and (released_s is None or released_s > next_s):
+            continue  # the loop went straight into the next
         if released_s is not None and waits[index].start_s <= hold.start_s:
             yield hold, max(released_s - hold.end_s, 1e-6) / held_s
         held_s = 0.0

@@ -86,7 +86,8 @@ def _cycles(model: TraceModel) -> dict[str | None, list[Cycle]]:
     if "refit" not in subjects(model):
         return {}
     rows = model.need("refits").tuples(
-        """SELECT backend, hex_trace(trace), version, rank, host, pid, cold_warm = 'cold' OR cold_warm <> 'warm'
+        """SELECT backend, hex_trace(trace), version, rank, host, pid,
+            cold_warm = 'cold' OR cold_warm <> 'warm'
                 AND row_number() OVER (PARTITION BY backend, rank, host, pid ORDER BY start_s) = 1,
             start_s, duration_s, stages
         FROM cycles WHERE outcome = 'ok' AND duration_s >= 0 ORDER BY start_s, rank"""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from statistics import median
 from typing import NamedTuple
 
@@ -67,7 +67,7 @@ def ends(values: Sequence[float], jump: int | None) -> tuple[float, float]:
     third = max(len(values) // 3, _FEWEST_ON_A_SIDE)
     early = _line(values[:third])[0]
     # Growth that sets in late, or speeds up, is far from a line.
-    jitter = median(abs(later - earlier) for earlier, later in zip(values, values[1:third], strict=False))
+    jitter = median(abs(later - earlier) for earlier, later in pairwise(values[:third]))
     if first <= 0 or abs(early - first) > 2 * jitter:
         first = early if early > 0 else min(values)
         last = _line(values[-third:])[1]

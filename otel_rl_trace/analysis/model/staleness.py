@@ -1,6 +1,7 @@
 """Rollouts that were made with far older weights than usual, and who served them."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from statistics import median_low
 from typing import NamedTuple
 
@@ -70,8 +71,8 @@ def _served(model: TraceModel) -> list[_Served]:
         )
         SELECT server[1], server[2], train_step, list(staleness), min(start_s), max(end_s),
             (max(max(end_s)) OVER step - min(min(start_s)) OVER step) * count(*) / sum(count(*)) OVER step
-        FROM rollouts JOIN servers USING (rollout_key) WHERE staleness IS NOT NULL GROUP BY server, train_step
-        WINDOW step AS (PARTITION BY train_step) ORDER BY train_step, min(start_s)"""
+        FROM rollouts JOIN servers USING (rollout_key) WHERE staleness IS NOT NULL
+        GROUP BY server, train_step WINDOW step AS (PARTITION BY train_step) ORDER BY train_step, min(start_s)"""
     )
     return [_Served(*row) for row in rows]
 
@@ -109,11 +110,11 @@ def _of_workers(model: TraceModel, served: list[_Served]) -> Iterator[Stale]:
 def _of_steps(model: TraceModel, served: list[_Served]) -> Iterator[Stale]:
     steps = list(grouped(served, lambda each: each.step).values())
     freshest = [min(min(each.stalenesses) for each in step) for step in steps]
-    # Staleness climbs at first as the pipeline fills, and between refits. The usual is the level it comes back from.
-    peaks = [value for value, after in zip(freshest, freshest[1:], strict=False) if after <= value]
+    # It climbs as the pipeline fills, and between refits. The usual is the level that it comes back from.
+    peaks = [value for value, after in pairwise(freshest) if after <= value]
     if len(peaks) < _FEWEST:
         return
-    tops = [value for value, after in zip(freshest, freshest[1:], strict=False) if after < value]
+    tops = [value for value, after in pairwise(freshest) if after < value]
     usual = median_low(tops if len(tops) >= _FEWEST else peaks)
     if max(freshest) >= _far_above(usual) + 1:
         stale = [each for step, value in zip(steps, freshest, strict=True) if value > usual for each in step]

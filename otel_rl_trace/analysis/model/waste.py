@@ -37,15 +37,16 @@ def waste(model: TraceModel) -> list[Waste]:
                 max(tokens) AS tokens
             FROM by_stage GROUP BY unit HAVING NOT bool_or(validation)
         ), steps AS (
-            -- A step's time for rollouts, less what ran under the step before, is shared out by their own times.
+            -- A step's time for rollouts, less what ran under the one before, is shared by their own times.
             SELECT step_key, sum(work_s) AS all_s,
                 greatest(max(end_s) - greatest(min(start_s), lag(max(end_s)) OVER (ORDER BY max(end_s))), 0)
                     AS took_s
             FROM by_unit GROUP BY step_key
         )
         SELECT task,
-            -- An episode with no tokens that reaches its environment's time limit is learnt from like any other.
-            CASE WHEN reason <> 'truncated' OR tokens IS NOT NULL THEN reason END AS reason, count(*) AS rollouts,
+            -- An episode with no tokens that reaches its time limit is learnt from like any other.
+            CASE WHEN reason <> 'truncated' OR tokens IS NOT NULL THEN reason END AS reason,
+            count(*) AS rollouts,
             count(DISTINCT hash(step_key, group_key)) FILTER (group_key IS NOT NULL) AS groups,
             sum(tokens) AS tokens, sum(work_s) AS rollout_s,
             coalesce(sum(took_s * work_s / nullif(all_s, 0)), 0) AS seconds

@@ -85,12 +85,15 @@ class StageWorkers:
         self.slow = self._slow_workers()
         self.overloaded = list(self._overloads())
 
-    def _slow_workers(self) -> list[SlowWorker]:
-        samples = {
+    def _samples(self) -> dict[WorkerKey, list[float]]:
+        return {
             key: [level for levels in steps.values() for level in levels]
             for key, steps in self._levels.items()
             if len(self.by_worker[key]) >= _FEWEST_CALLS
         }
+
+    def _slow_workers(self) -> list[SlowWorker]:
+        samples = self._samples()
         found = standing_out(samples, math.log(SLOWER), risk=self._risk / 2, inflation=self._inflation)
         found = self._on_slow_hosts(samples) | self._in_step_after_step(found)
         slow = [
@@ -198,7 +201,7 @@ class StageWorkers:
             unit: max(own, min(queue_s[unit], own + idle_s.get(unit, 0))) for unit, own in own_s.items()
         }
         saved = saved_in_steps(self._model, sooner_s, self.calls)
-        # Where work goes to whoever is free, a slow worker is never last: it lowers what all can do together.
+        # Where work goes to whoever is free, a slow worker is never last, but all together do less.
         for step_key, calls in _by_step(self.calls).items():
             if step_key in lost_s:
                 share = lost_s[step_key] / sum(call.work_s for call in calls)
@@ -233,6 +236,8 @@ class StageWorkers:
             token_share = self._amounts[key] / sum(self._amounts.values()) if self.per_token else None
             counts = len(self.by_worker[key]), len(self.calls)
             own_busy_s = sum(busy_s[key].values())
+            if own_busy_s < _BUSIER * others_busy_s:
+                continue
             yield Overload(
                 self.workers[key], *counts, token_share, own_busy_s, others_busy_s, seconds, chance
             )
@@ -262,7 +267,9 @@ class StageWorkers:
             if ahead == 0 and key not in keys
         ]
         own = [call for key in keys for call in self.by_worker[key]]
-        waiting = max(1 - self._mean_pace(unloaded) / self._mean_pace(own), 0)
+        waiting = 0.0
+        if standing_out(self._samples(), math.log(SLOWER) / 2, risk=50 * RISK).keys() & keys:
+            waiting = max(1 - self._mean_pace(unloaded) / self._mean_pace(own), 0)
         idle_s = idle_times(self._model)
         sooner_s = {unit: idle_s.get(unit, 0) for call in own for unit in call.units}
         for call in own:

@@ -48,7 +48,8 @@ def _profiles(model: TraceModel) -> dict[str, _Profile]:
             bool_or(rollout IS NOT NULL)
         FROM (
             -- Quick failures would make a stage look faster.
-            SELECT *, went_well(outcome, status) OR NOT bool_or(went_well(outcome, status)) OVER stage AS counts
+            SELECT *, went_well(outcome, status)
+                OR NOT bool_or(went_well(outcome, status)) OVER stage AS counts
             FROM timed WHERE end_s IS NOT NULL WINDOW stage AS (PARTITION BY name)
         ) GROUP BY name"""
     )
