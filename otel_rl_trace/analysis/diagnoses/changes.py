@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 
-from otel_rl_trace.analysis.model.changes import StageChange, error_onsets, memory_growths, stage_changes
+from otel_rl_trace.analysis.model.changes import StageChange, stage_changes
+from otel_rl_trace.analysis.model.leaks import memory_growths
 from otel_rl_trace.analysis.model.loops import blockers
+from otel_rl_trace.analysis.model.onsets import error_onsets
 from otel_rl_trace.analysis.model.trace_model import TraceModel
 from otel_rl_trace.analysis.results.finding import MOST_NAMED, Culprit, Finding
 from otel_rl_trace.analysis.results.phrases import (

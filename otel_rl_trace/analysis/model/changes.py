@@ -1,10 +1,6 @@
-"""What got worse over the run: a stage's time, a process's memory, or how often a stage fails."""
+"""Stages that take longer than they did earlier in the run."""
 
-import math
 from collections import defaultdict
-from collections.abc import Iterator
-from itertools import accumulate, pairwise
-from statistics import median
 from typing import NamedTuple
 
 from otel_rl_trace.analysis.model.calls import (
@@ -14,7 +10,6 @@ from otel_rl_trace.analysis.model.calls import (
     saved_in_steps,
     stage_loads,
     units,
-    wall_s,
 )
 from otel_rl_trace.analysis.model.chance import RISK
 from otel_rl_trace.analysis.model.series import FEWEST_STEPS, Rise, ends, rise_in, smoothed
@@ -24,11 +19,6 @@ from otel_rl_trace.analysis.model.workers import uneven_stages
 _LEAST_WALL_SHARE = 0.03
 _EXPLAINED = 0.7
 _STANDS_APART = 1.25
-_LEAST_MEMORY_BYTES = 64e6
-_LEAST_MEMORY_RATIO = 1.25
-_FEWEST_BEATS = 6
-_FEWEST_ERRORS = 5
-_MORE_ERRORS = 5
 
 
 class StageChange(NamedTuple):
@@ -190,149 +180,3 @@ def _cost_in_rollouts_s(
         if key in known and known[key].busy_s > 0
     }
     return max(direct_s, min(sum(saved_in_steps(model, with_queue_s, calls).values()), steps_grew_s))
-
-
-class MemoryGrowth(NamedTuple):
-    actor: str | None
-    host: str | None
-    pid: int | None
-    rank: int | None
-    from_bytes: float
-    to_bytes: float
-    over_s: float
-
-
-@once
-def memory_growths(model: TraceModel) -> list[MemoryGrowth]:
-    """Processes whose memory rose in each part of their life after the first step, the largest rise first."""
-    rows = model.need("cells").tuples(
-        f"""WITH extent AS (
-            SELECT coalesce(min(end_s) FILTER (train_step NOT NULL), min(start_s) + $wall_s / 5) AS warm_s,
-                max(end_s) AS last_s
-            FROM (SELECT train_step, min(start_s) AS start_s, max(end_s) AS end_s FROM cells GROUP BY ALL)
-        ), beats AS (
-            SELECT writer, at_s, number(data, 'memory/bytes') AS bytes FROM records, extent
-            WHERE kind = 'heartbeat' AND at_s BETWEEN warm_s AND last_s AND contains(data, '"memory"')
-                AND writer IN (SELECT writer FROM selected_writers)
-        ), fifths AS (
-            SELECT writer, fifth, min(bytes) AS floor, count(*) AS beats, arg_max(bytes, at_s) AS last_bytes,
-                min(at_s) AS from_s, max(at_s) AS to_s
-            FROM (
-                SELECT *, ntile(5) OVER (PARTITION BY writer ORDER BY at_s) AS fifth FROM beats WHERE bytes > 0
-            ) GROUP BY ALL
-        )
-        SELECT actor, host, pid, process_rank, list(floor ORDER BY fifth), arg_max(last_bytes, fifth),
-            max(to_s) - min(from_s)
-        FROM fifths JOIN writers USING (writer) GROUP BY writer, actor, host, pid, process_rank
-        HAVING sum(beats) >= {_FEWEST_BEATS} AND max(floor) - min(floor) >= {_LEAST_MEMORY_BYTES}""",
-        wall_s=wall_s(model),
-    )
-    found = []
-    for actor, host, pid, rank, floors, last_bytes, over_s in rows:
-        rises = [later - earlier for earlier, later in pairwise(floors)]
-        steady = [rise > 0.08 * (floors[-1] - floors[0]) for rise in rises]
-        if floors[-1] >= _LEAST_MEMORY_RATIO * floors[0] and steady[-1] and sum(steady) >= 3:
-            found.append(MemoryGrowth(actor, host, pid, rank, floors[0], last_bytes, over_s))
-    return sorted(found, key=lambda growth: growth.from_bytes - growth.to_bytes)
-
-
-class ErrorOnset(NamedTuple):
-    """A stage that fails far more often from some step on."""
-
-    stage: str
-    step: int
-    errors_before: int
-    calls_before: int
-    errors: int
-    calls: int
-    message: str | None
-    reports_death: bool
-    workers: list[tuple[int | None, str | None, int | None]]  # rank, host and pid, if only a few fail
-    seconds: float
-
-
-@once
-def error_onsets(model: TraceModel) -> list[ErrorOnset]:
-    """Those with most errors first. An error counts where it arose."""
-    db = model.need("cells")
-    if db.value("SELECT count(*) FROM work WHERE is_error") < _FEWEST_ERRORS:
-        return []
-    rows = db.tuples(
-        """SELECT name, train_step, count(*), count(*) FILTER (arose),
-            count(DISTINCT (task, grp)) FILTER (arose AND grp IS NOT NULL)
-                + count(DISTINCT trace) FILTER (arose AND grp IS NULL)
-        FROM with_origin WHERE train_step IS NOT NULL AND end_s IS NOT NULL
-            AND name IN (SELECT name FROM work WHERE is_error)
-        GROUP BY ALL ORDER BY ALL"""
-    )
-    stages = grouped(rows, lambda row: row[0])
-    found = [onset for steps in stages.values() for onset in _onset(model, steps, RISK / len(stages))]
-    return sorted(found, key=lambda onset: -onset.errors)
-
-
-def _onset(
-    model: TraceModel, steps: list[tuple[str, int, int, int, int]], risk: float
-) -> Iterator[ErrorOnset]:
-    """Each of `steps` has the stage, the step, its calls, its errors, and the groups that those were in."""
-    calls, errors, groups = (list(accumulate(step[column] for step in steps)) for column in (2, 3, 4))
-    surprises = {
-        split: _surprise(groups[split - 1], groups[-1], calls[split - 1] / calls[-1])
-        for split in range(1, len(steps))
-    }
-    split = max(surprises, key=surprises.__getitem__, default=None)
-    if split is None or math.exp(-surprises[split]) * len(steps) >= risk:
-        return
-    later = steps[split:]
-    rate_before = errors[split - 1] / calls[split - 1]
-    rates = [step[3] / step[2] for step in later]
-    if (
-        median(rates) <= _MORE_ERRORS * rate_before
-        and sum(rate > _MORE_ERRORS * rate_before for rate in rates) < 3
-    ):
-        return
-    stage, step = later[0][:2]
-    parameters = {"stage": stage, "step": step}
-    since = "FROM with_origin WHERE name = $stage AND train_step >= $step"
-    ((message, reports_death),) = model.db.tuples(
-        f"""SELECT arg_min(error, end_s), bool_or(reports_death(error)) {since} AND arose
-        GROUP BY error_kind(error) ORDER BY count(*) DESC LIMIT 1""",
-        **parameters,
-    )
-    workers = model.db.tuples(
-        f"""SELECT coalesce(worker_rank, process_rank), host, pid, count(*) FILTER (arose) AS errors
-        {since} GROUP BY ALL ORDER BY errors DESC""",
-        **parameters,
-    )
-    failing = [worker[:3] for worker in workers if worker[3] > 0.05 * (errors[-1] - errors[split - 1])]
-    is_local = sum(worker[3] for worker in workers[: len(failing)]) >= 0.9 * (errors[-1] - errors[split - 1])
-    # The steps' time is shared among their rollouts, and that of the rollouts which had the error is lost.
-    seconds = model.db.value(
-        f"""SELECT sum(took_s * share) FROM (
-            SELECT max(end_s) - min(start_s) AS took_s,
-                sum(work_s) FILTER (trace IN (SELECT trace {since} AND arose)) / nullif(sum(work_s), 0)
-                    AS share
-            FROM timed WHERE train_step >= $step AND rollout IS NOT NULL GROUP BY launch, train_step)""",
-        **parameters,
-    )
-    yield ErrorOnset(
-        stage=stage,
-        step=step,
-        errors_before=errors[split - 1],
-        calls_before=calls[split - 1],
-        errors=errors[-1] - errors[split - 1],
-        calls=calls[-1] - calls[split - 1],
-        message=message,
-        reports_death=reports_death,
-        workers=failing if is_local and 2 * len(failing) <= len(workers) else [],
-        seconds=seconds or 0,
-    )
-
-
-def _surprise(before: int, total: int, share: float) -> float:
-    """Minus the log of a bound on the chance that only `before` of `total` fall in `share` of the calls."""
-    if before >= total * share:
-        return 0
-    surprise = (total - before) * math.log((total - before) / (total * (1 - share)))
-    if before:
-        surprise += before * math.log(before / (total * share))
-    return surprise

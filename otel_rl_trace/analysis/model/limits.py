@@ -61,7 +61,7 @@ def limits(model: TraceModel) -> list[Limit]:
     """The costliest first."""
     loads = [each for each in stage_loads(model) if each.role != "queue" and each.calls >= _FEWEST_CALLS]
     heavy = [each for each in loads if each.share >= _HEAVY_SHARE]
-    found = []
+    found: list[Limit] = []
     for load in heavy:
         if not load.has_kids and _late_comers_take_longer(model, load.stage):
             found += _inside(model, load.stage)

@@ -119,7 +119,7 @@ class StageWorkers:
             for host, keys in hosts.items()
             if host is not None and len(keys) > 1
         }
-        found = {}
+        found: dict[WorkerKey, Excess] = {}
         for host, excess in standing_out(means, math.log(SLOWER), risk=self._risk / 2).items():
             halfway = fmean(means[host]) - excess.by / 2
             if sum(mean > halfway for mean in means[host]) > 0.7 * len(means[host]):
