@@ -76,7 +76,7 @@ JOBS = {
         ],
     ),
     "engine slots hidden in the engine's span": (
-        Job(queue_span=False, engines=3, engine_slots=3),
+        Job(queue_span=False, engines=2, engine_slots=3),
         [
             faster("engine.generate", 3),
             time_limit(2 * SCALE),
@@ -87,14 +87,14 @@ JOBS = {
         ],
     ),
     "a semaphore before the rollouts, and engine slots": (
-        Job(rollout_slots=12, engine_slots=4, turns=3, tool_s=0.3, rollouts=36),
+        Job(rollout_slots=12, engine_slots=4, turns=3, tool_s=0.3),
         [
             faster("engine.generate", 2),
             faster("tool", 4),
             time_limit(1 * SCALE),
             drop_slowest(0.25),
             concurrency("rollout", "rollout_slots", 4),
-            concurrency("rollout", "rollout_slots", 36),
+            concurrency("rollout", "rollout_slots", 32),
             concurrency("engine.generate", "engine_slots", 12),
             OVERLAP,
         ],
@@ -149,7 +149,7 @@ def report(name, seed):
 
 def main(seeds):
     errors = []
-    with ThreadPoolExecutor(2) as pool:
+    with ThreadPoolExecutor(len(JOBS)) as pool:
         for seed in seeds:
             for of_job in pool.map(report, JOBS, [seed] * len(JOBS)):
                 errors += of_job
