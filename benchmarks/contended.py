@@ -1,6 +1,6 @@
 """A real job with contention, which can be run with each of the changes that `whatif` predicts.
 
-Engines are processes with a few slots each, reached over loopback sockets. Work is sleep, so that times hold
+Engines are processes with a few slots each, reached over sockets. Work is sleep, so that times hold
 on a busy machine, and each rollout's lengths depend on the seed alone.
 """
 
@@ -15,6 +15,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 
 import otel_rl_trace as rl
+import otel_rl_trace.integrations  # once, and not in each fork
 
 _FORK = multiprocessing.get_context("fork")
 
@@ -22,11 +23,11 @@ _FORK = multiprocessing.get_context("fork")
 @dataclass(frozen=True)
 class Job:
     seed: int = 0
-    steps: int = 3
-    rollouts: int = 48
+    steps: int = 2
+    rollouts: int = 32
     turns: int = 2  # at most
     engines: int = 2
-    engine_slots: int = 6
+    engine_slots: int = 4
     queue_span: bool = True  # otherwise the wait for a slot is hidden in the engine's span
     rollout_slots: int | None = None
     judge_slots: int | None = None  # with these, judging begins once all rollouts are done
@@ -47,12 +48,16 @@ class Job:
 
 
 def run_together(jobs):
-    """Runs each job, given with the folder for its trace. Returns their mean step times by their own clocks."""
+    """Runs each job, given with its trace's folder. Returns their mean step times by their own clocks."""
     all_ready = _FORK.Barrier(len(jobs))
     times = _FORK.Array("d", len(jobs))
 
     def run(number):
-        times[number] = _run(*jobs[number], all_ready)
+        def wait_to_begin():
+            all_ready.wait(300)  # starting up takes most of a job's CPU, and a step's start most of the rest
+            time.sleep(0.3 * number)
+
+        times[number] = _run(*jobs[number], wait_to_begin)
 
     drivers = [_FORK.Process(target=run, args=(number,)) for number in range(len(jobs))]
     for driver in drivers:
@@ -64,14 +69,14 @@ def run_together(jobs):
     return list(times)
 
 
-def _run(job, folder, all_ready):
+def _run(job, folder, wait_to_begin):
     rl.configure_trace(rl.TraceConfig(enabled=True, output_dir=folder, min_free_mb=0))
-    listeners = [socket.create_server(("127.0.0.1", 0), backlog=512) for _ in range(job.engines)]
-    engines = [_FORK.Process(target=_serve, args=(job, *pair)) for pair in enumerate(listeners)]
+    pairs = [socket.socketpair() for _ in range(job.engines)]
+    engines = [_FORK.Process(target=_serve, args=(job, rank, pair[1])) for rank, pair in enumerate(pairs)]
     for engine in engines:
         engine.start()
     try:
-        return asyncio.run(_Driver(job, [listener.getsockname() for listener in listeners]).train(all_ready))
+        return asyncio.run(_Driver(job).train([pair[0] for pair in pairs], wait_to_begin))
     finally:
         rl.close_trace()
         for engine in engines:
@@ -79,7 +84,7 @@ def _run(job, folder, all_ready):
             engine.join()
 
 
-def _serve(job, rank, listener):
+def _serve(job, rank, connection):
     slots = asyncio.Semaphore(job.engine_slots)
 
     async def generate(request):
@@ -96,32 +101,45 @@ def _serve(job, rank, listener):
                     slots.release()
                 span.set(output_tokens=round(1000 * request["seconds"]))
 
-    async def answer(reader, writer):
-        if line := await reader.readline():
-            generating = asyncio.ensure_future(generate(json.loads(line)))
-            hung_up = asyncio.ensure_future(reader.read())
-            await asyncio.wait([generating, hung_up], return_when=asyncio.FIRST_COMPLETED)
-            generating.cancel()
-        writer.close()
+    async def answer(request, writer):
+        await generate(request)
+        writer.write(b"%d\n" % request["uid"])
 
     async def serve():
-        await (await asyncio.start_server(answer, sock=listener, backlog=512)).serve_forever()
+        reader, writer = await asyncio.open_connection(sock=connection)
+        running = {}
+        async for line in reader:
+            request = json.loads(line)
+            if "seconds" in request:
+                running[request["uid"]] = asyncio.ensure_future(answer(request, writer))
+            else:
+                running[request["uid"]].cancel()
 
     asyncio.run(serve())
 
 
+def _send(writer, **message):
+    writer.write(json.dumps(message).encode() + b"\n")
+
+
 class _Driver:
-    def __init__(self, job, addresses):
+    def __init__(self, job):
         self.job = job
-        self.addresses = addresses
+        self.engines = []
+        self.listening = []
+        self.answers = {}
         self.rollout_slots = asyncio.Semaphore(job.rollout_slots) if job.rollout_slots else nullcontext()
         self.judge_slots = asyncio.Semaphore(job.judge_slots) if job.judge_slots else nullcontext()
 
-    async def train(self, all_ready):
-        for uid in range(-len(self.addresses), 0):  # a process's first span takes longer
+    async def train(self, connections, wait_to_begin):
+        for connection in connections:
+            reader, writer = await asyncio.open_connection(sock=connection)
+            self.engines.append(writer)
+            self.listening.append(asyncio.ensure_future(self.listen(reader)))
+        for uid in range(-len(self.engines), 0):  # a process's first span takes longer
             with rl.trace_span({"uid": uid}, "warm_up"):
                 await self.request(uid, 0)
-        all_ready.wait(300)  # starting up takes most of a job's CPU
+        wait_to_begin()
         began_s = time.monotonic()
         for step in range(self.job.steps):
             with rl.trace_step(step):
@@ -167,14 +185,19 @@ class _Driver:
 
     async def request(self, uid, seconds):
         with rl.trace_span(None, "request"):
-            reader, writer = await asyncio.open_connection(*self.addresses[uid % len(self.addresses)])
+            engine = self.engines[uid % len(self.engines)]
+            self.answers[uid] = asyncio.get_running_loop().create_future()
+            _send(engine, uid=uid, context=rl.inject_context(), seconds=seconds)
             try:
-                writer.write(
-                    json.dumps({"context": rl.inject_context(), "seconds": seconds}).encode() + b"\n"
-                )
-                await reader.read()
-            finally:
-                writer.close()
+                await self.answers[uid]
+            except asyncio.CancelledError:
+                _send(engine, uid=uid)  # which frees its slot
+                raise
+
+    async def listen(self, reader):
+        async for line in reader:
+            with suppress(asyncio.InvalidStateError):  # it was cancelled meanwhile
+                self.answers[int(line)].set_result(None)
 
     async def judge(self, sample):
         async with self.judge_slots:

@@ -71,7 +71,9 @@ def _plant_late_rank(scene, steps, is_slow, extra_s):
         scene, ranks, steps, lambda step, rank: 0.15 + extra_s * (rank == slow and is_slow(step))
     )
     lost_s = sum(times[slow] - statistics.median_low(times) for times in loaded)
-    scene.planted(code="late_rank", culprit={"stage": load, "rank": slow}, victims=[{"stage": meet}], seconds=lost_s)
+    scene.planted(
+        code="late_rank", culprit={"stage": load, "rank": slow}, victims=[{"stage": meet}], seconds=lost_s
+    )
 
 
 @fault(command="report", live=False, quick=True)
@@ -120,7 +122,9 @@ def one_long_checkpoint(scene):
         if step == bad_step:
             with rl.trace_span(None, stage):
                 lost_s = _timed_sleep(scene.random.uniform(5.5, 6.5))
-            scene.planted(culprit={"stage": stage, "step": step}, victims=[{"stage": "generate"}], seconds=lost_s)
+            scene.planted(
+                culprit={"stage": stage, "step": step}, victims=[{"stage": "generate"}], seconds=lost_s
+            )
 
     _train(scene, 5, save)
 
@@ -170,7 +174,9 @@ def one_of_overlapping_steps_is_slow(scene):
 
     scene.trace()
     asyncio.run(train())
-    scene.planted(culprit={"step": bad_step, "stage": "generate"}, seconds=max(took) - statistics.median(took))
+    scene.planted(
+        culprit={"step": bad_step, "stage": "generate"}, seconds=max(took) - statistics.median(took)
+    )
 
 
 @fault(_among("exposed_stage"), command="steps", live=False, quick=True)
@@ -188,4 +194,6 @@ def an_aborted_rollout_beside_a_slow_optimiser(scene):
         return took_s
 
     scene.trace()
-    scene.planted(culprit={"stage": "optimizer"}, victims=[{"stage": "generate"}], seconds=asyncio.run(train()))
+    scene.planted(
+        culprit={"stage": "optimizer"}, victims=[{"stage": "generate"}], seconds=asyncio.run(train())
+    )

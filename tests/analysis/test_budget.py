@@ -83,8 +83,17 @@ def test_each_part_gets_its_time_with_rates_and_gpu_hours_beside_them(job, cli):
         parts(budget)
         == parts(found["steps"][0]["budget"]).expected
         == {
-            **{"queued": 2, "tools": 4, "reward": 6, "generating": 8, "tail": 10, "training": 12},
-            **{"weight_sync": 3, "checkpoint": 5, "validation": 7, "other": 2, "untraced": 1},
+            "queued": 2,
+            "tools": 4,
+            "reward": 6,
+            "generating": 8,
+            "tail": 10,
+            "training": 12,
+            "weight_sync": 3,
+            "checkpoint": 5,
+            "validation": 7,
+            "other": 2,
+            "untraced": 1,
         }
     )
     assert (budget["wall_s"], budget["tokens_per_s"], budget["peak_concurrency"]) == (60, 100, 20)
@@ -234,6 +243,13 @@ def test_identical_ranks_with_uneven_batches_wait_but_none_is_blamed(job):
     found = answer(job)
     assert found["budget"]["parts"]["other_ranks"] > 0.3 * found["budget"]["wall_s"]
     assert warnings(found) == []
+
+
+def test_a_trace_of_refits_alone_is_no_cause_for_a_warning(job):
+    for number in range(5):
+        job.driver.step(number, 10 * number, 10 * number + 10)
+        job.engine.refit(number, 10 * number, 10 * number + 9, step=number)
+    assert warnings(answer(job)) == []
 
 
 def test_xtuners_files_have_a_budget():

@@ -75,7 +75,9 @@ def _costly(
     recurring_s = sum(
         each.budget.parts[part] for each in ended if (each.step, each.after_step) != (None, None)
     )
-    is_wasteful = recurring_s >= max(_WASTEFUL_SHARE * wall_s, _WORTH_FIXING_S)
+    # A trace that has nothing else, such as one of refits alone, does not show the whole run.
+    shows_work = any(each.budget.peak_concurrency or each.budget.parts["training"] for each in ended)
+    is_wasteful = shows_work and recurring_s >= max(_WASTEFUL_SHARE * wall_s, _WORTH_FIXING_S)
     yield Finding(
         code=code,
         severity=most if is_wasteful else "info",

@@ -75,7 +75,8 @@ def _ranks(model: TraceModel, stage: str, spans: list[tuple[str, float]]) -> lis
             FROM rank_phases p JOIN preceded USING (meeting) WHERE ranks > 1 AND {chosen}
         ), compared AS (
             SELECT *, quantile_disc(took_s, 0.5) OVER its_meeting AS usual_s, ln(took_s / usual_s) AS excess,
-                took_s >= {_SLOWER} * usual_s AND 2 * took_s >= usual_s + max(took_s) OVER its_meeting AS is_late
+                took_s >= {_SLOWER} * usual_s
+                    AND 2 * took_s >= usual_s + max(took_s) OVER its_meeting AS is_late
             FROM timed_ranks WINDOW its_meeting AS (PARTITION BY meeting)
         ), spread AS (
             SELECT greatest(1.48 * mad(ln(took_s)), 0.05) AS deviation FROM timed_ranks
@@ -124,8 +125,9 @@ def _finding(model: TraceModel, stage: str, late: list[_Rank], cost_s: float, sh
     step = first.worst_step if first.late == 1 else None
     when = f"{first.late:,} of {count_of(first.meetings, 'time')}" if step is None else f"in step {step}"
     victims = model.db.column(
-        """SELECT name FROM meetings JOIN rank_phases USING (span) WHERE waited AND name <> $stage GROUP BY name
-        HAVING sum(last_start_s - usual_start_s) >= $cost_s / 2 ORDER BY sum(last_start_s - usual_start_s) DESC""",
+        """SELECT name FROM meetings JOIN rank_phases USING (span) WHERE waited AND name <> $stage
+        GROUP BY name HAVING sum(last_start_s - usual_start_s) >= $cost_s / 2
+        ORDER BY sum(last_start_s - usual_start_s) DESC""",
         stage=stage,
         cost_s=cost_s,
     )

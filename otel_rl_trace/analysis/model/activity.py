@@ -57,7 +57,8 @@ def activity(model: TraceModel, cuts: Sequence[tuple[int, float]]) -> list[Activ
             WINDOW so_far AS (PARTITION BY job ORDER BY at_s ROWS UNBOUNDED PRECEDING)
         )
         SELECT cut, [{", ".join(shares)}], sum(length_s * rollouts), sum(length_s * requests),
-            sum(length_s * engines), sum(length_s * sign(requests)), sum(length_s * sign(training)), max(rollouts)
+            sum(length_s * engines), sum(length_s * sign(requests)), sum(length_s * sign(training)),
+            max(rollouts)
         FROM (SELECT *, {" + ".join(PART_OF)} AS working FROM swept) WHERE cut NOT NULL GROUP BY cut"""
     )
     waiting = _waiting_inside(model)

@@ -51,11 +51,13 @@ def windows(model: TraceModel) -> list[Window]:
     of_job = defaultdict(list)
     for window in db.fetch(
         Window,
-        """SELECT launch, job, exposed_from_s AS from_s, end_s AS to_s, train_step AS step, start_s, end_s, open,
-            ready_s, runs_on, tail_from_s,
-            least(2 * slowest, 0.6 * (rollout_s - ready_s + tail_from_s) / (tail_from_s - waits.from_s + 1e-9))
-                AS most_in_tail
-        FROM step_windows LEFT JOIN waits USING (job, train_step) ORDER BY exposed_from_s, end_s, train_step""",
+        """SELECT launch, job, exposed_from_s AS from_s, end_s AS to_s, train_step AS step, start_s, end_s,
+            open, ready_s, runs_on, tail_from_s,
+            -- It must be well below how many were in flight before.
+            least(2 * slowest,
+                0.6 * (rollout_s - ready_s + tail_from_s) / (tail_from_s - waits.from_s + 1e-9)) AS most_in_tail
+        FROM step_windows LEFT JOIN waits USING (job, train_step)
+        ORDER BY exposed_from_s, end_s, train_step""",
     ):
         of_job[window.job].append(window)
     spans = "SELECT job, exposed_from_s AS start_s, greatest(end_s, next_start_s) AS end_s FROM step_windows"

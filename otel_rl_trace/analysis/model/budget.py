@@ -144,7 +144,7 @@ def by_step(model: TraceModel) -> dict[int, list[Stretch]]:
 
 
 def ended_stretches(model: TraceModel) -> tuple[list[Stretch], float]:
-    """Those that have ended, and their wall time. An open one may have hung, which says nothing of the run."""
+    """Those that have ended, and their wall time. An open one may have hung."""
     ended = [stretch for stretch in stretches(model) if not stretch.open]
     return ended, sum(stretch.budget.wall_s for stretch in ended)
 
@@ -242,7 +242,7 @@ def _elapsed_s(tiles: Iterable[Window]) -> float:
 
 
 def _tokens(model: TraceModel) -> dict[tuple[int, int | None], int]:
-    """By job and step. Each span of a call over a list repeats the call's, which count if there are no others."""
+    """By job and step. Each span of a call over a list repeats the call's, which count if none else do."""
     rows = model.db.tuples(
         """WITH of_calls AS (
             SELECT job, train_step, CASE WHEN min(tokens) = max(tokens) THEN max(tokens) ELSE sum(tokens) END

@@ -22,9 +22,10 @@ def steps(model: TraceModel) -> list[Step]:
         """SELECT w.launch, train_step AS step, w.start_s, w.end_s, w.end_s - w.start_s AS duration_s,
             w.open, exposed_from_s - w.start_s AS overlap_s, coalesce(f.rollouts, 0) AS rollouts,
             coalesce(trained_on, 0) - coalesce(awaited, 0) AS outlived, queued_s, generating_s,
-            CASE WHEN awaited NOT NULL
-                THEN greatest(waits.ready_s, exposed_from_s) - greatest(tail_from_s, exposed_from_s) END AS tail_s
-        FROM step_windows w LEFT JOIN stragglers USING (job, train_step) LEFT JOIN waits USING (job, train_step)
+            CASE WHEN awaited NOT NULL THEN
+                greatest(waits.ready_s, exposed_from_s) - greatest(tail_from_s, exposed_from_s) END AS tail_s
+        FROM step_windows w LEFT JOIN stragglers USING (job, train_step)
+        LEFT JOIN waits USING (job, train_step)
         LEFT JOIN (
             SELECT job, train_step, count(*) AS rollouts, count(*) FILTER (NOT validation) AS trained_on
             FROM finishes GROUP BY ALL) f USING (job, train_step)
@@ -150,7 +151,8 @@ def _spans_of_chains(db: Queries) -> dict[_StepKey, list[PathSpan]]:
     earlier = db.tuples(
         """SELECT job, train_step, from_s, a.trace::VARCHAR, start_s, own_end_s
         FROM awaited a JOIN stragglers s USING (job, train_step)
-        WHERE own_end_s <= from_s + $slack_s AND a.trace <> s.trace ORDER BY own_end_s DESC, start_s, a.trace""",
+        WHERE own_end_s <= from_s + $slack_s AND a.trace <> s.trace
+        ORDER BY own_end_s DESC, start_s, a.trace""",
         slack_s=_ROUNDING_S,
     )
     reached: dict[tuple[int, int], float] = {}
@@ -164,7 +166,8 @@ def _spans_of_chains(db: Queries) -> dict[_StepKey, list[PathSpan]]:
     rows = db.tuples(
         """SELECT launch, train_step, span, coalesce("within", parent), name, subject, rollout,
             coalesce(grp, hex_id(call)), start_s, coalesce(end_s, 'infinity')
-        FROM by_job('stage_spans') JOIN chains USING (trace, train_step) ORDER BY is_last DESC, start_s, span"""
+        FROM by_job('stage_spans') JOIN chains USING (trace, train_step)
+        ORDER BY is_last DESC, start_s, span"""
     )
     found = defaultdict(list)
     for launch, step, *span in rows:

@@ -1,1 +1,1 @@
-"""Replays a step's rollouts: `tasks` says what follows what, `pools` finds the limits, `simulation` runs it."""
+"""Replays a step's rollouts: `tasks` orders them, `pools` finds their limits, `simulation` runs them."""

@@ -99,13 +99,13 @@ class DropSlowest:
         support.require_turns(found)
         support.require_rollouts(model, found)
         support.require_own_ends(found)
-        note = "Training is taken to last as long with fewer rollouts. Dropping the longest biases what is learnt."
+        note = "Training is taken to last as long on fewer rollouts. Dropping long ones biases the policy."
         return Replayed(_replay(found, Rules(found.pools, dropped_share=self.share)), [note])
 
 
 @dataclass
 class Concurrency:
-    """So many calls of a stage run at once. With no stage it is the one that has a limit, or else the rollout."""
+    """So many calls of a stage run at once. By default it is the one with a limit, or else the rollout."""
 
     slots: int
     stage: str | None = None

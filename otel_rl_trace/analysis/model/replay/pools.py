@@ -20,8 +20,8 @@ _BRIEF_SHARE = 0.01  # of a stage's time, for which calls may seem to exceed the
 
 # What a limit may apply to.
 SCOPES: dict[str, Callable[[Task], Hashable]] = {
-    "all": lambda task: None,
-    "worker": lambda task: task.writer if task.rank is None else task.rank,
+    "all": lambda task: task.job,
+    "worker": lambda task: task.writer if task.rank is None else (task.job, task.rank),
     "process": lambda task: task.writer,
 }
 
@@ -120,7 +120,9 @@ def body_name(stage: str) -> str:
 def _body(task: Task) -> Task:
     start_s = min(child.start_s for child in task.children)
     end_s = max(child.end_s for child in task.children)
-    body = Task(body_name(task.name), None, start_s, end_s, task.writer, task.rank, None, task.rollouts)
+    body = Task(
+        body_name(task.name), None, start_s, end_s, task.writer, task.rank, task.job, None, task.rollouts
+    )
     body.queued_from_s = min(task.children, key=lambda child: child.start_s).queued_from_s
     body.ready_s = task.start_s
     body.lag_s = max(start_s - task.start_s, 0)

@@ -80,8 +80,8 @@ def _latest(model: TraceModel, ended: list[Window]) -> list[Window]:
     rows = model.db.tuples(
         """SELECT job, train_step, spans, trained_on > coalesce(rollouts, 0)
         FROM (SELECT job, train_step, count(*) AS spans FROM rollout_work GROUP BY ALL)
-        JOIN (SELECT job, train_step, count(*) FILTER (NOT validation) AS trained_on FROM finishes GROUP BY ALL)
-            USING (job, train_step)
+        JOIN (SELECT job, train_step, count(*) FILTER (NOT validation) AS trained_on FROM finishes
+            GROUP BY ALL) USING (job, train_step)
         LEFT JOIN waits USING (job, train_step)"""
     )
     sizes = {(job, step): spans for job, step, spans, _ in rows}
@@ -121,7 +121,7 @@ def _add_rollouts(model: TraceModel, steps: list[RecordedStep]) -> None:
     )
     rows = db.tuples(
         """SELECT number, hash(trace), span, parent, call, name, role::VARCHAR, start_s, end_s, writer,
-            worker_rank, tokens
+            worker_rank, tokens, job
         FROM rollout_work JOIN replayed USING (job, train_step)
         SEMI JOIN waited_for USING (job, train_step, trace) ORDER BY start_s, span"""
     )

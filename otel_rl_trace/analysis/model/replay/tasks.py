@@ -25,6 +25,7 @@ class Recorded(NamedTuple):
     writer: str | None
     rank: int | None
     tokens: float | None
+    job: int
 
 
 @dataclass(eq=False)
@@ -37,6 +38,7 @@ class Task:
     end_s: float
     writer: str | None
     rank: int | None
+    job: int
     tokens: float | None = None
     rollouts: list[int] = field(default_factory=list)
     parents: list["Task"] = field(default_factory=list)
@@ -119,7 +121,9 @@ def _tasks(spans: list[Recorded]) -> list[Task]:
     by_call: dict[int, Task] = {}
     by_span: dict[int, Task] = {}
     for span in working:
-        own = Task(span.name, span.role, span.start_s, span.end_s, span.writer, span.rank, span.tokens)
+        own = Task(
+            span.name, span.role, span.start_s, span.end_s, span.writer, span.rank, span.job, span.tokens
+        )
         by_span[span.span] = by_call.setdefault(span.call or span.span, own)
         by_span[span.span].rollouts.append(span.rollout)
     siblings: dict[tuple[int, Task | None], list[Task]] = defaultdict(list)
