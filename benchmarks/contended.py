@@ -55,7 +55,7 @@ def run_together(jobs):
     def run(number):
         def wait_to_begin():
             all_ready.wait(300)  # starting up takes most of a job's CPU, and a step's start most of the rest
-            time.sleep(0.3 * number)
+            time.sleep(0.15 * jobs[number][0].scale * number)
 
         times[number] = _run(*jobs[number], wait_to_begin)
 

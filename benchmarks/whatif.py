@@ -57,7 +57,7 @@ def concurrency(stage, setting, slots):
     return Trial({"concurrency": (stage, slots)}, {setting: slots})
 
 
-SCALE = 3  # makes the jobs' own CPU time small beside their sleeps
+SCALE = 12  # makes the jobs' own CPU time small beside their sleeps, also on a busy machine
 OVERLAP = Trial({"overlap": True}, {"overlap": True})
 
 JOBS = {

@@ -161,6 +161,17 @@ def test_a_rollout_that_nobody_waited_for_does_not_hide_the_optimiser(job, statu
     assert (found["exposed"]["optimizer"], found["budget"]["parts"]["training"]) == (20, 20)
 
 
+def test_rollouts_that_a_later_step_consumes_do_not_hold_up_the_step_that_asked_for_them(job):
+    job.driver.span("update", 0, 9, job.driver.step(0, 0, 10))
+    asked = job.engine.span("generate", 0, 10, uid=1, step=0)
+    job.driver.step(1, 10, 20)
+    job.driver.span("consumed", 11, None, asked, step=1)
+    job.driver.lines[-1].stage = "consumed"
+    job.driver.lines[-1].otel.kind = "point"
+    first = answer(job)["steps"][0]
+    assert (first["straggler"], parts(first["budget"])) == (None, {"training": 9, "generating": 1})
+
+
 def test_the_slowest_five_percent_of_sixteen_rollouts_are_one(job):
     generate(job, 0, 0, [4] * 15 + [30])
     found = answer(job)

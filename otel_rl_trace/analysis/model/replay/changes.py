@@ -233,6 +233,7 @@ def _alone_s(step: RecordedStep, stints: list[Stint]) -> float:
 
 def _between_rounds(step: RecordedStep, stints: list[Stint]) -> bool:
     graph = step.graph
+    stints = [stint for stint in stints if stint.part == "training"]
     return graph is not None and any(
         graph.start_s < stint.start_s and stint.end_s < graph.end_s for stint in stints
     )

@@ -14,18 +14,21 @@ WITH summed AS (
     FROM rollout_work GROUP BY job, train_step, trace
 )
 SELECT job, train_step, trace, start_s, end_s, open, aborted, coalesce(alone_s, together_s, end_s) AS done_s,
-    greatest(inner_tokens, most_tokens) AS tokens,
+    greatest(inner_tokens, most_tokens) AS tokens, coalesce(consumed_in > train_step, false) AS for_later,
     validation OR EXISTS (
         FROM phases p WHERE p.role = 'validation' AND p.job = summed.job AND p.train_step = summed.train_step
             AND p.start_s <= summed.start_s AND summed.end_s <= p.end_s) AS validation
-FROM summed;
+FROM summed LEFT JOIN (
+    -- In async training the step that trains on a rollout says so, and need not be the one that asked for it.
+    SELECT trace, max(train_step) AS consumed_in FROM good_lines WHERE edge = '' AND name = 'consumed' GROUP BY trace
+) USING (trace);
 
 -- The moment by which a rollout had to be done, for its step to have waited for it.
 CREATE TABLE cutoffs AS
 WITH of_steps AS (
     SELECT job, train_step, min(done_s) AS first_done_s, max(f.start_s) AS last_start_s,
         any_value(w.end_s) + 0.05 AS end_s,
-        bool_or(NOT (aborted OR w.open) AND (f.open OR done_s > w.end_s + 0.05)) AS runs_on
+        bool_or(for_later OR NOT (aborted OR w.open) AND (f.open OR done_s > w.end_s + 0.05)) AS runs_on
     FROM finishes f JOIN step_windows w USING (job, train_step) WHERE NOT validation GROUP BY job, train_step
 ), next_phases AS MATERIALIZED (
     SELECT p.job, p.train_step, p.start_s, p.end_s FROM phases p JOIN of_steps USING (job, train_step)
@@ -48,7 +51,7 @@ FROM of_steps LEFT JOIN moved_on USING (job, train_step) LEFT JOIN came_back USI
 CREATE VIEW waited_for AS
     SELECT f.*, runs_on FROM finishes f JOIN cutoffs USING (job, train_step)
     JOIN step_windows w USING (job, train_step)
-    WHERE done_s <= cutoff_s AND NOT validation AND (w.open OR NOT f.open);
+    WHERE done_s <= cutoff_s AND NOT (validation OR for_later) AND (w.open OR NOT f.open);
 
 -- When each step had its rollouts, and when it had all but the slowest 5%, which is at least one.
 CREATE TABLE waits AS
