@@ -263,6 +263,34 @@ def test_a_trace_of_refits_alone_is_no_cause_for_a_warning(job):
     assert warnings(answer(job)) == []
 
 
+def test_ranks_of_a_ray_train_job_with_no_steps_wait_for_the_late_one(job):
+    for rank in range(3):
+        worker = job.process(host=f"gpu{rank}", until=4900, closes=True)
+        attrs = {"rl.worker.rank": rank}
+        loaded = 9 if rank == 1 else 1
+        worker.span("load_batch", 0, loaded, subject="train", attrs=attrs)
+        worker.span("all_reduce", loaded, 10, subject="train", attrs=attrs)
+    found = answer(job)
+    assert parts(found["budget"]) == {"other": 1, "other_ranks": 8, "training": 1}
+    assert found["diagnoses"][0]["culprits"] == [
+        {"stage": "load_batch", "rank": 1, "host": "gpu1", "pid": 1003}
+    ]
+
+
+def test_a_tool_that_only_waits_for_a_blocked_loop_is_not_given_the_time(job):
+    job.driver.step(0, 0, 8.02)
+    for uid in range(4):
+        root = job.driver.span("rollout", uid + 1e-4, 8.011 + uid / 1000, uid=uid, step=0)
+        for turn in range(2):
+            start = 4 * turn + uid
+            job.driver.span("generate", start + 3e-4, start + 1 - 2e-4, root)
+            job.driver.span("tool", start + 1 - 1e-4, 8.01 + uid / 1000 if turn else 4 + uid + 2e-4, root)
+    found = answer(job)
+    assert found["budget"]["parts"]["tools"] < 0.5
+    assert found["steps"][0]["path_totals"]["train.step"] < 0.1
+    assert {culprit["stage"] for each in found["diagnoses"] for culprit in each["culprits"]} == {"generate"}
+
+
 def test_xtuners_files_have_a_budget():
     with Run.open(XTUNER_FILES) as run:
         budget = run.steps()["budget"]

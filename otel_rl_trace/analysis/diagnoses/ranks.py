@@ -17,7 +17,8 @@ _MOST_CULPRITS = 20
 _CHANCE = 0.001  # that any rank of a healthy run is late so often
 _SLOWER = 1.25  # times the usual, to be late at all
 _FAR_SLOWER = 4  # times the usual, and
-_DEVIATIONS = 10  # of the other ranks' logarithms, for one time to be enough
+_DEVIATIONS = 10  # of the other ranks' logarithms, and
+_FAR_SLOWER_S = 1.0  # for one time to be enough
 
 
 class _Rank(NamedTuple):
@@ -85,7 +86,8 @@ def _ranks(model: TraceModel, stage: str, spans: list[tuple[str, float]]) -> lis
         SELECT any_value(rank) AS rank, any_value(host) AS host, any_value(pid) AS pid, count(*) AS meetings,
             count(*) FILTER (is_late) AS late, avg(usual_s) FILTER (is_late) AS usual_s,
             avg(took_s) FILTER (is_late) AS its_s, coalesce(sum(cost_s), 0) AS cost_s,
-            coalesce(max(excess / deviation) FILTER (excess >= ln({_FAR_SLOWER})), 0) AS deviations,
+            coalesce(max(excess / deviation) FILTER (
+                excess >= ln({_FAR_SLOWER}) AND took_s - usual_s >= {_FAR_SLOWER_S}), 0) AS deviations,
             arg_max(train_step, took_s - usual_s) AS worst_step, lane
         FROM compared LEFT JOIN late_spans USING (span), spread GROUP BY lane ORDER BY cost_s DESC, rank""",
         stage=stage,

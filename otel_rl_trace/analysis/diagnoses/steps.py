@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from statistics import median
 
-from otel_rl_trace.analysis.model.budget import step_budgets
+from otel_rl_trace.analysis.model.budget import step_budgets, stretches
 from otel_rl_trace.analysis.model.critical_path import UNTRACED
 from otel_rl_trace.analysis.model.steps import refit_overlaps, steps
 from otel_rl_trace.analysis.model.trace_model import TraceModel
@@ -17,9 +17,10 @@ def exposed_stage(model: TraceModel) -> Iterator[Finding]:
     """The stage without which the steps would have ended soonest."""
     ended, all_s = _ended(model)
     costs: dict[str, float] = defaultdict(float)
+    causes = _causes(model)
     for step in ended:
         for stage, cost_s in step.exposed.items():
-            costs[stage] += cost_s
+            costs[causes.get(stage, stage)] += cost_s
     if not (costs and all_s):
         return
     stage, cost_s = max(costs.items(), key=lambda cost: cost[1])
@@ -43,7 +44,9 @@ def slowest_step(model: TraceModel) -> Iterator[Finding]:
     ended, _ = _ended(model)
     usual_s = median(step.duration_s for step in ended or [slowest])
     others = [step for step in ended if step is not slowest]
-    stage, stage_s, usual_stage_s = _cause(model, slowest, others, slowest.duration_s - usual_s)
+    stage, stage_s, usual_stage_s = _furthest_above_usual(
+        model, slowest, others, slowest.duration_s - usual_s
+    )
     took = (
         f"has been open for {seconds(slowest.duration_s)}"
         if slowest.open
@@ -54,7 +57,10 @@ def slowest_step(model: TraceModel) -> Iterator[Finding]:
         text += f", against a usual {seconds(usual_s)}"
     last = slowest.straggler
     culprit = Culprit(stage=stage, step=slowest.step)
-    if last is not None and stage in last.stages and last.stages[stage] >= (stage_s - usual_stage_s) / 2:
+    if cause := _causes(model).get(stage):
+        culprit.stage = cause
+        text += f". It spent {seconds(stage_s)} in {stage}, which was waiting for {cause}."
+    elif last is not None and stage in last.stages and last.stages[stage] >= (stage_s - usual_stage_s) / 2:
         culprit.rollout = last.rollout
         text += f". Its last rollout was {last.rollout}, with {seconds(last.stages[stage])} in {stage}."
     elif usual_stage_s:
@@ -80,7 +86,9 @@ def slowest_step(model: TraceModel) -> Iterator[Finding]:
     )
 
 
-def _cause(model: TraceModel, slowest: Step, others: list[Step], extra_s: float) -> tuple[str, float, float]:
+def _furthest_above_usual(
+    model: TraceModel, slowest: Step, others: list[Step], extra_s: float
+) -> tuple[str, float, float]:
     """The stage that is furthest above its usual time: its name, its time, and the usual one."""
 
     def furthest(times_of: Callable[[Step], dict[str, float]]) -> tuple[str, float, float]:
@@ -115,6 +123,11 @@ def aborted_by_refits(model: TraceModel) -> Iterator[Finding]:
         evidence={"aborted": aborted, "resumed": resumed, "worst": worst},
         culprits=[Culprit(version=worst.version, step=worst.step)],
     )
+
+
+def _causes(model: TraceModel) -> dict[str, str]:
+    """For each stage that only waits for a slot or for its event loop, the stage that has it."""
+    return {victim: cause for stretch in stretches(model) for victim, cause in stretch.causes.items()}
 
 
 def _ended(model: TraceModel) -> tuple[list[Step], float]:

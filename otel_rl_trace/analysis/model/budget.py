@@ -13,6 +13,8 @@ from msgspec.structs import asdict
 from otel_rl_trace.analysis.errors import InputError
 from otel_rl_trace.analysis.model.activity import Activity, activity
 from otel_rl_trace.analysis.model.bookings import Booking, Window, bookings, windows
+from otel_rl_trace.analysis.model.limits import limits
+from otel_rl_trace.analysis.model.loops import blockers
 from otel_rl_trace.analysis.model.trace_model import TraceModel, once
 from otel_rl_trace.analysis.results.budget import PARTS, Budget, Concurrency, RunBudget
 
@@ -28,6 +30,7 @@ class Stretch(NamedTuple):
     open: bool
     budget: Budget
     late: dict[tuple[int, str], float]  # the time that ranks waited, by the late one's span and its name
+    causes: dict[str, str]  # for each stage that only waits for another, that other
 
 
 class _Workforce(NamedTuple):
@@ -200,11 +203,13 @@ def _budgets(model: TraceModel) -> tuple[list[Stretch], RunBudget, float]:
     )
     workforce = _Workforce(run.generating_s > 0, engines or 0, run.training_s > 0)
     tokens = _tokens(model)
+    causes = {stage: limit.stage for limit in limits(model) for stage in limit.waiting_stages}
+    causes |= {stage: blocker.stage for blocker in blockers(model)[::-1] for stage in blocker.victims}
     found = []
     for tile, ledger in zip(tiles, ledgers, strict=True):
         its_tokens = None if tile.step is None else tokens.get((tile.job, tile.step))
         budget = ledger.budget(its_tokens, workforce)
-        found.append(Stretch(tile.launch, tile.step, tile.after_step, tile.open, budget, ledger.late))
+        found.append(Stretch(tile.launch, tile.step, tile.after_step, tile.open, budget, ledger.late, causes))
     concurrency = [
         Concurrency(start_s, end_s, each.rollout_s / (end_s - start_s), each.request_s / (end_s - start_s))
         for each, (start_s, end_s) in zip(slices, pairwise(edges), strict=True)

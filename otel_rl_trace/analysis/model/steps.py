@@ -10,6 +10,7 @@ from otel_rl_trace.analysis.results.steps import PathPiece, RefitOverlap, Step, 
 
 _ABORT_LEAD_S = 1.0  # requests are aborted just before a refit's first span
 _ROUNDING_S = 1e-5
+_LATE_SHARE = 0.05
 _StepKey = tuple[str | None, int]  # launch and number
 
 
@@ -156,16 +157,26 @@ def _spans_of_chains(db: Queries) -> dict[_StepKey, list[PathSpan]]:
         slack_s=_ROUNDING_S,
     )
     reached: dict[tuple[int, int], float] = {}
-    chains = []
+    chains: list[tuple[str, int, bool, float | None]] = []
     for job, step, from_s, trace, start_s, end_s in earlier:
         if end_s <= reached.get((job, step), from_s) + _ROUNDING_S:
             reached[job, step] = start_s
-            chains.append((trace, step, False))
-    db.execute("CREATE OR REPLACE TABLE chains AS SELECT trace, train_step, true AS is_last FROM stragglers")
+            chains.append((trace, step, False, None))
+    # If that began well after the step's first rollout, and not as another ended, the first fills the time.
+    query = """SELECT job, train_step, from_s, ready_s, first_trace::VARCHAR, first_from_s, first_to_s
+        FROM stragglers"""
+    for job, step, from_s, ready_s, trace, start_s, end_s in db.tuples(query):
+        until_s = reached.get((job, step), from_s)
+        if start_s + _LATE_SHARE * (ready_s - start_s) < until_s < end_s:
+            chains.append((trace, step, False, until_s))
+    db.execute(
+        """CREATE OR REPLACE TABLE chains AS
+        SELECT trace, train_step, true AS is_last, NULL::DOUBLE AS until_s FROM stragglers"""
+    )
     db.insert("chains", chains)
     rows = db.tuples(
         """SELECT launch, train_step, span, coalesce("within", parent), name, subject, rollout,
-            coalesce(grp, hex_id(call)), start_s, coalesce(end_s, 'infinity')
+            coalesce(grp, hex_id(call)), start_s, least(coalesce(end_s, 'infinity'), until_s)
         FROM by_job('stage_spans') JOIN chains USING (trace, train_step)
         ORDER BY is_last DESC, start_s, span"""
     )

@@ -38,5 +38,6 @@ CREATE VIEW awaited AS
 CREATE TABLE stragglers AS
 SELECT launch, job, train_step, count(*) AS awaited, max(own_end_s) AS ready_s,
     unnest(arg_max({trace: trace, from_s: start_s}, (own_end_s, open, generating_s, -start_s, trace))),
+    unnest(arg_min({first_trace: trace, first_from_s: start_s, first_to_s: own_end_s}, (start_s, trace))),
     avg(queued_s) AS queued_s, avg(generating_s) AS generating_s
 FROM awaited GROUP BY launch, job, train_step;
