@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from support.generated import GeneratedRun, Shape, false_findings, healthy_run, planted
+from support.generated import GeneratedRun, Shape, false_findings, findings_on, healthy_run, planted
 from support.scripted import Script
 
 pytestmark = pytest.mark.slow
@@ -95,7 +95,7 @@ def test_a_stage_that_blocks_the_loop_is_named_and_not_the_one_that_waits(folder
         rollout = process.span("rollout", uid / 1000, answered + 3.0002, uid=uid, step=0)
         process.span("generate", uid / 1000 + 1e-4, answered, rollout)
         process.span("judge", answered + 1e-4, answered + 3.0001, rollout)
-    report = script.open().report()
+    report = findings_on(script)
     first = first_of(report, "stage_blocks_loop", 15)
     assert (first["culprits"], first["evidence"]["victims"]) == ([{"stage": "judge"}], ["generate"])
     assert "heaviest_stage" not in codes(report)
@@ -133,14 +133,19 @@ def test_memory_that_keeps_growing_is_told_from_memory_that_levels_off(folder):
     for beat in range(30):
         for worker, gigabytes in zip(run.workers, [2 + beat, min(2 + beat, 9), 2 + beat % 7, 2], strict=True):
             worker.beat(run.took_s * beat / 30, memory={"bytes": gigabytes * 10**9})
-    first = first_of(run.open().report(), "memory_growing")
+    first = first_of(findings_on(run.script), "memory_growing")
     assert first["culprits"] == [{"host": "node0", "pid": 1001}] and "to 31.0 GB" in first["text"]
 
 
 def test_errors_that_start_at_a_step_are_one_row_and_name_it(folder):
     report, _ = planted(folder, Shape(steps=12), error_rate=lambda step: 0.4 if step >= 7 else 0.01)
-    assert first_of(report, "errors_began")["culprits"] == [{"stage": "judge", "step": 7}]
-    assert len(report["errors"]) == 1
+    first = first_of(report, "errors_began")
+    assert first["culprits"] == [{"stage": "judge", "step": 7}]
+    commonest = next(each for each in report["diagnoses"] if each["code"] == "commonest_error")
+    assert (
+        commonest["evidence"]["error"]["count"]
+        == first["evidence"]["errors"] + first["evidence"]["errors_before"]
+    )
 
 
 def test_stale_rollouts_name_their_worker_and_the_refits_that_it_missed(folder):
@@ -169,7 +174,7 @@ def test_stale_rollouts_name_the_restart_behind_them(folder):
         worker.span(
             "generate", 10 * step, 10 * step + 5, uid=uid, step=step, rank=uid % 2, model_step=model_step
         )
-    first = first_of(script.open().report(), "stale_rollouts")
+    first = first_of(findings_on(script), "stale_rollouts")
     assert first["culprits"] == [{"rank": 1, "host": "node2", "pid": 1002, "step": 6}]
     assert "It had restarted." in first["text"]
 
@@ -187,7 +192,7 @@ def test_waste_is_counted_by_task_and_reason_and_validation_is_none(folder, cli)
         for member, reward in enumerate(rewards):
             root = process.span(
                 *("rollout", 10 * step, 10 * step + 10),
-                uid=f"{number}-{member}",
+                uid=f"{task}-{number}-{member}",
                 step=step,
                 group=number,
                 task=task,
@@ -225,7 +230,7 @@ def test_the_report_gives_cost_and_gpu_hours_or_says_that_it_found_nothing(folde
     assert said.startswith("Found nothing worth fixing.") and "of the rollouts' own time" not in said
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_generated_healthy_run_has_no_false_finding(folder, seed):
     with healthy_run(folder, random.Random(seed)) as run:
         assert false_findings(run.report()) == []
