@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from otel_rl_trace.analysis.model.budget import ended_stretches
@@ -57,7 +57,7 @@ def late_rank(model: TraceModel) -> Iterator[Finding]:
             yield _finding(model, stage, late, cost_s, cost_s / wall_s)
 
 
-def _ranks(model: TraceModel, stage: str, spans: list[tuple[str, float]]) -> list[_Rank]:
+def _ranks(model: TraceModel, stage: str, spans: Sequence[tuple[str, float]]) -> list[_Rank]:
     model.need("phases").execute("CREATE OR REPLACE TABLE late_spans (span UBIGINT, cost_s DOUBLE)")
     model.db.insert("late_spans", spans)
     chosen = "p.name = $stage AND NOT waited"

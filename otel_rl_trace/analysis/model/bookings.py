@@ -55,7 +55,8 @@ def windows(model: TraceModel) -> list[Window]:
             open, ready_s, runs_on, tail_from_s,
             -- It must be well below how many were in flight before.
             least(2 * slowest,
-                0.6 * (rollout_s - ready_s + tail_from_s) / (tail_from_s - waits.from_s + 1e-9)) AS most_in_tail
+                0.6 * (rollout_s - ready_s + tail_from_s) / (tail_from_s - waits.from_s + 1e-9))
+                AS most_in_tail
         FROM step_windows LEFT JOIN waits USING (job, train_step)
         ORDER BY exposed_from_s, end_s, train_step""",
     ):

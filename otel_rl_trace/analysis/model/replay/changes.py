@@ -123,10 +123,14 @@ class Concurrency:
         support.require_own_ends(found)
         support.require_whole_rollouts(found)
         support.require_steady_speed(found)
-        self.stage = stage = self._stage(model, found)
-        pool = found.pools.get(stage, Pool(stage, self.slots, "all"))
+        stage = self._stage(model, found)
+        tasks = by_stage(found.graphs)[stage]
+        # A new limit on a stage that workers serve is each one's, as an engine's slots are.
+        is_served = self.stage is not None and len({task.rank for task in tasks}) > 1
+        pool = found.pools.get(stage, Pool(stage, self.slots, "worker" if is_served else "all"))
+        self.stage = stage
         self.scope = pool.scope
-        most = most_at_once(by_stage(found.graphs)[stage], pool.scope)
+        most = most_at_once(tasks, pool.scope)
         notes = []
         if stage in found.pools and self.slots > most:
             notes.append(

@@ -36,7 +36,7 @@ class _Simulation:
         self._rules = rules
         self._now_s = 0.0
         self._last_end_s = 0.0
-        self._events: list[tuple[float, float, int, Callable[[], None]]] = []
+        self._events: list[tuple[float, float, int, partial[None]]] = []
         self._numbers = itertools.count()
         self._started: set[Task] = set()
         self._ended: set[Task] = set()
