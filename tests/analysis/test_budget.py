@@ -83,8 +83,17 @@ def test_each_part_gets_its_time_with_rates_and_gpu_hours_beside_them(job, cli):
         parts(budget)
         == parts(found["steps"][0]["budget"]).expected
         == {
-            **{"queued": 2, "tools": 4, "reward": 6, "generating": 8, "tail": 10, "training": 12},
-            **{"weight_sync": 3, "checkpoint": 5, "validation": 7, "other": 2, "untraced": 1},
+            "queued": 2,
+            "tools": 4,
+            "reward": 6,
+            "generating": 8,
+            "tail": 10,
+            "training": 12,
+            "weight_sync": 3,
+            "checkpoint": 5,
+            "validation": 7,
+            "other": 2,
+            "untraced": 1,
         }
     )
     assert (budget["wall_s"], budget["tokens_per_s"], budget["peak_concurrency"]) == (60, 100, 20)
@@ -150,6 +159,17 @@ def test_a_rollout_that_nobody_waited_for_does_not_hide_the_optimiser(job, statu
     (found,) = answer(job)["steps"]
     assert (found["straggler"]["rollout"], found["outlived"]) == ("t:0-0-2", 1)
     assert (found["exposed"]["optimizer"], found["budget"]["parts"]["training"]) == (20, 20)
+
+
+def test_rollouts_that_a_later_step_consumes_do_not_hold_up_the_step_that_asked_for_them(job):
+    job.driver.span("update", 0, 9, job.driver.step(0, 0, 10))
+    asked = job.engine.span("generate", 0, 10, uid=1, step=0)
+    job.driver.step(1, 10, 20)
+    job.driver.span("consumed", 11, None, asked, step=1)
+    job.driver.lines[-1].stage = "consumed"
+    job.driver.lines[-1].otel.kind = "point"
+    first = answer(job)["steps"][0]
+    assert (first["straggler"], parts(first["budget"])) == (None, {"training": 9, "generating": 1})
 
 
 def test_the_slowest_five_percent_of_sixteen_rollouts_are_one(job):
@@ -234,6 +254,41 @@ def test_identical_ranks_with_uneven_batches_wait_but_none_is_blamed(job):
     found = answer(job)
     assert found["budget"]["parts"]["other_ranks"] > 0.3 * found["budget"]["wall_s"]
     assert warnings(found) == []
+
+
+def test_a_trace_of_refits_alone_is_no_cause_for_a_warning(job):
+    for number in range(5):
+        job.driver.step(number, 10 * number, 10 * number + 10)
+        job.engine.refit(number, 10 * number, 10 * number + 9, step=number)
+    assert warnings(answer(job)) == []
+
+
+def test_ranks_of_a_ray_train_job_with_no_steps_wait_for_the_late_one(job):
+    for rank in range(3):
+        worker = job.process(host=f"gpu{rank}", until=4900, closes=True)
+        attrs = {"rl.worker.rank": rank}
+        loaded = 9 if rank == 1 else 1
+        worker.span("load_batch", 0, loaded, subject="train", attrs=attrs)
+        worker.span("all_reduce", loaded, 10, subject="train", attrs=attrs)
+    found = answer(job)
+    assert parts(found["budget"]) == {"other": 1, "other_ranks": 8, "training": 1}
+    assert found["diagnoses"][0]["culprits"] == [
+        {"stage": "load_batch", "rank": 1, "host": "gpu1", "pid": 1003}
+    ]
+
+
+def test_a_tool_that_only_waits_for_a_blocked_loop_is_not_given_the_time(job):
+    job.driver.step(0, 0, 8.02)
+    for uid in range(4):
+        root = job.driver.span("rollout", uid + 1e-4, 8.011 + uid / 1000, uid=uid, step=0)
+        for turn in range(2):
+            start = 4 * turn + uid
+            job.driver.span("generate", start + 3e-4, start + 1 - 2e-4, root)
+            job.driver.span("tool", start + 1 - 1e-4, 8.01 + uid / 1000 if turn else 4 + uid + 2e-4, root)
+    found = answer(job)
+    assert found["budget"]["parts"]["tools"] < 0.5
+    assert found["steps"][0]["path_totals"]["train.step"] < 0.1
+    assert {culprit["stage"] for each in found["diagnoses"] for culprit in each["culprits"]} == {"generate"}
 
 
 def test_xtuners_files_have_a_budget():

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from otel_rl_trace.analysis.model.budget import ended_stretches
@@ -17,7 +17,8 @@ _MOST_CULPRITS = 20
 _CHANCE = 0.001  # that any rank of a healthy run is late so often
 _SLOWER = 1.25  # times the usual, to be late at all
 _FAR_SLOWER = 4  # times the usual, and
-_DEVIATIONS = 10  # of the other ranks' logarithms, for one time to be enough
+_DEVIATIONS = 10  # of the other ranks' logarithms, and
+_FAR_SLOWER_S = 1.0  # for one time to be enough
 
 
 class _Rank(NamedTuple):
@@ -56,7 +57,7 @@ def late_rank(model: TraceModel) -> Iterator[Finding]:
             yield _finding(model, stage, late, cost_s, cost_s / wall_s)
 
 
-def _ranks(model: TraceModel, stage: str, spans: list[tuple[str, float]]) -> list[_Rank]:
+def _ranks(model: TraceModel, stage: str, spans: Sequence[tuple[str, float]]) -> list[_Rank]:
     model.need("phases").execute("CREATE OR REPLACE TABLE late_spans (span UBIGINT, cost_s DOUBLE)")
     model.db.insert("late_spans", spans)
     chosen = "p.name = $stage AND NOT waited"
@@ -75,7 +76,8 @@ def _ranks(model: TraceModel, stage: str, spans: list[tuple[str, float]]) -> lis
             FROM rank_phases p JOIN preceded USING (meeting) WHERE ranks > 1 AND {chosen}
         ), compared AS (
             SELECT *, quantile_disc(took_s, 0.5) OVER its_meeting AS usual_s, ln(took_s / usual_s) AS excess,
-                took_s >= {_SLOWER} * usual_s AND 2 * took_s >= usual_s + max(took_s) OVER its_meeting AS is_late
+                took_s >= {_SLOWER} * usual_s
+                    AND 2 * took_s >= usual_s + max(took_s) OVER its_meeting AS is_late
             FROM timed_ranks WINDOW its_meeting AS (PARTITION BY meeting)
         ), spread AS (
             SELECT greatest(1.48 * mad(ln(took_s)), 0.05) AS deviation FROM timed_ranks
@@ -84,7 +86,8 @@ def _ranks(model: TraceModel, stage: str, spans: list[tuple[str, float]]) -> lis
         SELECT any_value(rank) AS rank, any_value(host) AS host, any_value(pid) AS pid, count(*) AS meetings,
             count(*) FILTER (is_late) AS late, avg(usual_s) FILTER (is_late) AS usual_s,
             avg(took_s) FILTER (is_late) AS its_s, coalesce(sum(cost_s), 0) AS cost_s,
-            coalesce(max(excess / deviation) FILTER (excess >= ln({_FAR_SLOWER})), 0) AS deviations,
+            coalesce(max(excess / deviation) FILTER (
+                excess >= ln({_FAR_SLOWER}) AND took_s - usual_s >= {_FAR_SLOWER_S}), 0) AS deviations,
             arg_max(train_step, took_s - usual_s) AS worst_step, lane
         FROM compared LEFT JOIN late_spans USING (span), spread GROUP BY lane ORDER BY cost_s DESC, rank""",
         stage=stage,
@@ -124,8 +127,9 @@ def _finding(model: TraceModel, stage: str, late: list[_Rank], cost_s: float, sh
     step = first.worst_step if first.late == 1 else None
     when = f"{first.late:,} of {count_of(first.meetings, 'time')}" if step is None else f"in step {step}"
     victims = model.db.column(
-        """SELECT name FROM meetings JOIN rank_phases USING (span) WHERE waited AND name <> $stage GROUP BY name
-        HAVING sum(last_start_s - usual_start_s) >= $cost_s / 2 ORDER BY sum(last_start_s - usual_start_s) DESC""",
+        """SELECT name FROM meetings JOIN rank_phases USING (span) WHERE waited AND name <> $stage
+        GROUP BY name HAVING sum(last_start_s - usual_start_s) >= $cost_s / 2
+        ORDER BY sum(last_start_s - usual_start_s) DESC""",
         stage=stage,
         cost_s=cost_s,
     )

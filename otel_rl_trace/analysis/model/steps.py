@@ -10,6 +10,7 @@ from otel_rl_trace.analysis.results.steps import PathPiece, RefitOverlap, Step, 
 
 _ABORT_LEAD_S = 1.0  # requests are aborted just before a refit's first span
 _ROUNDING_S = 1e-5
+_LATE_SHARE = 0.05
 _StepKey = tuple[str | None, int]  # launch and number
 
 
@@ -22,9 +23,10 @@ def steps(model: TraceModel) -> list[Step]:
         """SELECT w.launch, train_step AS step, w.start_s, w.end_s, w.end_s - w.start_s AS duration_s,
             w.open, exposed_from_s - w.start_s AS overlap_s, coalesce(f.rollouts, 0) AS rollouts,
             coalesce(trained_on, 0) - coalesce(awaited, 0) AS outlived, queued_s, generating_s,
-            CASE WHEN awaited NOT NULL
-                THEN greatest(waits.ready_s, exposed_from_s) - greatest(tail_from_s, exposed_from_s) END AS tail_s
-        FROM step_windows w LEFT JOIN stragglers USING (job, train_step) LEFT JOIN waits USING (job, train_step)
+            CASE WHEN awaited NOT NULL THEN
+                greatest(waits.ready_s, exposed_from_s) - greatest(tail_from_s, exposed_from_s) END AS tail_s
+        FROM step_windows w LEFT JOIN stragglers USING (job, train_step)
+        LEFT JOIN waits USING (job, train_step)
         LEFT JOIN (
             SELECT job, train_step, count(*) AS rollouts, count(*) FILTER (NOT validation) AS trained_on
             FROM finishes GROUP BY ALL) f USING (job, train_step)
@@ -150,21 +152,33 @@ def _spans_of_chains(db: Queries) -> dict[_StepKey, list[PathSpan]]:
     earlier = db.tuples(
         """SELECT job, train_step, from_s, a.trace::VARCHAR, start_s, own_end_s
         FROM awaited a JOIN stragglers s USING (job, train_step)
-        WHERE own_end_s <= from_s + $slack_s AND a.trace <> s.trace ORDER BY own_end_s DESC, start_s, a.trace""",
+        WHERE own_end_s <= from_s + $slack_s AND a.trace <> s.trace
+        ORDER BY own_end_s DESC, start_s, a.trace""",
         slack_s=_ROUNDING_S,
     )
     reached: dict[tuple[int, int], float] = {}
-    chains = []
+    chains: list[tuple[str, int, bool, float | None]] = []
     for job, step, from_s, trace, start_s, end_s in earlier:
         if end_s <= reached.get((job, step), from_s) + _ROUNDING_S:
             reached[job, step] = start_s
-            chains.append((trace, step, False))
-    db.execute("CREATE OR REPLACE TABLE chains AS SELECT trace, train_step, true AS is_last FROM stragglers")
+            chains.append((trace, step, False, None))
+    # If that began well after the step's first rollout, and not as another ended, the first fills the time.
+    query = """SELECT job, train_step, from_s, ready_s, first_trace::VARCHAR, first_from_s, first_to_s
+        FROM stragglers"""
+    for job, step, from_s, ready_s, trace, start_s, end_s in db.tuples(query):
+        until_s = reached.get((job, step), from_s)
+        if start_s + _LATE_SHARE * (ready_s - start_s) < until_s < end_s:
+            chains.append((trace, step, False, until_s))
+    db.execute(
+        """CREATE OR REPLACE TABLE chains AS
+        SELECT trace, train_step, true AS is_last, NULL::DOUBLE AS until_s FROM stragglers"""
+    )
     db.insert("chains", chains)
     rows = db.tuples(
         """SELECT launch, train_step, span, coalesce("within", parent), name, subject, rollout,
-            coalesce(grp, hex_id(call)), start_s, coalesce(end_s, 'infinity')
-        FROM by_job('stage_spans') JOIN chains USING (trace, train_step) ORDER BY is_last DESC, start_s, span"""
+            coalesce(grp, hex_id(call)), start_s, least(coalesce(end_s, 'infinity'), until_s)
+        FROM by_job('stage_spans') JOIN chains USING (trace, train_step)
+        ORDER BY is_last DESC, start_s, span"""
     )
     found = defaultdict(list)
     for launch, step, *span in rows:

@@ -99,13 +99,13 @@ class DropSlowest:
         support.require_turns(found)
         support.require_rollouts(model, found)
         support.require_own_ends(found)
-        note = "Training is taken to last as long with fewer rollouts. Dropping the longest biases what is learnt."
+        note = "Training is taken to last as long on fewer rollouts. Dropping long ones biases the policy."
         return Replayed(_replay(found, Rules(found.pools, dropped_share=self.share)), [note])
 
 
 @dataclass
 class Concurrency:
-    """So many calls of a stage run at once. With no stage it is the one that has a limit, or else the rollout."""
+    """So many calls of a stage run at once. By default it is the one with a limit, or else the rollout."""
 
     slots: int
     stage: str | None = None
@@ -123,10 +123,14 @@ class Concurrency:
         support.require_own_ends(found)
         support.require_whole_rollouts(found)
         support.require_steady_speed(found)
-        self.stage = stage = self._stage(model, found)
-        pool = found.pools.get(stage, Pool(stage, self.slots, "all"))
+        stage = self._stage(model, found)
+        tasks = by_stage(found.graphs)[stage]
+        # A new limit on a stage that workers serve is each one's, as an engine's slots are.
+        is_served = self.stage is not None and len({task.rank for task in tasks}) > 1
+        pool = found.pools.get(stage, Pool(stage, self.slots, "worker" if is_served else "all"))
+        self.stage = stage
         self.scope = pool.scope
-        most = most_at_once(by_stage(found.graphs)[stage], pool.scope)
+        most = most_at_once(tasks, pool.scope)
         notes = []
         if stage in found.pools and self.slots > most:
             notes.append(
@@ -233,6 +237,7 @@ def _alone_s(step: RecordedStep, stints: list[Stint]) -> float:
 
 def _between_rounds(step: RecordedStep, stints: list[Stint]) -> bool:
     graph = step.graph
+    stints = [stint for stint in stints if stint.part == "training"]
     return graph is not None and any(
         graph.start_s < stint.start_s and stint.end_s < graph.end_s for stint in stints
     )
