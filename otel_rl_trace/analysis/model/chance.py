@@ -86,7 +86,7 @@ def standing_out(
         for member in suspects:
             excess = means[member] - peers.mean
             if excess >= least:
-                chance = peers.chance_of(excess, len(samples[member]), risk / len(means))
+                chance = peers.chance_of(samples[member], risk / len(means))
                 if chance * len(means) < risk:
                     found[member] = Excess(excess, chance * len(means))
         if len(found) == len(suspects):
@@ -109,10 +109,18 @@ class _Peers:
         if len(members) >= _FEWEST_FOR_SPREAD:
             self._spread = deviation([fmean(values) for values in members])
 
-    def chance_of(self, excess: float, count: int, risk: float) -> float:
-        """That `count` values like the peers' have a mean so much higher. Above `risk` it may be more."""
-        error = self._deviation * math.sqrt(1 / count + 1 / len(self._values)) * self._inflation
-        chance = student_tail(excess, max(error, self._spread), len(self._values) - 1)
+    def chance_of(self, values: Sequence[float], risk: float) -> float:
+        """That so many values like the peers' have so high a mean. Above `risk` it may be more."""
+        excess = fmean(values) - self.mean
+        count = len(values)
+        freedom = len(self._values) - 1
+        variance = self._deviation**2
+        if freedom < _FEWEST_FOR_SPREAD and count > len(self._values):
+            # The peers have too few to say how much values vary, so the suspect's count too.
+            variance = (variance * freedom + deviation(values) ** 2 * (count - 1)) / (freedom + count - 1)
+            freedom += count - 1
+        error = math.sqrt(variance * (1 / count + 1 / len(self._values))) * self._inflation
+        chance = student_tail(excess, max(error, self._spread), freedom)
         if chance >= risk or self._deviation < 1e-9:
             return chance
         return max(chance, self._chance_in_own_tail(excess, count))

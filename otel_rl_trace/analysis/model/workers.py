@@ -81,7 +81,9 @@ class StageWorkers:
         self._amounts_by_step: dict[int, dict[WorkerKey, float]] = defaultdict(lambda: defaultdict(float))
         for call in self.calls:
             self._amounts_by_step[call.step_key][call.worker] += self._amount(call)
-        self._levels, self._inflation = _levels(self.calls, self.per_token)
+        query = "SELECT count(*) = count(train_step) FROM cells WHERE name = $stage AND subject IS NULL"
+        have_steps = model.db.value(query, stage=stage)
+        self._levels, self._inflation = _levels(self.calls, self.per_token, have_steps)
         self.slow = self._slow_workers()
         self.overloaded = list(self._overloads())
 
@@ -328,7 +330,9 @@ def uneven_stages(model: TraceModel) -> list[StageWorkers]:
     return [stage for stage in found if stage.slow or stage.overloaded]
 
 
-def _levels(calls: list[Call], per_token: bool) -> tuple[dict[WorkerKey, dict[int, list[float]]], float]:
+def _levels(
+    calls: list[Call], per_token: bool, have_steps: bool
+) -> tuple[dict[WorkerKey, dict[int, list[float]]], float]:
     """For each worker and step, independent logarithms of its time against that of like calls.
 
     The calls of a group that one worker ran give one value. A group that several shared is its own baseline.
@@ -341,9 +345,8 @@ def _levels(calls: list[Call], per_token: bool) -> tuple[dict[WorkerKey, dict[in
             parts[call.group, call.worker, call.step_key, call.units[0]].append(level)
         else:
             # A token takes as long in any task, so there a worker that has a task to itself can be judged.
-            parts[(per_token or call.task, call.step_key), call.worker, call.step_key, call.group].append(
-                level
-            )
+            alike = per_token or call.task, have_steps and call.step_key
+            parts[alike, call.worker, call.step_key, call.group].append(level)
     blocks = [
         [(key[1], key[2], fmean(parts[key])) for key in keys]
         for keys in grouped(parts, lambda key: key[0]).values()
