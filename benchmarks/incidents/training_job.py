@@ -7,6 +7,7 @@ import asyncio
 import json
 import logging
 import multiprocessing
+import os
 import random
 import socket
 import time
@@ -18,7 +19,9 @@ import otel_rl_trace as rl
 from otel_rl_trace import refit
 
 _FORK = multiprocessing.get_context("fork")
-_TICK_S = 0.01
+# On a busy machine, a job that runs so many times slower keeps its planted seconds clear of the noise.
+_PACE = float(os.getenv("INCIDENT_PACE", "1"))
+_TICK_S = 0.01 * _PACE
 
 
 def _steady(step):
@@ -151,7 +154,8 @@ class _Engine:
             if self.plan.counts_tokens:
                 span.set(output_tokens=tokens)
 
-    async def _decode(self, left_s):
+    async def _decode(self, took_s):
+        left_s = _PACE * took_s
         if self.plan.batch is None:
             return await asyncio.sleep(left_s)
         self.in_flight += 1
@@ -175,7 +179,7 @@ class _Engine:
         with refit.active(cycle):
             for stage, took_s in times.items():
                 with refit.refit_span(stage):
-                    await asyncio.sleep(took_s)
+                    await asyncio.sleep(_PACE * took_s)
         refit.emit(cycle, logging.getLogger(__name__))
         self.version = version
 
@@ -195,7 +199,7 @@ class _Driver:
                 numbers = range(plan.groups * plan.group_size)
                 await asyncio.gather(*(self._rollout(step, number) for number in numbers))
                 with rl.trace_span(None, plan.update):
-                    await asyncio.sleep(plan.update_s * plan.update_time_at(step))
+                    await asyncio.sleep(_PACE * plan.update_s * plan.update_time_at(step))
                 await self._ask_all("load", step + 1)
                 if plan.validates_every and step % plan.validates_every == plan.validates_every - 1:
                     with rl.trace_span(None, "validate"):
@@ -259,6 +263,6 @@ class _Driver:
 
     async def _work(self, stage, took_s):
         if stage == self.plan.blocking:
-            time.sleep(took_s)
+            time.sleep(_PACE * took_s)
         else:
-            await asyncio.sleep(took_s)
+            await asyncio.sleep(_PACE * took_s)

@@ -191,10 +191,12 @@ class StageWorkers:
             for step_key, calls in _by_step(self.by_worker[key]).items():
                 needless = 1 - 1 / ratios.get(step_key, each.ratio)
                 occupancy = Occupancy(calls)
+                first_free_s = min(call.end_s for call in calls)
                 for call in calls:
                     for unit in call.units:
                         own_s[unit] += needless * call.work_s
-                        queue_s[unit] = max(queue_s[unit], needless * occupancy.busy_until_end_s(call))
+                        if call.start_s >= first_free_s:
+                            queue_s[unit] = max(queue_s[unit], needless * occupancy.busy_until_end_s(call))
                     if gets_less:
                         lost_s[step_key] += needless * call.work_s
         # A rollout gains what its own calls do, and what those before it do for as long as it waited.
