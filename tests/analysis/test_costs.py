@@ -101,6 +101,19 @@ def test_a_stage_that_blocks_the_loop_is_named_and_not_the_one_that_waits(folder
     assert "heaviest_stage" not in codes(report)
 
 
+def test_a_span_that_is_cancelled_after_a_phase_did_not_wait_for_the_loop(folder):
+    script = Script(folder)
+    process = script.process(closes=True)
+    for step in range(5):
+        start = 20 * step
+        process.span("generate", start, start + 5, uid=f"{step}-used", step=step)
+        process.span(
+            "generate", start + 0.001, start + 15.0001, uid=f"{step}-spare", step=step, outcome="cancelled"
+        )
+        process.span("update", start + 5.001, start + 15, process.step(step, start - 0.001, start + 16))
+    assert "stage_blocks_loop" not in codes(findings_on(script))
+
+
 @pytest.mark.parametrize(
     ("fault", "code", "culprit"),
     [

@@ -27,7 +27,8 @@ _EVENTS = """WITH begun AS (
         SELECT writer, begun.loop, min(at_s) AS at_s, min(seq) AS seq, edge = '.start' AS is_start,
             coalesce(call, span) AS id, min(coalesce(call, hash(trace))) AS owner, min(name) AS stage,
             min(hash(trace, train_step)) FILTER (call IS NULL) AS unit,
-            max(rare_number(attrs, 'gen_ai.usage.output_tokens')) AS tokens
+            max(rare_number(attrs, 'gen_ai.usage.output_tokens')) AS tokens,
+            coalesce(bool_or(outcome = 'cancelled'), false) AS is_cancelled
         FROM selected_events JOIN begun USING (span, writer) WHERE edge <> '' GROUP BY ALL
     )"""
 
@@ -52,6 +53,7 @@ class _Event(NamedTuple):
     stage: str
     unit: int | None
     tokens: float | None
+    is_cancelled: bool
 
 
 class _Piece(NamedTuple):
@@ -104,7 +106,7 @@ def blockers(model: TraceModel) -> list[Blocker]:
         return []
     holds = {key: [piece for piece in each if _holds(piece, stages)] for key, each in pieces.items()}
     stalls = {key: _Stalls(each) for key, each in holds.items()}
-    delays = list(_delays(pieces, stalls))
+    delays = list(_delays(model, pieces, stalls))
     sooner_s: dict[int, float] = defaultdict(float)
     for piece, delay_s in delays:
         sooner_s[piece.unit or 0] += delay_s
@@ -160,7 +162,7 @@ def _leads(model: TraceModel) -> list[tuple[str, int]]:
 
 
 def _events(model: TraceModel, writer: str, loop: int) -> list[_Event]:
-    query = f"""{_EVENTS} SELECT at_s, is_start, id, owner, stage, unit, tokens FROM events
+    query = f"""{_EVENTS} SELECT at_s, is_start, id, owner, stage, unit, tokens, is_cancelled FROM events
         WHERE writer = $writer AND loop = $loop ORDER BY at_s, seq"""
     return [_Event(*row) for row in model.db.tuples(query, writer=writer, loop=loop)]
 
@@ -170,7 +172,8 @@ def _pieces(events: list[_Event]) -> Iterator[_Piece]:
     latest: dict[int, int] = {}
     for index, event in enumerate(events):
         its_spans = open_spans[event.owner]
-        if its_spans:
+        # What is cancelled ends when it is told to, and has waited for nothing.
+        if its_spans and not event.is_cancelled:
             before = events[latest[event.owner]]
             stage = next(reversed(its_spans.values()))
             is_unbroken = latest[event.owner] == index - 1
@@ -264,15 +267,21 @@ def _seen_blocked(model: TraceModel, writer: str, loop: int) -> list[float]:
 
 
 def _delays(
-    pieces: dict[tuple[str, int], list[_Piece]], stalls: dict[tuple[str, int], _Stalls]
+    model: TraceModel, pieces: dict[tuple[str, int], list[_Piece]], stalls: dict[tuple[str, int], _Stalls]
 ) -> Iterator[tuple[_Piece, float]]:
-    """What ended with a stall fell due some time in it. That is taken to be after its stage's usual time."""
-    waited = [
-        (piece, stalls[key].delay_s(piece.start_s, piece.end_s))
-        for key, each in pieces.items()
-        for piece in each
-        if piece.unit is not None and (piece.is_whole or not piece.is_unbroken)
-    ]
+    """What ended with a stall fell due in it: when another process answered, or after its usual time."""
+    waited = []
+    for key, of_loop in pieces.items():
+        answers = _answers(model, key[0])
+        for piece in of_loop:
+            if piece.unit is None or (piece.is_unbroken and not piece.is_whole):
+                continue
+            most_s = stalls[key].delay_s(piece.start_s, piece.end_s)
+            answered = [at_s for at_s in answers.get(piece.unit, []) if piece.start_s < at_s <= piece.end_s]
+            if not answered:
+                waited.append((piece, most_s))
+            elif most_s > 0 and not piece.is_unbroken:
+                yield piece, min(piece.end_s - max(answered), most_s)
     for (_, is_whole), alike in grouped(waited, lambda pair: (pair[0].stage, pair[0].is_whole)).items():
         sizes = [piece.tokens or 0 for piece, _ in alike]
         if min(sizes) <= 0:
@@ -287,6 +296,13 @@ def _delays(
             delay_s = min(piece.length_s - pace * size, most_s)
             if delay_s > 0 and not piece.is_unbroken:
                 yield piece, delay_s
+
+
+def _answers(model: TraceModel, writer: str) -> dict[int, list[float]]:
+    """For each unit, when its spans in other processes ended."""
+    query = """SELECT hash(trace, train_step), list(end_s) FROM rollout_work
+        WHERE writer <> $writer AND NOT open GROUP BY ALL"""
+    return dict(model.need("work").tuples(query, writer=writer))
 
 
 def _late_starts(model: TraceModel, events: list[_Event], stalls: _Stalls) -> Iterator[tuple[int, float]]:

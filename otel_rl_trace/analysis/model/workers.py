@@ -73,7 +73,8 @@ class StageWorkers:
         self.stage = stage
         self._model = model
         self._risk = risk
-        self.calls = calls_of(model, stage)
+        known = {worker.key for worker in workers}
+        self.calls = [call for call in calls_of(model, stage) if call.worker in known]
         self.per_token = have_tokens(self.calls)
         self.by_worker = grouped(self.calls, lambda call: call.worker)
         self.workers = {worker.key: worker for worker in workers if worker.key in self.by_worker}
@@ -213,7 +214,7 @@ class StageWorkers:
         return sum(saved.values())
 
     def _ratio_by_step(self, slow: SlowWorker) -> dict[int, float]:
-        """It may have been slow in only some steps. What noise can explain is taken out of their differences."""
+        """It may have been slow in only some steps. Their differences count as far as they are no noise."""
         steps = self._levels[slow.worker.key]
         means = {step_key: fmean(levels) for step_key, levels in steps.items()}
         noise = fmean(deviation(levels) ** 2 / len(levels) for levels in steps.values())
@@ -327,7 +328,7 @@ def uneven_stages(model: TraceModel) -> list[StageWorkers]:
     found = [
         StageWorkers(model, stage, its_workers, RISK / rows[0][1])
         for stage, its_workers in workers.items()
-        if len({call.worker for call in calls_of(model, stage)}) > 1
+        if len({call.worker for call in calls_of(model, stage)} & {each.key for each in its_workers}) > 1
     ]
     return [stage for stage in found if stage.slow or stage.overloaded]
 
