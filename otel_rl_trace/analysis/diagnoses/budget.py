@@ -70,7 +70,7 @@ def _costly(
     if worst_s <= cost_s / 2:
         step = None
     if step is not None:
-        text += f" Of that, {seconds(worst_s)} was at step {step}."
+        text += f" {percent(worst_s / cost_s)} of that was at step {step}."
     # What comes before the first step is paid once, however long the run.
     recurring_s = sum(
         each.budget.parts[part] for each in ended if (each.step, each.after_step) != (None, None)

@@ -12,6 +12,8 @@ from otel_rl_trace.analysis.results.finding import Culprit, Finding
 from otel_rl_trace.analysis.results.phrases import count_of, percent, seconds
 from otel_rl_trace.analysis.results.steps import Step
 
+_SLOWER = 1.05  # times the usual step, to be worth a sentence
+
 
 def exposed_stage(model: TraceModel) -> Iterator[Finding]:
     """The stage without which the steps would have ended soonest."""
@@ -44,6 +46,8 @@ def slowest_step(model: TraceModel) -> Iterator[Finding]:
     ended, _ = _ended(model)
     usual_s = median(step.duration_s for step in ended or [slowest])
     others = [step for step in ended if step is not slowest]
+    if len(others) > 1 and slowest.duration_s < _SLOWER * usual_s:
+        return
     stage, stage_s, usual_stage_s = _furthest_above_usual(
         model, slowest, others, slowest.duration_s - usual_s
     )

@@ -4,9 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from otel_rl_trace.analysis.model.limits import limits
-from otel_rl_trace.analysis.model.loops import blockers
 from otel_rl_trace.analysis.model.trace_model import TraceModel
+from otel_rl_trace.analysis.model.victims import victims
 
 # The part of the budget for each role, and for a span that has none.
 PART_OF = {
@@ -75,10 +74,7 @@ def activity(model: TraceModel, cuts: Sequence[tuple[int, float]]) -> list[Activ
 
 def _waiting_inside(model: TraceModel) -> dict[str, float]:
     """For each part, the share of its spans' time that was only a wait for a slot or for their event loop."""
-    waited = {limit.stage: limit.wait_share for limit in limits(model) if limit.inside}
-    for blocker in blockers(model):
-        if blocker.victim_took_s and blocker.victim_needs_s is not None:
-            waited[blocker.victims[0]] = 1 - blocker.victim_needs_s / blocker.victim_took_s
+    waited = {stage: victim.wait_share for stage, victim in victims(model).items()}
     if not waited:
         return {}
     rows = model.db.tuples(

@@ -13,9 +13,8 @@ from msgspec.structs import asdict
 from otel_rl_trace.analysis.errors import InputError
 from otel_rl_trace.analysis.model.activity import Activity, activity
 from otel_rl_trace.analysis.model.bookings import Booking, Window, bookings, windows
-from otel_rl_trace.analysis.model.limits import limits
-from otel_rl_trace.analysis.model.loops import blockers
 from otel_rl_trace.analysis.model.trace_model import TraceModel, once
+from otel_rl_trace.analysis.model.victims import victims
 from otel_rl_trace.analysis.results.budget import PARTS, Budget, Concurrency, RunBudget
 
 _SLICES = 60  # of the run, for its concurrency over time
@@ -203,8 +202,7 @@ def _budgets(model: TraceModel) -> tuple[list[Stretch], RunBudget, float]:
     )
     workforce = _Workforce(run.generating_s > 0, engines or 0, run.training_s > 0)
     tokens = _tokens(model)
-    causes = {stage: limit.stage for limit in limits(model) for stage in limit.waiting_stages}
-    causes |= {stage: blocker.stage for blocker in blockers(model)[::-1] for stage in blocker.victims}
+    causes = {stage: victim.cause for stage, victim in victims(model).items() if victim.cause != stage}
     found = []
     for tile, ledger in zip(tiles, ledgers, strict=True):
         its_tokens = None if tile.step is None else tokens.get((tile.job, tile.step))

@@ -133,13 +133,13 @@ def _straggler(
 def _exposed_by_rollouts(db: Queries) -> dict[_StepKey, dict[str, float]]:
     """How much sooner the last rollout would have been done, had each stage taken no time."""
     rows = db.tuples(
-        """WITH names AS (SELECT DISTINCT launch, train_step, name FROM unit_stages)
-        SELECT a.launch, a.train_step, n.name,
+        """WITH names AS (SELECT DISTINCT job, train_step, name FROM unit_stages)
+        SELECT any_value(launch), train_step, name,
             greatest(max(own_end_s), any_value(exposed_from_s))
                 - greatest(max(own_end_s - coalesce(work_s, 0)), any_value(exposed_from_s))
-        FROM awaited a JOIN names n ON a.launch IS NOT DISTINCT FROM n.launch AND a.train_step = n.train_step
-        LEFT JOIN unit_stages s ON s.trace = a.trace AND s.train_step = a.train_step AND s.name = n.name
-        GROUP BY a.launch, a.train_step, n.name ORDER BY n.name"""
+        FROM awaited JOIN names USING (job, train_step)
+        LEFT JOIN unit_stages USING (job, train_step, trace, name)
+        GROUP BY job, train_step, name ORDER BY name"""
     )
     found: dict[_StepKey, dict[str, float]] = defaultdict(dict)
     for launch, step, stage, exposed_s in rows:

@@ -3,36 +3,36 @@
 CREATE TABLE unit_stages AS
 WITH worked AS (
     -- An open span that holds its rollout up has worked for as long as it has been idle.
-    SELECT t.* REPLACE (coalesce(work_s, idle_s) AS work_s), idle_s IS NOT NULL AS holds_up,
-        coalesce(given_role(attrs)::span_role, named.role) AS its_role
-    FROM by_job('timed') t LEFT JOIN (SELECT span, idle_s FROM stuck WHERE blamed) USING (span)
-    LEFT JOIN name_roles named USING (name)
-    WHERE rollout IS NOT NULL AND train_step IS NOT NULL
+    SELECT * REPLACE (coalesce(work_s, idle_s) AS work_s), idle_s IS NOT NULL AS holds_up,
+        -- The callers of an engine are named like it, so by name only the innermost counts.
+        role = 'generation'::span_role AND (first_start_s IS NULL OR span IN (
+            SELECT span FROM selected_spans WHERE given_role(attrs) IS NOT NULL)) AS generates
+    FROM rollout_work LEFT JOIN (SELECT span, idle_s FROM stuck WHERE blamed) USING (span)
+    WHERE train_step IS NOT NULL
 ), split AS (
-    SELECT *, CASE WHEN its_role = 'queue' THEN work_s ELSE least(dispatch_s, work_s) END AS queued_s FROM worked
+    SELECT *, CASE WHEN role = 'queue'::span_role THEN work_s ELSE least(dispatch_s, work_s) END AS queued_s
+    FROM worked
 )
-SELECT launch, train_step, trace, name, min(start_s) AS start_s, max(end_s) AS end_s, sum(work_s) AS work_s,
-    sum(self_s - work_s) AS wait_s, bool_or(end_s IS NULL) AS open, bool_or(holds_up) AS holds_up,
-    sum(queued_s) AS queued_s,
-    -- The callers of an engine are named like it, so by name only the innermost counts.
-    sum(work_s - split.queued_s)
-        FILTER (its_role = 'generation' AND (kids IS NULL OR given_role(attrs) IS NOT NULL)) AS generating_s
-FROM split GROUP BY ALL;
+SELECT job, train_step, trace, name, min(start_s) AS start_s, max(CASE WHEN NOT open THEN end_s END) AS end_s,
+    sum(work_s) AS work_s, sum(self_s - work_s) AS wait_s, bool_or(open) AS open, bool_or(holds_up) AS holds_up,
+    sum(queued_s) AS queued_s, sum(CASE WHEN generates THEN work_s - split.queued_s END) AS generating_s
+FROM split GROUP BY job, train_step, trace, name;
 
-CREATE TABLE units AS
-SELECT launch, train_step, trace, min(start_s) AS start_s, max(end_s) AS end_s, bool_or(open) AS open,
+CREATE TABLE unit_sums AS
+SELECT job, train_step, trace, min(start_s) AS start_s, max(end_s) AS end_s, bool_or(open) AS open,
     bool_or(holds_up) AS holds_up,
     -- When it would have been done, had it not waited for its siblings.
     max(end_s) - coalesce(sum(wait_s), 0) AS own_end_s,
     coalesce(sum(queued_s), 0) AS queued_s, coalesce(sum(generating_s), 0) AS generating_s
 FROM unit_stages GROUP BY ALL;
+CREATE VIEW units AS FROM unit_sums LEFT JOIN job_names USING (job);
 
 -- The units that their step waited for, and not those that it went on without.
-CREATE VIEW awaited AS
+CREATE TABLE awaited AS
     SELECT u.* REPLACE (
         CASE WHEN u.open AND holds_up THEN w.end_s ELSE coalesce(own_end_s, u.start_s) END AS own_end_s
-    ), job, exposed_from_s
-    FROM units u JOIN step_windows w ON u.launch IS NOT DISTINCT FROM w.launch AND u.train_step = w.train_step
+    ), launch, exposed_from_s
+    FROM unit_sums u JOIN step_windows w USING (job, train_step)
     SEMI JOIN waited_for f ON f.trace = u.trace AND f.train_step = u.train_step;
 
 CREATE TABLE stragglers AS
