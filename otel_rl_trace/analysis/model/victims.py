@@ -16,7 +16,7 @@ class Victim(NamedTuple):
 @once
 def victims(model: TraceModel) -> dict[str, Victim]:
     """By stage."""
-    found = {}
+    found: dict[str, Victim] = {}
     for limit in limits(model):
         found |= dict.fromkeys(limit.waiting_stages, Victim(limit.stage, 0))
         if limit.inside:

@@ -181,7 +181,7 @@ def _turns(pool: Pool, tasks: list[Task]) -> Iterator[tuple[Task, float, float]]
 
     Where no span says when it asked, it had the usual lag of the calls that found a slot free.
     """
-    free_from = {}
+    free_from: dict[Task, float] = {}
     for members in grouped(tasks, SCOPES[pool.scope]).values():
         ends = [-math.inf] * pool.slots + sorted(task.end_s for task in members)
         free_from.update(zip(sorted(members, key=lambda task: task.start_s), ends, strict=False))
