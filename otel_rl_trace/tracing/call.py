@@ -6,6 +6,7 @@ from typing import Any
 from opentelemetry.context import Context
 
 from otel_rl_exporters.format import attributes as names
+from otel_rl_exporters.format.failures import where_raised
 from otel_rl_exporters.format.lines import Details, Origin
 from otel_rl_exporters.format.schema import Rollout
 from otel_rl_exporters.format.values import MAX_NAME_BYTES, clean_error, clean_text, describe_error
@@ -109,6 +110,10 @@ class Call:
         for span in self.spans:
             span.details.attrs = span.details.attrs | {names.ERROR_TYPE: error_type}
             span.fail("cancelled" if is_cancelled else "error", message)
+        if not is_cancelled:
+            raised = where_raised(error)
+            for span in self.spans:
+                span.details.raised = raised
 
     def end(self, error: BaseException | None = None, result: Any = None) -> None:
         """End every span that was started. Samples in `result` say how their rollouts stand now.
@@ -141,14 +146,16 @@ class Call:
             raise
 
     def _start_rollouts(self, found: samples.Found, kind: str) -> None:
-        self._name_call(len(found))
+        if len(found) > 1:
+            self._name_call()
         by_rollout: dict[str, AnySpan] = {}
         for rollout_id, (sample, rollout) in found.items():
             by_rollout[rollout_id] = self._add_rollout_span(sample, rollout, self._fields, kind)
         self._start(by_rollout, self._frame)
 
     def _start_inherited(self, outer: Scope, kind: str) -> None:
-        self._name_call(len(outer.rollouts))
+        if len(outer.rollouts) > 1:
+            self._name_call()
         by_rollout: dict[str, AnySpan] = {}
         for rollout_id, parent in outer.rollouts.items():
             known = parent.details.rollout
@@ -223,8 +230,8 @@ class Call:
         details.train_step = self._fields.get("train_step", details.train_step)
         return details
 
-    def _name_call(self, spans: int) -> None:
-        if spans > 1 and self._id is None:
+    def _name_call(self) -> None:
+        if self._id is None:
             self._id = ids.new_span_id()
 
     def _read_again(self, result: Any) -> None:
@@ -251,7 +258,8 @@ class Call:
     def _start_late(self, found: samples.Found) -> None:
         early = self.spans
         self.spans = list(early)  # the user's handle keeps the spans that it had
-        self._name_call(len(early) + len(found))
+        if len(early) + len(found) > 1:
+            self._name_call()
         late = [
             self._add_rollout_span(sample, rollout, self._fields, "end") for sample, rollout in found.values()
         ]

@@ -8,8 +8,8 @@ CREATE TABLE lines (
     elapsed_s DOUBLE, error VARCHAR,
     v INTEGER, kind VARCHAR, writer VARCHAR, seq BIGINT, trace UUID, span UBIGINT, parent UBIGINT,
     "within" UBIGINT, outcome VARCHAR, subject VARCHAR, call UBIGINT, grp VARCHAR, loop INTEGER,
-    trial VARCHAR, unsampled BOOLEAN, attrs VARCHAR, links VARCHAR,
-    rare VARCHAR,  -- a record's data, or a span's events, kind and library
+    thread BIGINT, trial VARCHAR, unsampled BOOLEAN, attrs VARCHAR, links VARCHAR,
+    rare VARCHAR,  -- a record's data, or a span's events, kind, library and where it raised
     by_name BOOLEAN  -- it has no span id to pair by
 );
 CREATE TABLE pieces (first_row BIGINT, first_line BIGINT, first_byte BIGINT, file VARCHAR, writer VARCHAR);
@@ -28,6 +28,7 @@ CREATE VIEW line_origins AS
 -- What writers say of themselves, and the start lines that no end has answered. Both grow as lines come.
 CREATE TABLE records AS SELECT row_id, writer, seq, kind, at_s, rare AS data FROM good_lines LIMIT 0;
 CREATE TABLE activity (writer VARCHAR, first_s DOUBLE, last_s DOUBLE);
+CREATE TABLE disk_clocks (writer VARCHAR, apart_s DOUBLE);
 CREATE TABLE unanswered AS FROM good_lines LIMIT 0;
 CREATE TABLE named_spans AS
     SELECT *, at_s AS start_s, at_s AS end_s, at_s AS duration_s, row_id AS start_row FROM good_lines LIMIT 0;
@@ -50,7 +51,7 @@ CREATE VIEW clean_lines AS
         'otel', CASE WHEN kind IS NOT NULL THEN json_merge_patch(coalesce(rare, '{}'), json_object(
             'v', v, 'kind', kind, 'writer', writer, 'seq', seq, 'trace', hex_trace(trace),
             'span', hex_id(span), 'parent', hex_id(parent), 'within', hex_id("within"), 'outcome', outcome,
-            'subject', subject, 'call', hex_id(call), 'group', grp, 'loop', loop,
+            'subject', subject, 'call', hex_id(call), 'group', grp, 'loop', loop, 'thread', thread,
             'trial', trial, 'unsampled', unsampled,
             'links', links::JSON, 'attrs', attrs::JSON)) END
     )::VARCHAR AS text
