@@ -9,7 +9,7 @@ from typing import NamedTuple
 from otel_rl_trace.analysis.results.steps import PathPiece
 
 UNTRACED = "(untraced)"
-_SKEW_S = 0.1  # by which two hosts' clocks may differ unnoticed
+SKEW_S = 0.1  # by which two hosts' clocks may differ unnoticed
 
 
 class PathSpan(NamedTuple):
@@ -103,7 +103,7 @@ def _in_the_foreground(running: list[PathSpan]) -> Iterator[PathSpan]:
     training_s = max((span.start_s for span in running if span.role == "training"), default=-math.inf)
     for span in running:
         if span.name is not UNTRACED and (
-            span.refit_from_s is None or span.refit_from_s + _SKEW_S >= training_s
+            span.refit_from_s is None or span.refit_from_s + SKEW_S >= training_s
         ):
             yield span
 

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 
 from otel_rl_trace.analysis.ingest.database import Queries
-from otel_rl_trace.analysis.model.critical_path import PathSpan, critical_path, time_by_stage
+from otel_rl_trace.analysis.model.critical_path import SKEW_S, PathSpan, critical_path, time_by_stage
 from otel_rl_trace.analysis.model.phases import phases
 from otel_rl_trace.analysis.model.trace_model import TraceModel, once, subjects
 from otel_rl_trace.analysis.results.steps import PathPiece, RefitOverlap, Step, Straggler
@@ -167,7 +167,7 @@ def _spans_of_chains(db: Queries) -> dict[_StepKey, list[PathSpan]]:
         FROM stragglers"""
     for job, step, from_s, ready_s, trace, start_s, end_s in db.tuples(query):
         until_s = reached.get((job, step), from_s)
-        if start_s + _LATE_SHARE * (ready_s - start_s) < until_s < end_s:
+        if start_s + max(_LATE_SHARE * (ready_s - start_s), SKEW_S) < until_s < end_s:
             chains.append((trace, step, False, until_s))
     db.execute(
         """CREATE OR REPLACE TABLE chains AS
