@@ -26,6 +26,7 @@ def main(first=0, runs=300):
             print(f"seed {seed}: {finding['code']}: {finding['text']}", flush=True)
         codes.update(finding["code"] for finding in found)
         wrong += bool(found)
+        print(f"{wrong} of {seed - first + 1}", end="\r", file=sys.stderr, flush=True)
     print(f"Healthy runs with a false finding: {wrong} of {runs}", dict(codes) or "")
     return int(wrong >= runs / 100)
 

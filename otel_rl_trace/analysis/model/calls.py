@@ -101,7 +101,8 @@ def calls_of(model: TraceModel, stage: str) -> list[Call]:
         rows = model.need("work").tuples(
             """WITH found AS (
                 SELECT hash(trace, train_step) AS unit, hash(job, train_step) AS step_key, *
-                FROM by_job('timed') WHERE name = $stage AND rollout IS NOT NULL AND went_well(outcome, status)
+                FROM by_job('timed')
+                WHERE name = $stage AND rollout IS NOT NULL AND went_well(outcome, status)
                     AND given_role(attrs) IS DISTINCT FROM 'queue'
             ), of_roots AS (
                 SELECT hash(trace, train_step) AS unit, max(tokens) AS root_tokens

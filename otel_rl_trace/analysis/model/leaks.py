@@ -37,7 +37,8 @@ def memory_growths(model: TraceModel) -> list[MemoryGrowth]:
             SELECT writer, fifth, min(bytes) AS floor, count(*) AS beats, arg_max(bytes, at_s) AS last_bytes,
                 min(at_s) AS from_s, max(at_s) AS to_s
             FROM (
-                SELECT *, ntile(5) OVER (PARTITION BY writer ORDER BY at_s) AS fifth FROM beats WHERE bytes > 0
+                SELECT *, ntile(5) OVER (PARTITION BY writer ORDER BY at_s) AS fifth
+                FROM beats WHERE bytes > 0
             ) GROUP BY ALL
         )
         SELECT actor, host, pid, process_rank, list(floor ORDER BY fifth), arg_max(last_bytes, fifth),

@@ -65,14 +65,16 @@ def _served(model: TraceModel) -> list[_Served]:
             FROM (SELECT DISTINCT name FROM selected_spans)
         ), servers AS (
             SELECT rollout_key, arg_max((writer, worker_rank), (
-                coalesce(generates OR given_role(attrs) = 'generation', false), worker_rank IS NOT NULL, start_s
+                coalesce(generates OR given_role(attrs) = 'generation', false),
+                worker_rank IS NOT NULL, start_s
             )) AS server
             FROM selected_spans JOIN roles USING (name) WHERE rollout IS NOT NULL GROUP BY rollout_key
         )
         SELECT server[1], server[2], train_step, list(staleness), min(start_s), max(end_s),
             (max(max(end_s)) OVER step - min(min(start_s)) OVER step) * count(*) / sum(count(*)) OVER step
         FROM rollouts JOIN servers USING (rollout_key) WHERE staleness IS NOT NULL
-        GROUP BY server, train_step WINDOW step AS (PARTITION BY train_step) ORDER BY train_step, min(start_s)"""
+        GROUP BY server, train_step WINDOW step AS (PARTITION BY train_step)
+        ORDER BY train_step, min(start_s)"""
     )
     return [_Served(*row) for row in rows]
 
