@@ -121,9 +121,20 @@ class _Peers:
             freedom += count - 1
         error = math.sqrt(variance * (1 / count + 1 / len(self._values))) * self._inflation
         chance = student_tail(excess, max(error, self._spread), freedom)
+        if chance < risk:
+            chance = max(chance, self._chance_of_outliers(values, excess))
         if chance >= risk or self._deviation < 1e-9:
             return chance
         return max(chance, self._chance_in_own_tail(excess, count))
+
+    def _chance_of_outliers(self, values: Sequence[float], excess: float) -> float:
+        """Where only some of its values are high: that so many of all the high ones fell to it."""
+        lowest = sorted(values)[(len(values) - 1) // 4]
+        if lowest - sorted(self._values)[(len(self._values) - 1) // 4] >= excess / 3:
+            return 0.0
+        high = sum(value > self.mean + excess for value in values)
+        all_high = high + sum(value > self.mean + excess for value in self._values)
+        return binomial_tail(high, all_high, len(values) / (len(values) + len(self._values)))
 
     def _chance_in_own_tail(self, excess: float, count: int) -> float:
         """By the saddlepoint of the peers' own distribution, whose tail may be far heavier than a bell's."""
