@@ -62,7 +62,7 @@ def _plant_limit(scene, plan, **limit):
     )
 
 
-@costly(quick=True)
+@costly()
 def small_connection_pool(scene):
     plan = new_plan(scene, engines=0, steps=2, groups=12, spread=0.4)
     _plant_limit(scene, plan, client_slots=scene.random.randint(5, 12))
@@ -100,7 +100,7 @@ def _plant_overload(scene, **engine):
     )
 
 
-@costly(quick=True)
+@costly()
 def requests_queue_at_one_replica(scene):
     _plant_overload(scene, slots=2, token_s=0.003)
 

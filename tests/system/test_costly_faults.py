@@ -17,7 +17,7 @@ def problems(folder, monkeypatch, wanted):
     return {each.incident.name: each.problem for each in outcomes if each.problem}
 
 
-def test_the_quick_faults_are_named_and_a_sound_job_is_left_alone(tmp_path, monkeypatch):
+def test_a_quick_fault_is_named_and_a_sound_job_is_left_alone(tmp_path, monkeypatch):
     found = problems(tmp_path, monkeypatch, lambda each: each.quick)
     # The seconds are the difference of two real runs, which a busy machine blurs. Generated runs test them.
     assert {name: problem for name, problem in found.items() if " s were planted" not in problem} == {}
