@@ -123,10 +123,11 @@ def test_a_straggler_costs_its_step_what_was_planted(job):
         for uid in range(40):
             job.worker.span("engine", 100 * step, 100 * step + 10, uid=100 * step + uid, step=step)
     job.driver.span("verifier", 210, 270, uid=239, step=2)
-    findings = found(job, "steps")
+    findings = found(job, "steps", "budget")
     assert {code: round(finding["seconds"]) for code, finding in findings.items()} == {
         "exposed_stage": 60,
         "long_tail": 60,
+        "untraced_time": 76 + 90 + 1,  # between the steps, and between step 0's spans
         "slowest_step": 70 - 14,
     }
     assert findings["exposed_stage"]["culprits"] == [{"stage": "verifier"}]
@@ -198,8 +199,9 @@ def test_a_healthy_run_gets_no_warning(folder, seed, ended):
                 )
     findings = found(script, *{diagnosis.topic for diagnosis in DIAGNOSES})
     assert {code for code, finding in findings.items() if finding["severity"] != "info"} == set()
-    # By chance a worker looks slow, and a long rollout overdue. Those are given, but only as info.
-    assert "slow_worker" in findings and ("slow_but_alive" in findings) == (not ended)
+    assert "slow_worker" not in findings and "slow_refit_rank" not in findings
+    # By chance a long rollout looks overdue. That is given, but only as info.
+    assert ("slow_but_alive" in findings) == (not ended)
 
 
 @pytest.mark.slow
@@ -213,12 +215,22 @@ def test_commands_and_views_give_the_same_findings_as_data_and_in_order(cli):
         assert order and order == sorted(order)
         assert set(answer["findings"]) <= {each["text"] for each in answer["diagnoses"]}
         for each in answer["diagnoses"]:
-            assert list(each) == ["code", "severity", "text", "advice", "seconds", "evidence", "culprits"]
+            assert list(each) == [
+                "code",
+                "severity",
+                "text",
+                "advice",
+                "seconds",
+                "evidence",
+                "culprits",
+                "gpu_hours",
+            ]
             assert each["advice"] and each["evidence"]
     views = Views(Settings(str(path)))
     for name in ("steps", "refit"):
         assert views.get(name, "all")["view"]["findings"] == answers[name]["findings"]
     codes = [each["code"] for each in views.get("now")["view"]["diagnoses"]]
-    assert codes == [each["code"] for each in answers["report"]["diagnoses"]][:6]
+    assert len(codes) >= 6
+    assert codes == [each["code"] for each in answers["report"]["diagnoses"] if each["code"] in codes]
     with Run.open(path) as run:
         assert run.refits()["diagnoses"] == answers["refit"]["diagnoses"]

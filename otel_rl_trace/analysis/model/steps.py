@@ -1,13 +1,16 @@
 """What held up each train step."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from otel_rl_trace.analysis.ingest.database import Queries
-from otel_rl_trace.analysis.model.critical_path import PathSpan, critical_path, time_by_stage
+from otel_rl_trace.analysis.model.critical_path import SKEW_S, PathSpan, critical_path, time_by_stage
+from otel_rl_trace.analysis.model.phases import phases
 from otel_rl_trace.analysis.model.trace_model import TraceModel, once, subjects
 from otel_rl_trace.analysis.results.steps import PathPiece, RefitOverlap, Step, Straggler
 
 _ABORT_LEAD_S = 1.0  # requests are aborted just before a refit's first span
+_ROUNDING_S = 1e-5
+_LATE_SHARE = 0.05
 _StepKey = tuple[str | None, int]  # launch and number
 
 
@@ -17,32 +20,45 @@ def steps(model: TraceModel) -> list[Step]:
     db = model.need("steps")
     found = db.fetch(
         Step,
-        """SELECT w.launch, w.train_step AS step, w.start_s, w.end_s, w.end_s - w.start_s AS duration_s,
-            w.open, exposed_from_s - w.start_s AS overlap_s, coalesce(u.rollouts, 0) AS rollouts,
-            coalesce(u.rollouts, 0) - coalesce(awaited, 0) AS outlived, tail_s, queued_s, generating_s
-        FROM step_windows w
-        LEFT JOIN stragglers s ON s.launch IS NOT DISTINCT FROM w.launch AND s.train_step = w.train_step
-        LEFT JOIN (SELECT launch, train_step, count(*) AS rollouts FROM units GROUP BY ALL) u
-            ON u.launch IS NOT DISTINCT FROM w.launch AND u.train_step = w.train_step
-        ORDER BY min(w.start_s) OVER (PARTITION BY w.launch), w.train_step""",
+        """SELECT w.launch, train_step AS step, w.start_s, w.end_s, w.end_s - w.start_s AS duration_s,
+            w.open, exposed_from_s - w.start_s AS overlap_s, coalesce(f.rollouts, 0) AS rollouts,
+            coalesce(trained_on, 0) - coalesce(awaited, 0) AS outlived, queued_s, generating_s,
+            CASE WHEN awaited NOT NULL THEN
+                greatest(waits.ready_s, exposed_from_s) - greatest(tail_from_s, exposed_from_s) END AS tail_s
+        FROM step_windows w LEFT JOIN stragglers USING (job, train_step)
+        LEFT JOIN waits USING (job, train_step)
+        LEFT JOIN (
+            SELECT job, train_step, count(*) AS rollouts, count(*) FILTER (NOT validation) AS trained_on
+            FROM finishes GROUP BY ALL) f USING (job, train_step)
+        ORDER BY min(w.start_s) OVER (PARTITION BY w.launch), train_step""",
     )
-    last_rollouts = db.tuples("SELECT launch, train_step, ready_s, hex_trace(trace) FROM stragglers")
+    last_rollouts = db.tuples("SELECT launch, train_step, from_s, ready_s, hex_trace(trace) FROM stragglers")
     stragglers = {(launch, step): rest for launch, step, *rest in last_rollouts}
     exposed = _exposed_by_rollouts(db)
-    on_path = _path_spans(db)
+    of_rollouts = _spans_of_chains(db)
     for step in found:
         key = step.launch, step.step
-        step.critical_path = critical_path(on_path[key], step.start_s + step.overlap_s, step.end_s)
+        spans = of_rollouts[key] + phases(model).during(*key, step.start_s, step.end_s)
+        step.critical_path = critical_path(spans, step.start_s + step.overlap_s, step.end_s)
         step.path_totals = time_by_stage(step.critical_path)
-        phases = [piece for piece in step.critical_path if piece.rollout is None]
-        if its_spans := [span for span in on_path[key] if span.rollout is not None]:
-            ready_s, trace_id = stragglers[key]
-            step.straggler = _straggler(its_spans, step.critical_path, trace_id)
-            first_s = min(span.start_s for span in its_spans)
-            phases = [piece for piece in phases if piece.start_s < first_s or piece.end_s > ready_s]
-        # The step's own phases run one after another, so what is not under its rollouts is all exposed.
-        costs = time_by_stage(phases) | exposed[key]
-        step.exposed = dict(sorted(costs.items(), key=lambda cost: -cost[1]))
+        whole_path = step.critical_path
+        if step.overlap_s:
+            whole_path = critical_path(spans, step.start_s, step.end_s)
+        step.duration_by_stage = time_by_stage(whole_path)
+        in_turn = step.critical_path
+        if key in stragglers:
+            from_s, ready_s, trace_id = stragglers[key]
+            step.straggler = _straggler(of_rollouts[key], step.critical_path, whole_path, trace_id)
+            in_turn = [
+                piece
+                for piece in in_turn
+                if piece.rollout != step.straggler.rollout
+                and (piece.start_s < from_s or piece.end_s > ready_s)
+            ]
+        # What comes before and after the straggler runs in turn, so all of it is exposed.
+        costs = Counter(time_by_stage(in_turn))
+        costs.update(exposed[key])
+        step.exposed = dict(costs.most_common())
     return found
 
 
@@ -102,23 +118,28 @@ def refit_overlaps(model: TraceModel) -> list[RefitOverlap]:
     )
 
 
-def _straggler(spans: list[PathSpan], path: list[PathPiece], trace_id: str) -> Straggler:
-    by_stage = time_by_stage(piece for piece in path if piece.rollout is not None)
+def _straggler(
+    spans: list[PathSpan], path: list[PathPiece], whole_path: list[PathPiece], trace_id: str
+) -> Straggler:
+    """`spans` begins with the straggler's."""
+    rollout = spans[0].rollout
+    by_stage = time_by_stage(piece for piece in path if piece.rollout == rollout)
     stage, stage_s = max(by_stage.items(), key=lambda pair: pair[1], default=(None, None))
-    group = next((span.group for span in spans if span.group is not None), None)
-    return Straggler(str(spans[0].rollout), group, stage, stage_s, trace_id)
+    group = next((span.group for span in spans if span.rollout == rollout and span.group is not None), None)
+    stages = time_by_stage(piece for piece in whole_path if piece.rollout == rollout)
+    return Straggler(str(rollout), group, stage, stage_s, trace_id, stages)
 
 
 def _exposed_by_rollouts(db: Queries) -> dict[_StepKey, dict[str, float]]:
     """How much sooner the last rollout would have been done, had each stage taken no time."""
     rows = db.tuples(
-        """WITH names AS (SELECT DISTINCT launch, train_step, name FROM unit_stages)
-        SELECT a.launch, a.train_step, n.name,
+        """WITH names AS (SELECT DISTINCT job, train_step, name FROM unit_stages)
+        SELECT any_value(launch), train_step, name,
             greatest(max(own_end_s), any_value(exposed_from_s))
                 - greatest(max(own_end_s - coalesce(work_s, 0)), any_value(exposed_from_s))
-        FROM awaited a JOIN names n ON a.launch IS NOT DISTINCT FROM n.launch AND a.train_step = n.train_step
-        LEFT JOIN unit_stages s ON s.trace = a.trace AND s.train_step = a.train_step AND s.name = n.name
-        GROUP BY a.launch, a.train_step, n.name ORDER BY n.name"""
+        FROM awaited JOIN names USING (job, train_step)
+        LEFT JOIN unit_stages USING (job, train_step, trace, name)
+        GROUP BY job, train_step, name ORDER BY name"""
     )
     found: dict[_StepKey, dict[str, float]] = defaultdict(dict)
     for launch, step, stage, exposed_s in rows:
@@ -126,24 +147,38 @@ def _exposed_by_rollouts(db: Queries) -> dict[_StepKey, dict[str, float]]:
     return found
 
 
-def _path_spans(db: Queries) -> dict[_StepKey, list[PathSpan]]:
-    """What a step's path may run through: its straggler, its phases, and the slowest rank of any refit."""
+def _spans_of_chains(db: Queries) -> dict[_StepKey, list[PathSpan]]:
+    """The spans of each step's straggler, then of the rollout that ended last before it began, and so on."""
+    earlier = db.tuples(
+        """SELECT job, train_step, from_s, a.trace::VARCHAR, start_s, own_end_s
+        FROM awaited a JOIN stragglers s USING (job, train_step)
+        WHERE own_end_s <= from_s + $slack_s AND a.trace <> s.trace
+        ORDER BY own_end_s DESC, start_s, a.trace""",
+        slack_s=_ROUNDING_S,
+    )
+    reached: dict[tuple[int, int], float] = {}
+    chains: list[tuple[str, int, bool, float | None]] = []
+    for job, step, from_s, trace, start_s, end_s in earlier:
+        if end_s <= reached.get((job, step), from_s) + _ROUNDING_S:
+            reached[job, step] = start_s
+            chains.append((trace, step, False, None))
+    # If that began well after the step's first rollout, and not as another ended, the first fills the time.
+    query = """SELECT job, train_step, from_s, ready_s, first_trace::VARCHAR, first_from_s, first_to_s
+        FROM stragglers"""
+    for job, step, from_s, ready_s, trace, start_s, end_s in db.tuples(query):
+        until_s = reached.get((job, step), from_s)
+        if start_s + max(_LATE_SHARE * (ready_s - start_s), SKEW_S) < until_s < end_s:
+            chains.append((trace, step, False, until_s))
+    db.execute(
+        """CREATE OR REPLACE TABLE chains AS
+        SELECT trace, train_step, true AS is_last, NULL::DOUBLE AS until_s FROM stragglers"""
+    )
+    db.insert("chains", chains)
     rows = db.tuples(
-        """WITH slowest AS (
-            SELECT arg_max(span, coalesce(end_s, 1e18)) AS span FROM spans_of_any_step
-            WHERE subject = 'refit' AND name = 'refit.cycle' GROUP BY trace, attr(attrs, 'rl.refit.backend')
-        ), on_path AS (
-            FROM stage_spans SEMI JOIN stragglers USING (trace, train_step)
-            UNION ALL BY NAME FROM stage_spans WHERE subject = 'step'
-            UNION ALL BY NAME SELECT s.* REPLACE (w.train_step AS train_step) FROM spans_of_any_step s
-            JOIN step_windows w ON s.launch IS NOT DISTINCT FROM w.launch
-                AND s.start_s < w.end_s AND coalesce(s.end_s, 1e18) > w.start_s
-            WHERE subject = 'refit' AND (attr(attrs, 'rl.refit.phase') IS NOT NULL
-                OR s.span IN (FROM slowest) OR coalesce("within", parent) IN (FROM slowest))
-        )
-        SELECT launch, train_step, span, coalesce("within", parent), name, subject, rollout,
-            coalesce(grp, hex_id(call)), start_s, coalesce(end_s, 'infinity')
-        FROM on_path"""
+        """SELECT launch, train_step, span, coalesce("within", parent), name, subject, rollout,
+            coalesce(grp, hex_id(call)), start_s, least(coalesce(end_s, 'infinity'), until_s)
+        FROM by_job('stage_spans') JOIN chains USING (trace, train_step)
+        ORDER BY is_last DESC, start_s, span"""
     )
     found = defaultdict(list)
     for launch, step, *span in rows:

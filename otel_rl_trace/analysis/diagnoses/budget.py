@@ -1,0 +1,139 @@
+"""The parts of the time budget that could be won back."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from otel_rl_trace.analysis.model.budget import Stretch, ended_stretches
+from otel_rl_trace.analysis.model.trace_model import TraceModel
+from otel_rl_trace.analysis.results.finding import Culprit, Finding, Severity
+from otel_rl_trace.analysis.results.phrases import count_of, percent, seconds
+
+_NOTABLE_SHARE = 0.1
+_WASTEFUL_SHARE = 1 / 3
+_WORTH_FIXING_S = 5.0
+_IDLE_SHARE = 0.5
+
+
+def long_tail(model: TraceModel) -> Iterator[Finding]:
+    """Steps that wait long for their last few rollouts. Lengths vary in any run, so it is never a warning."""
+    ended = [stretch.budget for stretch in ended_stretches(model)[0] if stretch.step is not None]
+    all_s = sum(budget.wall_s for budget in ended)
+    tail_s = sum(budget.parts["tail"] for budget in ended)
+    if not all_s or tail_s < _NOTABLE_SHARE * all_s:
+        return
+    share = tail_s / all_s
+    yield Finding(
+        code="long_tail",
+        severity="info",
+        text=f"Steps spent {percent(share)} of their time waiting for their slowest 5% of rollouts.",
+        advice="Limit a rollout's length, or start more than a step needs and go on without the last. "
+        "`whatif --time-limit` and `whatif --drop-slowest` say what that would gain.",
+        seconds=tail_s,
+        evidence={"share": share, "steps": len(ended)},
+    )
+
+
+def costly_checkpoints(model: TraceModel) -> Iterator[Finding]:
+    """Checkpoints that the run stands still for."""
+    advice = "Save less often, or copy the state to memory and write it in the background."
+    return _costly(model, "checkpoint", "costly_checkpoints", "Checkpoints", advice, "warning")
+
+
+def costly_weight_sync(model: TraceModel) -> Iterator[Finding]:
+    """Refits that the run stands still for."""
+    advice = "`refit` gives the stage and the rank. Sync less often, or while the generators go on."
+    return _costly(model, "weight_sync", "costly_weight_sync", "Weight syncs", advice, "warning")
+
+
+def costly_validation(model: TraceModel) -> Iterator[Finding]:
+    """Validation that the run stands still for. That may well be meant, so it is never a warning."""
+    advice = "Validate less often, on fewer prompts, or from checkpoints in a job of its own."
+    return _costly(model, "validation", "costly_validation", "Validation", advice, "info")
+
+
+def _costly(
+    model: TraceModel, part: str, code: str, what: str, advice: str, most: Severity
+) -> Iterator[Finding]:
+    ended, wall_s = ended_stretches(model)
+    cost_s = sum(stretch.budget.parts[part] for stretch in ended)
+    if not cost_s or cost_s < _NOTABLE_SHARE * wall_s:
+        return
+    share = cost_s / wall_s
+    text = f"{what} held the run up for {seconds(cost_s)}, {percent(share)} of its time."
+    stages: Counter[str] = Counter()
+    for stretch in ended:
+        stages.update(stretch.budget.stages.get(part, {}))
+    stage = max(stages, key=stages.__getitem__, default=None)
+    worst = max(ended, key=lambda stretch: stretch.budget.parts[part])
+    worst_s = worst.budget.parts[part]
+    step = worst.after_step if worst.step is None else worst.step
+    if worst_s <= cost_s / 2:
+        step = None
+    if step is not None:
+        text += f" {percent(worst_s / cost_s)} of that was at step {step}."
+    # What comes before the first step is paid once, however long the run.
+    recurring_s = sum(
+        each.budget.parts[part] for each in ended if (each.step, each.after_step) != (None, None)
+    )
+    # A trace that has nothing else, such as one of refits alone, does not show the whole run.
+    shows_work = any(each.budget.peak_concurrency or each.budget.parts["training"] for each in ended)
+    is_wasteful = shows_work and recurring_s >= max(_WASTEFUL_SHARE * wall_s, _WORTH_FIXING_S)
+    yield Finding(
+        code=code,
+        severity=most if is_wasteful else "info",
+        text=text,
+        advice=advice,
+        seconds=cost_s,
+        evidence={"share": share, "longest_s": worst_s, "stages": dict(stages)},
+        culprits=[] if stage is None else [Culprit(stage=stage, step=step)],
+    )
+
+
+def untraced_time(model: TraceModel) -> Iterator[Finding]:
+    """Time that no span accounts for, inside the steps and between them."""
+    ended, wall_s = ended_stretches(model)
+    inside_s = sum(stretch.budget.parts["untraced"] for stretch in ended if stretch.step is not None)
+    outside_s = sum(stretch.budget.parts["untraced"] for stretch in ended if stretch.step is None)
+    cost_s = inside_s + outside_s
+    if not cost_s or cost_s < _NOTABLE_SHARE * wall_s or all(each.step is None for each in ended):
+        return
+    share = cost_s / wall_s
+    where = "inside steps" if inside_s > outside_s else "between steps"
+    yield Finding(
+        code="untraced_time",
+        severity="info",
+        text=f"No span accounts for {seconds(cost_s)}, {percent(share)} of the run, mostly {where}.",
+        advice="Put trace_step round the whole of a step, and a span round each thing that it does.",
+        seconds=cost_s,
+        evidence={"share": share, "inside_steps_s": inside_s, "between_steps_s": outside_s},
+    )
+
+
+def idle_trainers(model: TraceModel) -> Iterator[Finding]:
+    """Trainers and generators that take turns. It costs what running them side by side would win."""
+    ended, wall_s = ended_stretches(model)
+    steps = [stretch.budget for stretch in ended if stretch.step is not None]
+    cost_s = 0.0
+    for step in steps:
+        rollouts_s = sum(step.parts[part] for part in ("generating", "queued", "tools", "reward", "tail"))
+        cost_s += min(step.training_alone_s, rollouts_s)
+    if len(steps) < 2 or not cost_s or cost_s < _NOTABLE_SHARE * wall_s:
+        return
+    trainers = _idle_s(ended, "trainer_idle_share") / wall_s
+    generators = _idle_s(ended, "generator_idle_share") / wall_s
+    if trainers < _IDLE_SHARE or not generators:
+        return
+    yield Finding(
+        code="idle_trainers",
+        severity="info",
+        text=f"Trainers were idle {percent(trainers)} of the time, and generators {percent(generators)}: "
+        f"taking turns cost {seconds(cost_s)} in {count_of(len(steps), 'step')}.",
+        advice="If they have GPUs of their own, generate the next step's rollouts while this one trains, "
+        "which makes them one step staler. `whatif --overlap` gives the step time.",
+        seconds=cost_s,
+        evidence={"trainer_idle_share": trainers, "generator_idle_share": generators},
+    )
+
+
+def _idle_s(stretches: list[Stretch], share: str) -> float:
+    return sum((getattr(stretch.budget, share) or 0) * stretch.budget.wall_s for stretch in stretches)
