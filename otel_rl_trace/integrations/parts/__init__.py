@@ -1,1 +1,1 @@
-"""What the integrations of OpenRLHF, SkyRL and AReaL are built from."""
+"""What several frameworks' integrations are built from."""

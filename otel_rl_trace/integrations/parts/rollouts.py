@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from otel_rl_exporters.format.attributes import ROLE, VALIDATION
+from otel_rl_exporters.format.attributes import BACKGROUND, ROLE, VALIDATION
 from otel_rl_trace.integrations.functions.hook import Arguments, Finish, Hook
 from otel_rl_trace.integrations.parts.blocks import Holding, Nested
 from otel_rl_trace.tracing.block import Block

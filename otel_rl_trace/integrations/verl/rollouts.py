@@ -39,7 +39,7 @@ class Rollout(Block[None]):
         fields = {
             "train_step": self.step if self.step >= 0 else None,
             names.VALIDATION: is_validation or None,
-            BACKGROUND: (not is_validation and _is_asynchronous(arguments)) or None,
+            names.BACKGROUND: (not is_validation and _is_asynchronous(arguments)) or None,
             "verl.agent": arguments.get("agent_name"),
             "verl.validate": is_validation,
         }
