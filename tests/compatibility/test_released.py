@@ -127,11 +127,53 @@ def asked(tmp_path_factory):
     return scratch, answers
 
 
+def correct_the_statistics(question, before, now):
+    """The release let spans that failed or were aborted into usual times, and judged workers by the call."""
+    if question in ("report", "report of a step"):
+        budget = ("Weight syncs held the run up", "No span accounts for")
+        added = [text for text in now["findings"] if text.startswith(budget) or "slower on rank 1" in text]
+        kept = [text for text in before["findings"] if "slower on rank 1" not in text]
+        assert len(added) == 3 and added[0].endswith("than on the others, token for token.")
+        before["findings"] = [*kept[:-1], *added, kept[-1]]
+    if question == "report":
+        before["stages"][0]["p50_s"] = 0.24057
+        before["stages"][1]["p95_s"] = 0.07897
+        before["stages"][4] |= {"p50_s": 0.004494, "p95_s": 0.004645}
+    if question == "report of a step":
+        before["stages"][1] |= {"p50_s": 0.032695, "p95_s": 0.077644}
+    if question == "compare":
+        before["stages"][3] |= {
+            "ratio": 0.918756,
+            "difference_s": -4.81e-05,
+            "p50_a_s": 0.078088,
+            "p95_a_s": 0.0791908,
+            "self_a_s": 0.000592,
+            "p50_b_s": 0.032695,
+            "p95_b_s": 0.0776438,
+            "self_b_s": 0.0005439,
+        }
+        before["stages"][4] |= {
+            "ratio": 1.0011348,
+            "difference_s": 4.9e-06,
+            "p50_a_s": 0.004624,
+            "p95_a_s": 0.0046552,
+            "self_a_s": 0.0043474,
+        }
+
+
 @pytest.mark.parametrize("question", released.QUESTIONS)
 @pytest.mark.slow
 def test_the_releases_traces_get_the_releases_answers_and_exit_codes(asked, question):
     before = released.pinned("answers.json")[question]
     correct_the_killed_job(question, before["json"])
+    if question == "steps":  # the release left the open step out, and found no slowest 5% in few rollouts
+        findings = asked[1][question]["json"]["findings"]
+        assert findings[1].startswith("The slowest step, 2, has been open for 3.88 s")
+        before["json"]["findings"][1] = findings[1]
+        before["json"]["findings"] += findings[3:]  # what the budget adds
+        for step, tail_s in zip(before["json"]["steps"], (0.07824, 0.078026, 3.845792), strict=True):
+            step["tail_s"] = tail_s
+    correct_the_statistics(question, before["json"], asked[1][question]["json"])
     assert only_released(asked[1][question], before) == before
 
 

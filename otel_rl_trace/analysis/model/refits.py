@@ -22,7 +22,10 @@ def versions(model: TraceModel) -> list[RefitVersion]:
         ), ranked AS MATERIALIZED (
             SELECT *,
                 row_number() OVER (PARTITION BY trace, backend ORDER BY duration_s DESC NULLS LAST, rank)
-                    AS slowness
+                    AS slowness,
+                -- A rank that is sent one version twice is not compared with itself.
+                row_number() OVER (PARTITION BY trace, backend, member ORDER BY duration_s DESC) = 1
+                    AS its_longest
             FROM so_far
         ), against_peers AS (
             SELECT trace, backend, stage, max(s.duration_s) FILTER (slowness = 1) AS took_s,
@@ -47,7 +50,7 @@ def versions(model: TraceModel) -> list[RefitVersion]:
                 CASE WHEN count(DISTINCT cold_warm) = 1 THEN min(cold_warm) ELSE 'mixed' END AS cold_warm,
                 min(start_s) AS start_s, max(end_s) AS end_s,
                 max(train_step) AS train_step, sum(bytes) AS bytes,
-                median(duration_s) FILTER (slowness > 1) AS others_p50_s,
+                median(duration_s) FILTER (slowness > 1 AND its_longest) AS others_p50_s,
                 median(wire_gb_per_s) AS wire_gb_per_s,
                 1 - sum(unattributed_s) / nullif(sum(duration_s) FILTER (unattributed_s IS NOT NULL), 0)
                     AS attributed_share

@@ -1,10 +1,12 @@
 """This process's place in its Ray job, and the few values that a job's processes share."""
 
+from collections.abc import Mapping
+
 import msgspec
 
 from otel_rl_exporters.format import attributes as names
 from otel_rl_exporters.guard import Guard
-from otel_rl_trace.integrations.ray import nsight, private
+from otel_rl_trace.integrations.ray import gpus, nsight, private
 from otel_rl_trace.integrations.ray.private import Board, connected_worker, is_driver
 from otel_rl_trace.tracing.pipeline import Pipeline
 
@@ -41,8 +43,8 @@ def publish_ids(pipeline: Pipeline) -> None:
             agree_on_ids(pipeline.run_id, pipeline.launch_id, overrule=True)
 
 
-def attributes() -> dict[str, str]:
+def attributes() -> Mapping[str, object]:
     """This process's resource attributes. It is safe to call from any thread."""
     if private.is_forked():  # or readers would take the child for the driver, or a restarted actor
         return {key: value for key, value in _known.items() if key in (names.RAY_JOB_ID, names.RAY_NODE_ID)}
-    return _known | private.actor_attributes()
+    return {**_known, **private.actor_attributes(), **gpus.attributes()}

@@ -82,6 +82,12 @@ def actor_attributes() -> dict[str, str]:
     return {}
 
 
+def gpus_of_live_nodes(client: Any) -> float:
+    """Asks the head node, through a worker's `gcs_client`."""
+    nodes = client.get_all_node_info(timeout=_TIMEOUT_S).values()
+    return float(sum(node.resources_total.get("GPU", 0) for node in nodes if node.state == node.ALIVE))
+
+
 def nsight_options(worker: Any) -> Any:
     """None unless Ray started this worker under `nsys`."""
     if worker is None or worker.mode != sys.modules[_WORKER].WORKER_MODE:
