@@ -1,0 +1,42 @@
+-- Needs: work
+-- Each rollout's work in one step that was of no use, and why.
+CREATE TABLE wasted AS
+WITH scored AS (
+    -- A reward that is worked out for a whole batch may come as an event, and in a later step.
+    SELECT trace, arg_max(rare_number(attrs, 'rl.reward'), at_s) AS reward FROM selected_events
+    WHERE edge = '' AND contains(attrs, '"rl.reward"') GROUP BY trace
+), told AS (
+    SELECT trace, train_step, hash(job, train_step, group_key) AS group_key, hash(task) AS task_key, reward,
+        end_s AS at_s
+    FROM rollout_work WHERE grouped AND reward IS NOT NULL
+    UNION ALL SELECT trace, train_step, hash(job, train_step, group_key), hash(task), scored.reward, 'infinity'
+    FROM rollout_work JOIN scored USING (trace) WHERE grouped AND parent IS NULL
+), rewarded AS MATERIALIZED (
+    -- Of several rewards, the last is the whole rollout's.
+    SELECT hash(trace, train_step) AS unit, arg_max(reward, at_s) AS reward, min(group_key) AS group_key,
+        min(task_key) AS task_key
+    FROM told GROUP BY unit
+), groups AS (
+    -- One that is smaller than its task's usual group is not all there yet.
+    SELECT group_key, count(reward) AS size, min(reward) = max(reward) AS is_flat,
+        median(size) OVER (PARTITION BY task_key) AS usual_size
+    FROM rewarded GROUP BY group_key, task_key
+), cut_short AS (
+    -- A rollout that was aborted and then resumed has lost nothing.
+    SELECT arg_max(status, (at_s, status <> 'completed')) FILTER (fate_of(status) <> 'not done') AS last_status,
+        bool_or(status = 'truncated') AS truncated, bool_or(status = 'filtered') AS filtered,
+        list(DISTINCT hash(trace, train_step)) AS units
+    FROM selected_events WHERE rollout IS NOT NULL AND trace IN (
+        SELECT trace FROM lines WHERE status IN ('truncated', 'filtered', 'aborted', 'expired'))
+    GROUP BY trace
+), reasons AS (
+    SELECT unit, 'equal_rewards' AS reason, 1 AS precedence FROM rewarded
+    WHERE group_key IN (SELECT group_key FROM groups WHERE is_flat AND size >= greatest(2, 0.75 * usual_size))
+    UNION ALL SELECT unnest(units), CASE
+        WHEN last_status = 'expired' THEN 'too_stale'
+        WHEN last_status = 'aborted' THEN 'aborted'
+        WHEN filtered THEN 'filtered'
+        WHEN truncated THEN 'truncated'
+    END, 0 FROM cut_short
+)
+SELECT unit, arg_min(reason, precedence) AS reason FROM reasons WHERE reason IS NOT NULL GROUP BY unit;
