@@ -137,7 +137,7 @@ def test_xtuners_tracer_records_what_it_does_alone(job, theirs_alone):
 
 
 def test_the_users_collector_gets_each_of_our_spans_once_and_none_of_xtuners(job):
-    sent = [span.span_id.hex() for span in job.sent if span.name != "filtered"]
+    sent = [span.span for span in job.sent if span.name != "filtered"]
     assert sorted(sent) == sorted(span["span_id"] for span in job.spans)
 
 
