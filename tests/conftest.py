@@ -1,5 +1,4 @@
 import fcntl
-import importlib.util
 import json
 import logging
 import os
@@ -20,10 +19,17 @@ _OUR_VARIABLES = ("OTEL_", "XTUNER_", "MX_REFIT")
 for _name in [name for name in os.environ if name.startswith((*_OUR_VARIABLES, "RAY_"))]:
     del os.environ[_name]
 os.environ["no_proxy"] = "127.0.0.1"
+os.environ["RAY_worker_niceness"] = "0"  # by default its workers give way to all else, and would starve
 
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail where a test would be skipped")
+
+
+def _jobs_of(item):
+    """The names by which a test asks for a real run: its fixtures, and its parameters."""
+    parameters = getattr(item, "callspec", None) and item.callspec.params
+    return {*item.fixturenames, *(value for value in (parameters or {}).values() if isinstance(value, str))}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -31,6 +37,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name == "system" and not item.get_closest_marker("quick"):
             item.add_marker(pytest.mark.slow)
+        if _jobs_of(item) & getattr(item.module, "THOROUGH_JOBS", set()):
+            item.add_marker(pytest.mark.thorough)
     # The longest files are among these, and a process that began one last would finish it alone.
     items.sort(key=lambda item: item.path.parent.name != "system")
 
@@ -135,8 +143,7 @@ def faulty(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def cluster():
-    # The Jobs API needs ray[default], which the run on the oldest versions does without.
-    with ray_cluster(dashboard=importlib.util.find_spec("aiohttp_cors") is not None) as running:
+    with ray_cluster(dashboard=False) as running:
         yield running
 
 

@@ -122,7 +122,7 @@ def untraced(cluster, tmp_path_factory):
     return play(cluster, tmp_path_factory.mktemp("untraced"), 0, ["none"] * len(FAULTS), enabled=False)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in SEEDS[1:])])
 def test_faults_change_no_result_and_lose_nothing_uncounted(cluster, tmp_path, untraced, seed):
     chance, mode = random.Random(seed), MODES[seed % len(MODES)]
     faults = chance.sample(FAULTS, len(FAULTS))

@@ -95,6 +95,7 @@ def test_a_train_from_before_aborts_were_told_keeps_its_callback(folder):
     assert mismatches(script(code, env=tracing_on(folder))) == []
 
 
+@pytest.mark.thorough
 def test_a_train_run_goes_on_where_the_internal_callbacks_are_gone(cluster, folder, tmp_path):
     # In every process, while our module is being imported, since Train itself still needs the class.
     hide = """

@@ -105,12 +105,14 @@ def test_stuck_names_the_worker_that_crashed(faulty, cli):
     }
 
 
+@pytest.mark.thorough
 def test_refit_names_the_slow_rank(faulty, cli):
     result = cli("refit", faulty("slow-rank"), "--json")
     assert {(v["slowest_rank"], v["slowest_stage"]) for v in result["versions"]} == {(1, "wire_transfer")}
     assert "rank 1" in result["findings"][0]
 
 
+@pytest.mark.thorough
 def test_steps_names_the_slow_judge(faulty, cli):
     result = cli("steps", faulty("slow-judge"), "--json")
     assert result["steps"][-1]["straggler"]["stage"] == "judger.judge"

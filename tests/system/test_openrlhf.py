@@ -39,6 +39,7 @@ class OfOpenRlhf(EveryRun):
             assert share == job.logged[step]["rollout/truncated_rate"]
 
 
+@pytest.mark.thorough
 class TestSynchronous(OfOpenRlhf):
     roles = ROLES | {"reward": "reward", "refit.wake_up": "weight_sync"}
     timers = TIMERS | {"train.wait_for_rollouts": "timing/generation"}
@@ -54,7 +55,6 @@ class TestSynchronous(OfOpenRlhf):
     def test_only_the_step_that_saves_has_a_checkpoint(self, job):
         assert [span.step for span in job.named("checkpoint")] == [2]
 
-    @pytest.mark.thorough
     def test_results_are_the_same_untraced(self, job, tmp_path):
         assert Job("openrlhf", tmp_path, COLOCATED, is_traced=False).results() == job.results()
 

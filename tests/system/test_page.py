@@ -21,6 +21,7 @@ DEMO_PARTS = {
     "refit": ["Versions", "rank by stage", "wire_transfer"],
 }
 expect.set_options(timeout=60_000)
+THOROUGH_JOBS = {"slow-rank", "slow-judge"}
 
 
 @pytest.fixture(scope="module")
@@ -163,6 +164,7 @@ def test_a_stage_has_one_colour_and_the_theme_switches(page):
         page.close()
 
 
+@pytest.mark.thorough
 def test_demo_view_opens_on_the_running_demo(page, folder):
     command = [
         sys.executable,

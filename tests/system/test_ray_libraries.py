@@ -11,6 +11,7 @@ from otel_rl_trace.analysis import Run
 from otel_rl_trace.integrations.ray.settings import public
 from otel_rl_trace.viewer.settings import Settings
 from otel_rl_trace.viewer.views import Views
+from support.cluster import ray_cluster
 from support.common import DATA, ROOT, State, ancestry, ends, lines, name_of, records, script, tracing_on
 
 EXAMPLES = ROOT / "examples"
@@ -26,7 +27,14 @@ def named(folder, name):
     return [line for line in ends(folder) if name_of(line) == name]
 
 
-def test_submitted_jobs_are_traced_by_variables_alone_and_stay_apart(cluster, tmp_path):
+@pytest.fixture
+def with_the_jobs_api():
+    with ray_cluster(dashboard=True) as running:
+        yield running
+
+
+def test_submitted_jobs_are_traced_by_variables_alone_and_stay_apart(with_the_jobs_api, tmp_path):
+    cluster = with_the_jobs_api
     folder = tmp_path / "with $NOT_SET"
     jobs = [
         ("", tracing_on(folder)),
@@ -92,6 +100,7 @@ def test_a_tune_grid(cluster, folder, cli):
     assert len(Views(Settings(str(folder))).get("now")["view"]["trials"]) == 3
 
 
+@pytest.mark.thorough
 def test_tune_by_variable_with_a_pause_and_a_restored_tuner(cluster, folder, tmp_path):
     env = tracing_on(folder) | {"RAY_TUNE_CALLBACKS": "otel_rl_trace.integrations.ray.tune.TraceCallback"}
     cluster.run("tune_pauses.py", tmp_path, env=env)

@@ -21,6 +21,7 @@ ENV = {"OTEL_RL_TRACE_MIN_FREE_MB": "0", "OTEL_RL_TRACE_HEARTBEAT_INTERVAL_S": "
 LOCAL = ("--runners=0", "--multi-agent", "--fail=step")
 # On a busy machine one runner really is slower than another.
 OF_THE_MACHINE = {"slow_refit_rank", "slow_worker"}
+THOROUGH_JOBS = {"appo"}
 
 
 @dataclass

@@ -60,6 +60,7 @@ class TestAgentLoops(OfSkyRl):
         assert Job("skyrl", tmp_path, is_traced=False).results() == pytest.approx(job.results())
 
 
+@pytest.mark.thorough
 class TestAsynchronous(OfSkyRl):
     reward = "loss/avg_final_rewards"  # the other counts the dropped groups too
     roles = ROLES | PAUSING

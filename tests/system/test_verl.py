@@ -66,6 +66,7 @@ SEPARATE_ASYNC = {
     "++algorithm.filter_groups.enable": True,
     "++algorithm.filter_groups.metric": "reward",
 }
+THOROUGH_JOBS = {"separate_async"}
 
 
 def thorough(*names):
@@ -418,6 +419,7 @@ def test_a_healthy_run_has_no_warning_in_any_report(job, cli):
         assert warned == []
 
 
+@pytest.mark.thorough
 def test_results_are_the_same_with_tracing_off(verl, classic, tmp_path):
     untraced = finished(verl, tmp_path, ROWS, CLASSIC, traced=False)
     assert results(untraced) == pytest.approx(results(classic), rel=1e-4, abs=1e-6)

@@ -30,7 +30,7 @@ def _frames(error: BaseException) -> list[Frame]:
     ]
     # Ray brings the traceback of a remote call along as text.
     if type(error).__name__.startswith("RayTaskError"):
-        printed = _PRINTED_FRAME.findall(str(vars(error).get("traceback_str")))
+        printed = _PRINTED_FRAME.findall(str(error))
         places += [(file, int(line), function) for file, line, function in printed]
     return frames_of(reversed(places), _MOST_FRAMES)
 
