@@ -19,7 +19,8 @@ _OUR_VARIABLES = ("OTEL_", "XTUNER_", "MX_REFIT")
 for _name in [name for name in os.environ if name.startswith((*_OUR_VARIABLES, "RAY_"))]:
     del os.environ[_name]
 os.environ["no_proxy"] = "127.0.0.1"
-os.environ["RAY_worker_niceness"] = "0"  # by default its workers give way to all else, and would starve
+# By default Ray's workers give way to all else, and would starve beside the other tests.
+os.environ.update(RAY_worker_niceness="0")
 
 
 def pytest_addoption(parser):

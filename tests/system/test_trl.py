@@ -210,7 +210,7 @@ def test_each_rank_has_its_share_and_its_collectives(two_ranks, cli):
         beat["collectives"][0] for beat in records(two_ranks.folder, "heartbeat") if "collectives" in beat
     ]
     assert {group["rank"] for group in groups if group["last"]} == {0, 1}
-    assert len(two_ranks.spans("train.log_probs")) == 24
+    assert len(two_ranks.spans("train.log_probs")) == 2 * 24  # the old policy and the reference
 
 
 def test_doctor_lists_what_it_would_attach_where_the_framework_is(cli):
