@@ -12,7 +12,7 @@ from otel_rl_trace import TraceConfig, close_trace, configure_trace, refit, trac
 from otel_rl_trace.analysis import Run
 
 logger = logging.getLogger("refit")
-WEIGHTS = bytes(32 * 2**20)
+WEIGHTS = bytes(2**20)
 
 
 def update_weights(rank: int, version: int) -> None:

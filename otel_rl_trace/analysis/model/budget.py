@@ -130,8 +130,21 @@ def stretches(model: TraceModel) -> list[Stretch]:
 
 
 def step_budgets(model: TraceModel) -> dict[tuple[str | None, int | None], Budget]:
-    """By launch and step."""
+    """By launch and step. A step's is the same whichever steps are selected."""
+    if model.selection.steps is not None and _has_rollouts_of_other_steps(model):
+        model = model.of_any_step()
     return {(each.launch, each.step): each.budget for each in stretches(model) if each.step is not None}
+
+
+def _has_rollouts_of_other_steps(model: TraceModel) -> bool:
+    """Whether any were in flight during the selected steps."""
+    found = model.need("step_windows").value(
+        """SELECT 1 FROM spans_of_any_step,
+            (SELECT min(start_s) AS from_s, max(end_s) AS to_s FROM step_windows)
+        WHERE rollout IS NOT NULL AND NOT is_selected_step(train_step)
+            AND start_s < to_s AND coalesce(end_s, to_s) > from_s LIMIT 1"""
+    )
+    return found is not None
 
 
 def by_step(model: TraceModel) -> dict[int, list[Stretch]]:
