@@ -35,7 +35,10 @@ WITH declared AS (
     FROM joined j
 )
 -- In async training a step begins under the one before, and that part holds nothing up.
-SELECT *, hash(launch) AS job, lead(start_s) OVER (PARTITION BY launch ORDER BY train_step) AS next_start_s,
+SELECT *, hash(launch) AS job,
+    -- Only of a selected step, since a later one may not have been read.
+    lead(CASE WHEN is_selected_step(train_step) THEN start_s END) OVER (PARTITION BY launch ORDER BY train_step)
+        AS next_start_s,
     least(greatest(start_s, max(end_s) FILTER (NOT open) OVER earlier), end_s) AS exposed_from_s
 FROM bounded
 WINDOW earlier AS (PARTITION BY launch ORDER BY train_step ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING);
