@@ -6,6 +6,7 @@ from typing import Any
 import duckdb
 
 from otel_rl_trace.analysis.errors import InputError
+from otel_rl_trace.analysis.ingest.following import Follower
 from otel_rl_trace.analysis.ingest.selection import Selection, Steps, parse_steps
 from otel_rl_trace.analysis.ingest.source import Progress, Source
 from otel_rl_trace.analysis.ingest.storage import storage_at
@@ -30,6 +31,7 @@ class Run:
 
     def __init__(self, frame: TraceModel) -> None:
         self.model = frame
+        self._follower: Follower | None = None
 
     @property
     def frame(self) -> TraceModel:
@@ -46,15 +48,19 @@ class Run:
         task: str | None = None,
         recent: bool = False,
         progress: Progress | None = None,
+        about: str | None = None,
     ) -> "Run":
-        """Read a trace file, a folder of them, or an experiment folder above that.
+        """Read a trace file, a folder of them, an experiment folder above that, or an archive's path or URL.
 
         `run`, `steps` and `task` filter it. With `recent`, all but the latest steps and what is still open
-        may be skipped, which is enough for `stuck`.
+        may be skipped, which is enough for `stuck`. With `about`, all may be skipped that `show(about)`
+        does not need.
         """
         selection = Selection(run, parse_steps(steps), task)
         only = selection if recent or selection.steps is not None else None
-        source = Source(storage_at(path), progress, only=only)
+        if selection != Selection():
+            about = None  # the filters are checked against all that the files have
+        source = Source(storage_at(path), progress, only=only, about=about)
         try:
             source.read_new()
             source.require_lines()
@@ -72,14 +78,9 @@ class Run:
 
         With `forget`, old steps may be let go of, so that following a long run takes bounded memory.
         """
-        source = self.model.source
-        if forget and source.has_outgrown:
-            source.save_summary(at_least_bytes=0)
-            source = source.reopened()
-            self.close()
-        source.following = True
-        changed = source.read_new()
-        self.model = TraceModel(source, self.model.selection)
+        self._follower = self._follower or Follower(self.model.source, self.model.selection.run)
+        changed = self._follower.refresh(forget=forget)
+        self.model = TraceModel(self._follower.source, self.model.selection)
         return changed
 
     def close(self) -> None:

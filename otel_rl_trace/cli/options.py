@@ -12,6 +12,7 @@ from rich.progress import DownloadColumn, Progress
 
 from otel_rl_exporters.jsonl.folders import require_local
 from otel_rl_trace.analysis import InputError, Run
+from otel_rl_trace.analysis.ingest.storage import is_url
 from otel_rl_trace.cli.output import console
 
 FINDING = 1
@@ -34,7 +35,10 @@ def amount(help: str, *names: str, most: float | None = None) -> typer.models.Op
 
 
 # As text, since a `Path` would spoil a URL.
-Location = Annotated[str, typer.Argument(help="A trace file, a folder of them, or a folder above that.")]
+Location = Annotated[
+    str,
+    typer.Argument(help="A trace file, a folder of them or above that, or a URL such as s3://bucket/run."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 RunId = Annotated[str | None, typer.Option("--run", help="Only this run id.")]
 Steps = Annotated[
@@ -55,6 +59,7 @@ def opened(
     task: str | None = None,
     *,
     recent: bool = False,
+    about: str | None = None,
 ) -> Iterator[Run]:
     """`Run.open`, with a progress bar on standard error for a long load."""
     errors = console(stderr=True)
@@ -73,7 +78,7 @@ def opened(
                 tenths = done * 10 // total
                 errors.print(f"Read {tenths}0%")
 
-        found = Run.open(path, run=run, steps=steps, task=task, recent=recent, progress=show)
+        found = Run.open(path, run=run, steps=steps, task=task, recent=recent, progress=show, about=about)
     with found:
         yield found
 
@@ -101,8 +106,8 @@ def path_first(first: str, second: str) -> tuple[str, str]:
 
 
 def exists(text: str) -> bool:
-    """Whether an argument, which may be anything, names a file or a folder."""
+    """Whether an argument, which may be anything, names a file, a folder or a URL."""
     try:
-        return bool(text) and Path(text).exists()
+        return is_url(text) or (bool(text) and Path(text).exists())
     except (OSError, ValueError):
         return False

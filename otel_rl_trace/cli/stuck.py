@@ -120,7 +120,7 @@ def show(
 ) -> None:
     """One rollout's waterfall, attempts and OpenTelemetry trace id."""
     path, rollout = path_first(path, rollout)
-    with opened(path, run, steps, task) as found:
+    with opened(path, run, steps, task, about=rollout) as found:
         result = show_rollout(found.model, rollout)
     if as_json:
         return print_json(result)

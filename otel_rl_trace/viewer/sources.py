@@ -1,12 +1,12 @@
 """The databases behind a live page: one that follows the run's latest steps, and one for a look back."""
 
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
 from msgspec import Struct
 
 from otel_rl_trace.analysis.errors import InputError
+from otel_rl_trace.analysis.ingest.following import Follower
 from otel_rl_trace.analysis.ingest.selection import Selection, Steps
 from otel_rl_trace.analysis.ingest.shards import expected_bytes
 from otel_rl_trace.analysis.ingest.source import Source
@@ -41,38 +41,26 @@ class Sources:
         self.cache = cache
         self._storage = storage
         self._wanted_run = run
-        self._live: Source | None = None
+        self._follower: Follower | None = None
         self._back: Source | None = None
         self._back_steps: Steps | None = None
-        self._lighter: Future[Source] | None = None
 
     @property
     def live(self) -> Source:
         """The source that follows the run. It has at least the latest steps and what is open."""
-        if self._live is None:
+        if self._follower is None:
             size = 0
             with suppress(InputError):  # the folder may be yet to come
                 size = sum(map(expected_bytes, self._storage.shards()))
-            only = Selection() if size > _LARGE_BYTES else None
-            self._live = Source(self._storage, only=only, following=True)
-            self._live.read_new()
-        return self._live
+            self._follower = Follower.of(self._storage, self._wanted_run, history=size <= _LARGE_BYTES)
+            self._follower.refresh(forget=False)
+        return self._follower.source
 
     def refresh(self) -> None:
-        """Read what is new. A source that has grown large is replaced by a lighter one, made meanwhile."""
-        if self._live is None or time.time() - self._live.read_at_s < _FRESH_S:
-            return
-        self.cache.files_were_read()
-        if self._lighter is None and self._live.has_outgrown:
-            self._live.save_summary(at_least_bytes=0)
-            self._lighter = ThreadPoolExecutor(1).submit(self._live.reopened)
-        elif self._lighter is not None and self._lighter.done():
-            finished = self._lighter
-            self._lighter = None
-            lighter = finished.result()
-            self._live.close()
-            self._live = lighter
-        self._live.read_new()
+        """Read what is new."""
+        if self._follower is not None and time.time() - self.live.read_at_s >= _FRESH_S:
+            self.cache.files_were_read()
+            self._follower.refresh()
 
     def heading(self) -> Heading:
         return self.cache.get("heading", self._make_heading)
@@ -106,8 +94,8 @@ class Sources:
 
     def close(self) -> None:
         self._close_back()
-        if self._live is not None:
-            self._live.close()
+        if self._follower is not None:
+            self._follower.close()
 
     def _runs(self) -> list[str]:
         query = "SELECT run FROM writers WHERE run NOT NULL GROUP BY run ORDER BY max(last_s)"
@@ -127,7 +115,7 @@ class Sources:
             run=self._run() or next(iter(self._runs()), None),
             runs=len(self._runs()),
             latest_step=latest_step(model),
-            step_range=self.live.step_range(),
+            step_range=self.live.step_range(model.selection),
             liveness=model.liveness,
             skips_history=self.live.summary.skips_history,
             stage_order=list(stages)[:_MOST_COLOURED],

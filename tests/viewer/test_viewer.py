@@ -16,7 +16,7 @@ import pytest
 
 import otel_rl_trace as rl
 from otel_rl_trace import analysis
-from otel_rl_trace.analysis.ingest import source
+from otel_rl_trace.analysis.ingest import following
 from otel_rl_trace.viewer import page, settings, sources, start_trace_viewer
 from otel_rl_trace.viewer.settings import Settings
 from otel_rl_trace.viewer.views import Views
@@ -184,7 +184,7 @@ def test_shards_may_vanish_and_the_folder_too(long_run, monkeypatch):
 
 @pytest.mark.slow
 def test_a_long_run_lets_go_of_old_steps_and_reads_them_again_on_request(long_run, monkeypatch):
-    monkeypatch.setattr(source, "_FOLLOWED_ROWS", 1000)
+    monkeypatch.setattr(following, "FOLLOWED_ROWS", 1000)
     views = Views(Settings(str(long_run)))
     expected = [
         views.get(*asked, refresh=False)["view"] for asked in (("hotspots", "4"), ("hotspots", "all"))

@@ -81,7 +81,7 @@ class Queries:
 class Database(Queries):
     """The database itself, with a temporary folder that goes when it is closed."""
 
-    def __init__(self, input_bytes: int = 0) -> None:
+    def __init__(self, input_bytes: int = 0, threads: int | None = None) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="otel-rl-trace-"))
         connection = duckdb.connect(
             ":memory:" if input_bytes <= _IN_MEMORY_BYTES else self.folder / "run.duckdb",
@@ -93,6 +93,8 @@ class Database(Queries):
         )
         self.close = weakref.finalize(self, _close, connection, self.folder)
         super().__init__(connection, "main")
+        if threads is not None:
+            self.execute(f"SET threads = {threads}")
         self._schema_numbers = itertools.count()
         self._unused_schemas: list[str] = []
         self.execute(script(__package__, "tables"))

@@ -10,15 +10,19 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
-from typing import IO, Any, NamedTuple, cast
+from itertools import accumulate
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, cast
 
 import msgspec
 
 from otel_rl_exporters.format.schema import BAD_JSON
-from otel_rl_exporters.format.shard_names import parse_shard_name
+from otel_rl_exporters.format.shard_names import parse_archive_name, parse_shard_name
 from otel_rl_exporters.jsonl.shards import SHARD_BYTES
 from otel_rl_trace.analysis.ingest.storage import Storage, StoredShard
 from otel_rl_trace.analysis.results.health import Problem
+
+if TYPE_CHECKING:
+    from otel_rl_trace.analysis.ingest.archived import ArchivedShard
 
 MAX_LINE_BYTES = 8 * 2**20
 UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -42,11 +46,16 @@ def unzipped(file: IO[bytes]) -> Iterator[IO[bytes]]:
 
 def expected_bytes(stored: StoredShard) -> int:
     """About how long a shard's lines are together, without reading it."""
-    return stored.size * _GZIP_RATIO if stored.name.endswith(".gz") else stored.size
+    name = stored.name
+    size = stored.size
+    if archived := parse_archive_name(os.path.basename(name)):
+        name = archived.shard
+        size = archived.size
+    return size * _GZIP_RATIO if name.endswith(".gz") else size
 
 
 class LineRange(NamedTuple):
-    """Whole lines of a shard, from one byte up to another."""
+    """Whole lines of a shard, from one position up to another: a byte, or in a compacted shard a row."""
 
     start: int
     end: int
@@ -62,11 +71,19 @@ class Piece:
     lines: int
     data: bytes
     whole_shard: "Shard | None" = None  # if all of it is being read, and DuckDB may read it without a copy
+    archive: "ArchivedShard | None" = None  # which has the lines, in place of `data`
+
+    @property
+    def size(self) -> int:
+        """About how long its lines are as text."""
+        return len(self.data) if self.archive is None else self.lines * self.archive.line_bytes
 
 
 def writer_of(file: str) -> str:
     """Who wrote a shard, by its name. For lines that do not say."""
     name = os.path.basename(file)
+    if archived := parse_archive_name(name):
+        name = archived.shard
     parts = parse_shard_name(name)
     return parts.writer if parts else name
 
@@ -83,12 +100,25 @@ class Shard:
         self.lines = 0
         self.fingerprint = 0
         self.size_seen = -1
+        self.changed_s_seen = 0.0
         self.problems: list[Problem] = []
         self.torn: Problem | None = None  # a last line that its writer may yet finish
+        self.has_vanished = False  # since it was listed
+        self.was_replaced = False  # by another file of its name, since some of it was read
 
     def listed_again(self, stored: StoredShard) -> None:
         self.stored = stored
         self._listed_at_s = time.time()
+        self.has_vanished = False
+
+    @property
+    def identity(self) -> tuple[str, int]:
+        """The same for a shard and its compacted copy, once some of it has been read."""
+        return os.path.basename(self.stored.name), self.fingerprint
+
+    @property
+    def bytes_read(self) -> int:
+        return self.offset
 
     @property
     def is_quiet(self) -> bool:
@@ -100,23 +130,43 @@ class Shard:
 
     def read_new(self) -> Iterator[Piece]:
         """The lines that have been added since the last call."""
-        if self.stored.size == self.size_seen:
+        if (self.stored.size, self.stored.changed_s) == (self.size_seen, self.changed_s_seen):
             return
-        if self.stored.size < self.size_seen:  # replaced by a shorter file
-            self.offset = self.lines = 0
         self.size_seen = self.stored.size
+        self.changed_s_seen = self.stored.changed_s
         self.torn = None
         try:
             with self.open() as file:
-                in_place = self.offset == 0 and self._is_settled() and not isinstance(file, gzip.GzipFile)
+                is_zipped = isinstance(file, gzip.GzipFile)
+                is_shorter = self.stored.size < self.offset and not is_zipped
+                if self.offset and (is_shorter or fingerprint_of(file) != self.fingerprint):
+                    self.was_replaced = True
+                    return
+                in_place = self.offset == 0 and self._is_settled() and not is_zipped
                 for piece in self._pieces(file):
                     piece.whole_shard = self if in_place else None
                     yield piece
         except FileNotFoundError:
-            pass  # removed since it was listed
+            self.has_vanished = True
         except READ_ERRORS as error:
-            reason = getattr(error, "strerror", None) or f"damaged gzip data: {error}"
-            self.torn = Problem(self.name, self.lines + 1, f"cannot be read from here on ({reason})")
+            self.cannot_read(error, self.lines + 1)
+
+    def cannot_read(self, error: Exception, line: int) -> None:
+        reason = getattr(error, "strerror", None)
+        if reason is not None:
+            self.size_seen = -1  # an outage may pass, so the next call tries again
+        reason = reason or f"damaged gzip data: {error}"
+        self.torn = Problem(self.name, line, f"cannot be read from here on ({reason})")
+
+    def line_starts(self, lines_after: dict[int, int]) -> dict[int, list[int]]:
+        """For each of some lines' positions, that and the positions of so many lines after it."""
+        starts = {}
+        with self.open() as file:
+            for position, lines in sorted(lines_after.items()):
+                file.seek(position)
+                lengths = (len(file.readline()) for _ in range(lines))
+                starts[position] = list(accumulate(lengths, initial=position))
+        return starts
 
     def read_again(self, ranges: Iterable[LineRange]) -> Iterator[Piece]:
         """Lines that are known to be there."""
@@ -137,7 +187,7 @@ class Shard:
             return True
         try:
             with self.open() as file:
-                return self.stored.size > size and _fingerprint(file.read(_FINGERPRINT_BYTES)) == fingerprint
+                return self.stored.size > size and fingerprint_of(file) == fingerprint
         except READ_ERRORS:
             return False
 
@@ -207,6 +257,11 @@ def is_json_object(line: bytes) -> bool:
     except BAD_JSON:
         return False
     return True
+
+
+def fingerprint_of(file: IO[bytes]) -> int:
+    """Of a file that has just been opened."""
+    return _fingerprint(file.readline(_FINGERPRINT_BYTES))
 
 
 def _fingerprint(start: bytes) -> int:

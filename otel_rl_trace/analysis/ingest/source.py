@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
 from otel_rl_exporters.format.schema import FORMAT_VERSION
 from otel_rl_exporters.format.shard_names import OTHER_PREFIX, ROLLOUT_PREFIX
 from otel_rl_trace.analysis.errors import InputError
+from otel_rl_trace.analysis.ingest.archived import ArchivedShard, Listing, shard_for
 from otel_rl_trace.analysis.ingest.database import Database, script
 from otel_rl_trace.analysis.ingest.loader import Loader
 from otel_rl_trace.analysis.ingest.selection import Selection
@@ -17,7 +19,6 @@ from otel_rl_trace.analysis.results.health import MOST_LOCATED, Problem
 Progress = Callable[[int, int], None]  # bytes read, and bytes in all
 
 CLOCKS_AGREE_S = 2.0  # some file systems keep whole seconds
-_FOLLOWED_ROWS = 400_000
 _CLOCK_INTERVAL_S = 60.0
 
 
@@ -25,6 +26,7 @@ class Source:
     """The lines of a storage, or with None for one, only those that are given to `add`.
 
     With `only`, history is skipped: all but its steps, or all but the latest if it names none.
+    With `about`, the history in compacted shards is skipped, but for the rollouts that it may name.
     A source that is `following` a live run takes a storage that cannot be read for an empty one.
     """
 
@@ -34,34 +36,57 @@ class Source:
         progress: Progress | None = None,
         *,
         only: Selection | None = None,
+        about: str | None = None,
         following: bool = False,
+        summary: Path | None = None,
+        threads: int | None = None,
     ) -> None:
         self.storage = storage
         self.location = storage.location if storage else ""
         self.following = following
         self.shards: dict[str, Shard] = {}
         self.read_at_s = 0.0
+        self.unlisted: str | None = None  # why the last listing failed, or had none of the shards
+        self.is_outdated = False  # what it has read was replaced by other files
+        self._listing = storage and Listing(storage)
         self._progress = progress
         self._ahead_of_disk_s: float | None = None
         self._next_clock_reading = 0.0
         self._clocks_differ = False
         self._list_shards()
-        is_summarised = only is not None and summary_file(self.location).exists()
-        self.db = Database(0 if is_summarised else self._unread_bytes())
+        has_archive = any(isinstance(shard, ArchivedShard) for shard in self.shards.values())
+        skips = only is not None or (about is not None and has_archive)
+        is_summarised = skips and (has_archive or summary is not None or summary_file(self.location).exists())
+        self.db = Database(0 if is_summarised else self._unread_bytes(), threads)
         self.loader = Loader(self.db)
         self.summary = Summary(self.db, self.location)
-        if only is not None:
+        if is_summarised:
+            self.summary.load(self.shards, summary)
+        if self.summary.was_loaded and only is not None:
             self.loader.load(self.summary.wanted_history(self.shards, only))
+        elif self.summary.was_loaded and about is not None:
+            self.loader.load(self.summary.history_about(self.shards, about))
         self.summary.history_loaded(self.loader.rows)
-        self._rows_of_history = self.loader.rows
+        self.rows_of_history = self.loader.rows  # the rest was not in the summary
         self._describe_writers()
         self.db.execute(script(__package__, "joined"))
 
     def read_new(self) -> bool:
         """Load what was added since the last call. False if nothing was."""
         self.read_at_s = time.time()
-        self._list_shards()
-        return self.add(self._new_pieces())
+        changed = False
+        # A shard that goes between the listing and the reading may have been compacted.
+        for _ in range(2):
+            self._list_shards()
+            if self.is_outdated:
+                break
+            changed |= self.add(self._new_pieces())
+            self.is_outdated = any(shard.was_replaced for shard in self.shards.values())
+            if not any(shard.has_vanished for shard in self.shards.values()):
+                break
+            for shard in self.shards.values():
+                shard.has_vanished = False
+        return changed
 
     def add(self, pieces: Iterable[Piece]) -> bool:
         if not self.loader.load(pieces):
@@ -83,35 +108,29 @@ class Source:
     def close(self) -> None:
         self.db.close()
 
-    def save_summary(self, at_least_bytes: int | None = None) -> None:
-        self.summary.save(self.shards, self.loader.rows, at_least_bytes=at_least_bytes)
+    def save_summary(self, at_least_bytes: int | None = None) -> Path | None:
+        return self.summary.save(self.shards, self.loader.rows, at_least_bytes=at_least_bytes)
 
-    @property
-    def has_outgrown(self) -> bool:
-        """Whether it is time for `reopened`, when following a long run."""
-        return self.loader.rows > max(_FOLLOWED_ROWS, 2 * self._rows_of_history)
-
-    def reopened(self) -> "Source":
-        """After `save_summary`, a new source with only the latest steps and what is open."""
-        lighter = Source(self.storage, only=Selection(), following=True)
-        lighter.read_new()
-        lighter._rows_of_history = lighter.loader.rows
-        return lighter
-
-    def step_range(self) -> tuple[int | None, int | None]:
-        """The first and last step in the files, whether or not they were read."""
-        steps = "SELECT train_step AS step FROM good_lines UNION ALL SELECT step FROM summary"
-        ((first, last),) = self.db.tuples(f"SELECT min(step), max(step) FROM ({steps})")
+    def step_range(self, selection: Selection) -> tuple[int | None, int | None]:
+        """The first and last step of the selection's run in the files, whether or not they were read."""
+        ((first, last),) = self.db.tuples(
+            f"""SELECT min(step), max(step) FROM (
+                SELECT train_step AS step FROM all_events WHERE {selection.in_run()}
+                UNION ALL SELECT step FROM summary WHERE {selection.writes_run()})"""
+        )
         return first, last
 
     def skipped(self) -> tuple[int, list[Problem]]:
         """How many lines could not be used, and where the first few are."""
-        unusable = "WHERE state IN ('damaged', 'newer')"
+        unusable = "WHERE state IN ('damaged', 'newer', 'unread')"
         count = self.db.value(f"SELECT count(*) FROM lines {unusable}")
         problems = []
         if count:
-            first = f"SELECT file, line, v FROM line_origins {unusable} ORDER BY row_id LIMIT {MOST_LOCATED}"
-            problems = self.db.fetch(_problem, first)
+            problems = self.db.fetch(
+                _problem,
+                f"""SELECT file, line, v, CASE WHEN state = 'unread' THEN error END AS reason
+                FROM line_origins {unusable} ORDER BY state = 'unread', row_id LIMIT {MOST_LOCATED}""",
+            )
         unread = [problem for shard in self.shards.values() for problem in shard.problems]
         for shard in self.shards.values():
             if shard.torn and (shard.is_quiet or not self.following):
@@ -146,18 +165,41 @@ class Source:
             db.execute(script(__package__, "writers"))
 
     def _list_shards(self) -> None:
-        if self.storage is None:
+        if self.storage is None or self._listing is None:
             return
         try:
-            for stored in self.storage.shards():
-                shard = Shard(self.storage, stored)
-                self.shards.setdefault(shard.name, shard).listed_again(stored)
-        except InputError:
+            listed = [shard_for(self.storage, stored) for stored in self._listing.shards()]
+        except InputError as error:
             if not self.following:  # a folder that was removed under a live view may come back
                 raise
+            self.unlisted = str(error)
+            return
+        begun = {shard.identity: shard for shard in self.shards.values() if shard.offset}
+        for shard in listed:
+            if shard.name not in self.shards and isinstance(shard, ArchivedShard) and shard.identity in begun:
+                self._go_on_in(shard, begun[shard.identity])
+            self.shards.setdefault(shard.name, shard).listed_again(shard.stored)
+        names = {shard.name for shard in listed}
+        for name in [name for name, shard in self.shards.items() if name not in names and not shard.offset]:
+            del self.shards[name]
+        some_remain = any(self.shards[name].offset for name in names)
+        self.is_outdated |= bool(begun and listed and not some_remain)
+        self.unlisted = f"the trace files in {self.location} are gone" if begun and not listed else None
+
+    def _go_on_in(self, archived: ArchivedShard, before: Shard) -> None:
+        """Take a compacted shard for the one that was being read, so that no line is read twice."""
+        archived.offset = archived.lines = before.lines
+        archived.problems = before.problems
+        del self.shards[before.name]
+        self.db.execute(
+            "UPDATE pieces SET file = $now, first_byte = first_line - 1 WHERE file = $before",
+            before=before.name,
+            now=archived.name,
+        )
+        self.summary.shard_was_compacted(before.name, archived.name)
 
     def _unread_bytes(self) -> int:
-        return sum(expected_bytes(shard.stored) - shard.offset for shard in self.shards.values())
+        return sum(expected_bytes(shard.stored) - shard.bytes_read for shard in self.shards.values())
 
     def _new_pieces(self) -> Iterator[Piece]:
         total = self._unread_bytes()
@@ -165,13 +207,13 @@ class Source:
         for shard in self.shards.values():
             for piece in shard.read_new():
                 yield piece
-                done += len(piece.data)
+                done += piece.size
                 if self._progress:
                     self._progress(min(done, total), total)
 
 
-def _problem(file: str, line: int, v: int | None) -> Problem:
-    reason = "not a JSON object with trace_id, stage and timestamp_s"
+def _problem(file: str, line: int, v: int | None, reason: str | None) -> Problem:
+    reason = reason or "not a JSON object with trace_id, stage and timestamp_s"
     if v is not None and v > FORMAT_VERSION:
         reason = f"format version {v}, and this release reads up to {FORMAT_VERSION}: upgrade otel-rl-trace"
     return Problem(file, line, reason)

@@ -8,11 +8,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple, Protocol
 
-from otel_rl_exporters.format.shard_names import parse_shard_name
+from otel_rl_exporters.format.shard_names import parse_archive_name, parse_shard_name
 from otel_rl_exporters.jsonl.disks import disk_of
+from otel_rl_exporters.jsonl.folders import require_no_credentials
 from otel_rl_trace.analysis.errors import InputError
 
+ARCHIVES_FILE = ".archived-to"  # in a folder whose shards were moved: where to, a place a line
+
 _SEARCH_DEPTH = 4
+_REMOTE_LISTING_LASTS_S = 60.0
 _SLOWEST_CLOCK_READING_S = 1.0
 
 
@@ -38,24 +42,34 @@ class Storage(Protocol):
 
 
 class LocalFiles:
-    """One file; or the shards in a folder; or, if it has none, those in the folders below it."""
+    """One file; or the shards in a folder; or, if it has none, those in the folders below it.
+
+    Shards that `compact --remove` has moved elsewhere still belong to their folder.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.location = os.path.abspath(os.path.expanduser(path))
         self.is_on_network_disk = disk_of(Path(self.location)).is_network
+        self._archives: dict[str, _Archive] = {}
+        self._last_listed: set[Path] = set()
 
     def shards(self) -> Iterator[StoredShard]:
-        for path in _find_files(Path(self.location)):
-            try:
-                status = self._status(path)
-            except FileNotFoundError:
-                continue  # removed since it was listed
-            except OSError:
-                yield StoredShard(str(path), 0, 0.0, path)  # opening it will say what is wrong
-            else:
-                yield StoredShard(str(path), status.st_size, status.st_mtime, path)
+        paths = _find_files(Path(self.location))
+        some_have_gone = not self._last_listed.issubset(paths)
+        self._last_listed = set(paths)
+        yield from self._described(paths)
+        for note in paths:
+            if note.name == ARCHIVES_FILE:
+                yield from self._moved_from(note, anew=some_have_gone)
+
+    def own_shards(self) -> Iterator[StoredShard]:
+        """Without those that were moved elsewhere."""
+        return self._described(_find_files(Path(self.location)))
 
     def open(self, name: str) -> IO[bytes]:
+        for archive in self._archives.values():
+            if is_url(name) and name.startswith(archive.storage.location):
+                return archive.storage.open(name)
         return open(name, "rb")
 
     def ahead_of_disk_s(self) -> float | None:
@@ -68,6 +82,31 @@ class LocalFiles:
                     return (before + after) / 2 - os.fstat(file.fileno()).st_mtime
         return None
 
+    def _described(self, paths: list[Path]) -> Iterator[StoredShard]:
+        for path in paths:
+            if path.name == ARCHIVES_FILE:
+                continue
+            try:
+                status = self._status(path)
+            except FileNotFoundError:
+                continue  # removed since it was listed
+            except OSError:
+                yield StoredShard(str(path), 0, 0.0, path)  # opening it will say what is wrong
+            else:
+                yield StoredShard(str(path), status.st_size, status.st_mtime, path)
+
+    def _moved_from(self, note: Path, anew: bool) -> Iterator[StoredShard]:
+        try:
+            for place in archives_of(note.parent):
+                if place not in self._archives:
+                    self._archives[place] = _Archive(storage_at(place))
+                yield from self._archives[place].shards(anew)
+        except (InputError, OSError) as error:
+            raise InputError(
+                f"some shards were moved to an archive, which cannot be read: {error}. "
+                f"Correct {note}, or delete it to read only what is here"
+            ) from None
+
     def _status(self, path: Path) -> os.stat_result:
         if not self.is_on_network_disk:
             return path.stat()
@@ -79,19 +118,67 @@ class LocalFiles:
             os.close(descriptor)
 
 
+class _Archive:
+    """A place that a folder's shards were moved to. Listing a bucket is slow, and is paid for."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        self._shards: list[StoredShard] = []
+        self._good_until = 0.0
+
+    def shards(self, anew: bool) -> list[StoredShard]:
+        if isinstance(self.storage, LocalFiles):
+            return list(filter(is_archived, self.storage.own_shards()))
+        if anew or time.monotonic() > self._good_until:
+            self._good_until = 0.0
+            self._shards = list(filter(is_archived, self.storage.shards()))
+            self._good_until = time.monotonic() + _REMOTE_LISTING_LASTS_S
+        return self._shards
+
+
+def archives_of(folder: Path) -> list[str]:
+    """The places that a folder's shards were moved to."""
+    try:
+        text = (folder / ARCHIVES_FILE).read_text(encoding="utf-8-sig", errors="surrogateescape")
+    except FileNotFoundError:
+        return []
+    places = filter(None, map(str.strip, text.splitlines()))
+    return [place if is_url(place) else os.path.abspath(folder / place) for place in places]
+
+
+def is_archived(stored: StoredShard) -> bool:
+    return parse_archive_name(os.path.basename(stored.name)) is not None
+
+
+def is_trace_file(name: str) -> bool:
+    """Whether a file name without its folder is that of a shard, or of a compacted one."""
+    return parse_shard_name(name) is not None or parse_archive_name(name) is not None
+
+
+def is_url(location: str) -> bool:
+    scheme, separator, _ = location.partition("://")
+    return bool(separator) and scheme.isalnum()
+
+
 # By the scheme of a location such as `scheme://rest`. Each is called with the whole location.
 STORAGES: dict[str, Callable[[str], Storage]] = {}
 
 
 def storage_at(location: str | os.PathLike[str]) -> Storage:
-    """The storage that a path or a URL names."""
-    text = os.fspath(location)
+    """The storage that a path or a URL names. A scheme that is not in `STORAGES` is left to fsspec."""
+    text = os.fspath(location).removeprefix("file://")
     scheme, separator, _ = text.partition("://")
     if separator and scheme in STORAGES:
         return STORAGES[scheme](text)
-    if separator and scheme.isalnum() and not os.path.exists(text):
-        raise InputError(f"cannot read from {scheme}:// locations; give a file or a folder")
-    return LocalFiles(text)
+    if not is_url(text) or os.path.exists(text):
+        return LocalFiles(text)
+    try:
+        require_no_credentials(text)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    from otel_rl_trace.analysis.ingest.object_store import ObjectStore
+
+    return ObjectStore(text)
 
 
 def _find_files(path: Path) -> list[Path]:
@@ -106,8 +193,8 @@ def _find_files(path: Path) -> list[Path]:
     found: list[Path] = []
     for folder, below, names in os.walk(path):
         here = Path(folder)
-        found += [here / name for name in sorted(names) if parse_shard_name(name)]
-        if found and here == path:
+        found += [here / name for name in sorted(names) if is_trace_file(name) or name == ARCHIVES_FILE]
+        if here == path and any(map(parse_shard_name, names)):
             break
         below[:] = sorted(name for name in below if not name.startswith("."))
         if len(here.relative_to(path).parts) >= _SEARCH_DEPTH:

@@ -55,12 +55,16 @@ class TraceModel:
         """Raise if the filters let nothing through, saying what the files have instead."""
         if self.selection == Selection() or self.db.value("SELECT 1 FROM selected_events LIMIT 1"):
             return
-        for what, wanted in (("run", self.selection.run), ("task", self.selection.task)):
-            known = self.db.column(f"SELECT DISTINCT {what} FROM all_events WHERE {what} NOT NULL ORDER BY 1")
+        runs = "SELECT run FROM all_events UNION SELECT run FROM summary"
+        for what, wanted, query in (
+            ("run", self.selection.run, runs),
+            ("task", self.selection.task, "SELECT task FROM all_events"),
+        ):
+            known = self.db.column(f"SELECT DISTINCT {what} FROM ({query}) WHERE {what} NOT NULL ORDER BY 1")
             if wanted is not None and wanted not in known:
                 choices = ", ".join(known[:10]) or "none"
                 raise InputError(f"there is no {what} {wanted!r}; the files have {choices}")
-        first, last = self.source.step_range()
+        first, last = self.source.step_range(self.selection)
         have = "no steps" if first is None else f"steps {first} to {last}"
         raise InputError(f"nothing matches the filters; the files have {have}")
 

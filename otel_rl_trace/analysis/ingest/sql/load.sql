@@ -1,8 +1,9 @@
--- A line that is not JSON comes out of read_json as a row of nulls; a field of the wrong type as a null.
+-- From lines as `parse.sql` gives them, which is also how an archive keeps them.
 -- Rows must stay in order. DuckDB makes a join of an IN with five values or more, and then they do not.
 INSERT INTO lines
 SELECT
     CASE
+        WHEN problem IS NOT NULL THEN 'unread'
         WHEN otel.v > $version THEN 'newer'
         WHEN timestamp_s BETWEEN 0 AND 9e9 AND (
             (stage IS NOT NULL AND (trace_id IS NOT NULL OR otel.span IS NOT NULL))
@@ -15,7 +16,7 @@ SELECT
     CASE WHEN NOT contains('[{ntf', uid[1]) THEN uid END,
     CASE WHEN NOT contains('[{ntf', session_uid[1]) THEN session_uid END,
     train_step, model_step, producer_future_step, produce_batch_id, worker_rank,
-    CASE WHEN elapsed_s BETWEEN 0 AND 9e9 THEN elapsed_s END, error_msg,
+    CASE WHEN elapsed_s BETWEEN 0 AND 9e9 THEN elapsed_s END, coalesce(problem, error_msg),
     otel.v, otel.kind, otel.writer, otel.seq, trace, span, try_cast('0x' || otel.parent AS UBIGINT),
     try_cast('0x' || otel."within" AS UBIGINT), otel.outcome, otel.subject,
     try_cast('0x' || otel.call AS UBIGINT), otel."group", otel.loop, otel.thread, otel.trial, otel.unsampled,
@@ -23,8 +24,8 @@ SELECT
     CASE
         WHEN stage IS NULL THEN otel.data
         WHEN coalesce(otel.events::VARCHAR, otel.span_kind, otel.library, otel.raised::VARCHAR) IS NOT NULL
-        THEN json_merge_patch('{}', json_object(
-            'events', otel.events, 'span_kind', otel.span_kind, 'library', otel.library, 'raised', otel.raised))
+        THEN json_merge_patch('{}', json_object('events', otel.events::JSON,
+            'span_kind', otel.span_kind, 'library', otel.library, 'raised', otel.raised::JSON))
     END,
     edge <> '' AND (span IS NULL OR trace IS NULL OR otel.kind IS NULL OR otel.kind = 'point')
 FROM (
@@ -37,16 +38,5 @@ FROM (
             WHEN ends_with(stage, '.error') THEN '.error'
             ELSE ''
         END AS edge
-    FROM read_json($file, format = 'newline_delimited', ignore_errors = true, maximum_object_size = 8388608,
-        hive_partitioning = false,
-        columns = {
-        trace_id: 'VARCHAR', stage: 'VARCHAR', timestamp_s: 'DOUBLE', status: 'VARCHAR', task_name: 'VARCHAR',
-        uid: 'JSON', session_uid: 'JSON', train_step: 'BIGINT', model_step: 'BIGINT',
-        producer_future_step: 'BIGINT', produce_batch_id: 'VARCHAR', worker_rank: 'BIGINT',
-        elapsed_s: 'DOUBLE', error_msg: 'VARCHAR',
-        otel: 'STRUCT(v INTEGER, kind VARCHAR, writer VARCHAR, seq BIGINT, trace VARCHAR, span VARCHAR,
-            parent VARCHAR, "within" VARCHAR, outcome VARCHAR, subject VARCHAR, "call" VARCHAR,
-            "group" VARCHAR, loop INTEGER, unsampled BOOLEAN, span_kind VARCHAR, library VARCHAR,
-            thread BIGINT, trial VARCHAR, raised JSON, links JSON, events JSON, attrs JSON, data JSON)'
-    })
+    FROM ({parsed})
 );

@@ -1,5 +1,5 @@
 -- One row for every line of input, good or bad, so that a row's `rowid` says where it came from.
-CREATE TYPE line_state AS ENUM ('ok', 'blank', 'damaged', 'newer', 'duplicate');
+CREATE TYPE line_state AS ENUM ('ok', 'blank', 'damaged', 'unread', 'newer', 'duplicate');
 CREATE TYPE edge AS ENUM ('', '.start', '.end', '.error');
 CREATE TABLE lines (
     state line_state, rollout VARCHAR, name VARCHAR, edge edge, at_s DOUBLE, status VARCHAR, task VARCHAR,
@@ -22,7 +22,8 @@ CREATE MACRO number(attrs, name) AS
 
 CREATE VIEW good_lines AS SELECT rowid AS row_id, * FROM lines WHERE state = 'ok';
 CREATE VIEW line_origins AS
-    SELECT l.rowid AS row_id, l.state, l.v, p.file, p.writer, p.first_line + l.rowid - p.first_row AS line
+    SELECT l.rowid AS row_id, l.state, l.v, l.error, p.file, p.writer,
+        p.first_line + l.rowid - p.first_row AS line
     FROM lines l ASOF JOIN pieces p ON l.rowid >= p.first_row;
 
 -- What writers say of themselves, and the start lines that no end has answered. Both grow as lines come.
