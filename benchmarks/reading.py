@@ -162,4 +162,5 @@ if __name__ == "__main__":
     for name in sys.argv[1:] or ["report-10m", "history", "viewer"]:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["XDG_CACHE_HOME"] = folder
+            os.environ["PYTHONDONTWRITEBYTECODE"] = ""  # as after `pip install`
             CASES[name](Path(folder if name == "viewer" else os.getenv("BENCHMARK_DATA", folder)))

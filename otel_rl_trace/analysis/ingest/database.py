@@ -89,6 +89,9 @@ class Database(Queries):
                 "memory_limit": _MEMORY_LIMIT,
                 "temp_directory": str(self.folder / "spill"),
                 "autoinstall_known_extensions": False,
+                # It underestimates the views of `lines`, and would keep all spans in a join's hash table.
+                # So write the smaller side of a join on its right.
+                "disabled_optimizers": "build_side_probe_side",
             },
         )
         self.close = weakref.finalize(self, _close, connection, self.folder)

@@ -26,9 +26,25 @@ WITH roles AS (
     WHERE subject = 'step' AND parent IS NOT NULL AND role IS NULL AND NOT lost
         AND name NOT IN (SELECT name FROM all_spans WHERE rollout IS NULL AND end_s IS NOT NULL)
 )
-SELECT *, max(end_s) FILTER (role <> 'checkpoint') OVER so_far AS validating_until_s,
-    max(end_s) OVER so_far AS until_s
-FROM found WINDOW so_far AS (PARTITION BY launch ORDER BY start_s);
+FROM found;
+
+-- The same as few stretches, listed under each slice of time that they touch. An ASOF join would sort all spans.
+CREATE TABLE interlude_slice AS SELECT greatest(60, max(end_s - start_s) / 1000) AS slice_s FROM interludes;
+CREATE TABLE interlude_slices AS
+WITH reached AS (
+    SELECT launch, validating, start_s, end_s, max(end_s) OVER (PARTITION BY launch, validating ORDER BY start_s
+        ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS reached_s
+    FROM (SELECT *, role <> 'checkpoint' AS validating FROM interludes WHERE end_s IS NOT NULL)
+), numbered AS (
+    SELECT *, count(*) FILTER (start_s > reached_s) OVER (PARTITION BY launch, validating ORDER BY start_s) AS number
+    FROM reached
+), merged AS (
+    SELECT launch, validating, min(start_s) AS from_s, max(end_s) AS to_s FROM numbered
+    GROUP BY launch, validating, number
+)
+SELECT hash(launch) AS job, slice, list({validating: validating, from_s: from_s, to_s: to_s}) AS stretches
+FROM merged, interlude_slice, generate_series(floor(from_s / slice_s)::BIGINT, floor(to_s / slice_s)::BIGINT) t(slice)
+GROUP BY ALL;
 
 CREATE TABLE validation_rollouts AS
 SELECT DISTINCT rollout_key FROM all_spans WHERE rollout IS NOT NULL AND contains(attrs, 'validat')
@@ -36,11 +52,15 @@ SELECT DISTINCT rollout_key FROM all_spans WHERE rollout IS NOT NULL AND contain
 
 -- A kind of span is a stage of one task, in training or in validation.
 CREATE VIEW kinds AS
-SELECT s.*, coalesce(s.start_s <= i.until_s, false) AS in_interlude,
-    coalesce(s.start_s <= validating_until_s, false) OR declared.rollout_key IS NOT NULL AS validating,
-    hash(name, task, validating) AS kind_key
-FROM all_spans s LEFT JOIN validation_rollouts declared ON s.rollout_key = declared.rollout_key
-ASOF LEFT JOIN interludes i ON coalesce(s.launch, '') = i.launch AND s.start_s >= i.start_s;
+SELECT * EXCLUDE (around, declared), coalesce(len(around) > 0, false) AS in_interlude,
+    coalesce(list_contains(around, true), false) OR declared AS validating, hash(name, task, validating) AS kind_key
+FROM (
+    SELECT s.*, declared.rollout_key IS NOT NULL AS declared,
+        [each.validating FOR each IN stretches IF s.start_s BETWEEN each.from_s AND each.to_s] AS around
+    FROM all_spans s LEFT JOIN validation_rollouts declared ON s.rollout_key = declared.rollout_key
+    LEFT JOIN interlude_slices ON hash(coalesce(s.launch, '')) = job
+        AND floor(s.start_s / (SELECT slice_s FROM interlude_slice))::BIGINT = slice
+);
 
 CREATE TABLE baselines AS
 WITH of_open_stages AS MATERIALIZED (

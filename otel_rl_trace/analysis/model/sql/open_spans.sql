@@ -14,10 +14,12 @@ WITH opened AS MATERIALIZED (
             OR s.subject = 'other' AND attr(s.rare, 'library') IS NULL, false) AS is_job_phase,
         coalesce(p.life, 'unknown') AS life, coalesce(p.now_s, moment.now_s) AS now_s
     FROM selected_spans s LEFT JOIN processes p USING (writer), moment
-    WHERE end_s IS NULL
+    WHERE duration_s IS NULL
+), callers AS MATERIALIZED (
+    SELECT span, writer, outcome, error, end_s FROM all_spans WHERE span IN (SELECT parent FROM opened)
 ), caller_told AS (
     -- Ray tells the caller when an actor dies, well before its heartbeats are missed.
-    SELECT DISTINCT o.writer FROM opened o JOIN all_spans caller ON o.parent = caller.span
+    SELECT DISTINCT o.writer FROM opened o JOIN callers caller ON o.parent = caller.span
     WHERE caller.outcome = 'error' AND reports_death(caller.error)
         AND o.heard_s <= caller.end_s + 0.5 AND o.writer <> caller.writer
         -- Once the driver has closed, Ray ends the actors, which says nothing of why one was stuck.
@@ -38,19 +40,22 @@ WITH opened AS MATERIALIZED (
 ), lost AS MATERIALIZED (
     FROM judged WHERE life IN ('earlier launch', 'restarted', 'closed', 'silent', 'reported', 'gone')
 ), retried AS (
-    SELECT DISTINCT lost.span FROM lost JOIN all_spans again ON lost.name = again.name
+    SELECT DISTINCT lost.span FROM lost JOIN (
+        FROM all_spans WHERE start_s > (SELECT min(heard_s) FROM lost)
+            AND (rollout IS NULL OR rollout IN (SELECT rollout FROM lost))
+    ) again ON lost.name = again.name
         AND CASE WHEN lost.rollout IS NULL THEN hash(lost.trace) ELSE lost.rollout_key END
             = CASE WHEN again.rollout IS NULL THEN hash(again.trace) ELSE again.rollout_key END
     WHERE again.start_s > lost.heard_s AND again.writer <> lost.writer
         AND attr(again.attrs, 'rl.refit.rank') IS NOT DISTINCT FROM attr(lost.attrs, 'rl.refit.rank')
 ), returned AS (
     -- Its caller has since ended well, as when a kill took the end line with the write buffer.
-    SELECT lost.trace, lost.writer FROM lost JOIN all_spans caller ON lost.parent = caller.span
+    SELECT lost.trace, lost.writer FROM lost JOIN callers caller ON lost.parent = caller.span
     WHERE life <> 'silent' AND caller.outcome = 'ok' AND caller.end_s >= lost.heard_s
         AND caller.writer <> lost.writer
 ), later_steps AS (
     SELECT run, train_step, min(start_s) AS began_s FROM all_spans
-    WHERE train_step IS NOT NULL AND EXISTS (FROM lost) GROUP BY ALL
+    WHERE train_step > (SELECT min(coalesce(train_step, -1)) FROM lost) GROUP BY ALL
 ), dismissed AS MATERIALIZED (
     -- It is open, and yet nothing went wrong in this launch.
     SELECT span FROM lost WHERE life = 'earlier launch'
