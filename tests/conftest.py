@@ -71,12 +71,14 @@ def _private_cache(tmp_path, monkeypatch):
 def cli(capsys):
     """Runs a command, checks its exit code, and gives what it printed, parsed if it is JSON."""
 
-    def cli(*arguments, code=0):
+    def cli(*arguments, code=0, lines=False):
         capsys.readouterr()
         returned = main(list(map(str, arguments)))
         out, err = capsys.readouterr()
         assert returned == code, out + err
         assert code != 2 or len(err.splitlines()) == 1
+        if lines:
+            return list(map(json.loads, out.splitlines()))
         return json.loads(out) if "--json" in arguments and code != 2 else out + err
 
     return cli

@@ -1,10 +1,12 @@
 """The way into a folder of trace files from Python."""
 
 import os
+from contextlib import suppress
 from typing import Any
 
 import duckdb
 
+from otel_rl_exporters.guard import Guard
 from otel_rl_trace.analysis.errors import InputError
 from otel_rl_trace.analysis.ingest.following import Follower
 from otel_rl_trace.analysis.ingest.selection import Selection, Steps, parse_steps
@@ -18,6 +20,7 @@ from otel_rl_trace.analysis.questions.report import report
 from otel_rl_trace.analysis.questions.rollout import show
 from otel_rl_trace.analysis.questions.steps import steps_report
 from otel_rl_trace.analysis.questions.stuck import stuck
+from otel_rl_trace.analysis.questions.trackers import step_figures
 from otel_rl_trace.analysis.questions.whatif import one_change, whatif
 from otel_rl_trace.analysis.results import Data, as_data
 
@@ -144,3 +147,20 @@ class Run:
             return self.model.need("user_views").dicts(query)
         except duckdb.Error as error:
             raise InputError(" ".join(str(error).partition("\n\n")[0].split())) from None
+
+
+def step_metrics(path: str | os.PathLike[str], step: int, *, run: str | None = None) -> dict[str, float]:
+    """A finished step's time budget as a flat dict, such as `wandb.log` takes.
+
+    It is empty if the step is not finished, or the files cannot be read, so a training loop can call it.
+    Of several runs or launches with that step, it is the latest's, unless `run` names one.
+
+    >>> wandb.log(step_metrics("traces", step), step=step)
+    """
+    with (
+        Guard("working out a step's metrics"),
+        suppress(InputError),
+        Run.open(path, run=run, steps=(step, step)) as found,
+    ):
+        return next((each.figures for each in reversed(step_figures(found.model))), {})
+    return {}

@@ -8,8 +8,21 @@ from typing import Annotated
 import typer
 
 from otel_rl_trace.analysis import InputError
-from otel_rl_trace.cli import cluster, demo, refit, report, run, ship, steps, stuck, transfer, view, whatif
-from otel_rl_trace.cli.output import printable
+from otel_rl_trace.analysis.results.phrases import printable
+from otel_rl_trace.cli import (
+    cluster,
+    demo,
+    refit,
+    report,
+    run,
+    ship,
+    steps,
+    stuck,
+    transfer,
+    view,
+    watch,
+    whatif,
+)
 from otel_rl_trace.tracing.resource import version
 
 BAD_INPUT = 2
@@ -29,6 +42,7 @@ _COMMANDS: list[Callable[..., None]] = [
     report.compare,
     report.sql,
     view.view,
+    watch.watch,
     ship.ship,
     transfer.export,
     cluster.collect,

@@ -1,7 +1,6 @@
 """Prints results. Whatever came from a trace is shown as text: never as markup or control codes."""
 
 import json
-import re
 import sys
 from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import Any, NamedTuple
@@ -15,14 +14,9 @@ from rich.text import Text
 
 from otel_rl_trace.analysis.results.finding import MOST_SHOWN, Finding
 from otel_rl_trace.analysis.results.health import Liveness
+from otel_rl_trace.analysis.results.phrases import printable
 
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _PIPE_WIDTH = 400  # so that a file or `grep` gets whole rows
-
-
-def printable(value: object) -> str:
-    """As text, with what a terminal would act on escaped."""
-    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(value))
 
 
 def console(*, stderr: bool = False) -> Console:

@@ -28,7 +28,7 @@ class Progress:
         self._is_recording = False
 
     def begin(self) -> None:
-        self._tell(f"Tracing run {self._run_id} into {self._folder}")
+        self.tell(f"Tracing run {self._run_id} into {self._folder}")
 
     def look(self) -> None:
         """Say what is new. A long job's folder is large, and may be on a network disk, so we soon stop."""
@@ -44,22 +44,22 @@ class Progress:
         with suppress(OSError):
             self._tell_of_attached()
             for warning in notices.end_job(self._folder, self._token):
-                self._tell(f"otel-rl-trace: {warning}")
+                self.tell(f"otel-rl-trace: {warning}")
             if self._new_files():
-                self._tell(f"Traces of run {self._run_id} are in {self._folder}")
-                self._tell(f"Read them with: otel-rl-trace report {shlex.quote(str(self._folder))}")
+                self.tell(f"Traces of run {self._run_id} are in {self._folder}")
+                self.tell(f"Read them with: otel-rl-trace report {shlex.quote(str(self._folder))}")
             else:
-                self._tell(f"No traces were written to {self._folder}. {self._why_silent()}")
+                self.tell(f"No traces were written to {self._folder}. {self._why_silent()}")
 
     def _tell_of_attached(self) -> None:
         new = notices.attached(self._folder, self._token) - self._attached
         if new:
             self._attached |= new
-            self._tell(f"Attached to {', '.join(sorted(new))}")
+            self.tell(f"Attached to {', '.join(sorted(new))}")
 
     def _tell_of_silence(self, waited_s: float) -> None:
         if waited_s >= (UNCALLED_AFTER_S if self._attached else UNATTACHED_AFTER_S):
-            self._tell(f"Nothing is being recorded in {self._folder} so far. {self._why_silent()}")
+            self.tell(f"Nothing is being recorded in {self._folder} so far. {self._why_silent()}")
 
     def _why_silent(self) -> str:
         if self._attached:
@@ -73,7 +73,7 @@ class Progress:
     def _new_files(self) -> set[Path]:
         return set(self._folder.glob("*.jsonl")) - self._files_before
 
-    def _tell(self, message: str) -> None:
+    def tell(self, message: str) -> None:
         if message not in self._told:
             self._told.add(message)
             with suppress(OSError):

@@ -4,7 +4,7 @@ import os
 import signal
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,12 +12,17 @@ import typer
 from pydantic import ValidationError
 
 from otel_rl_trace.analysis import InputError
-from otel_rl_trace.cli.options import DEFAULT_FOLDER, writable_folder
+from otel_rl_trace.analysis.results.phrases import count_of
+from otel_rl_trace.cli import tree
+from otel_rl_trace.cli.beside import Beside
+from otel_rl_trace.cli.options import DEFAULT_FOLDER, amount, writable_folder
 from otel_rl_trace.cli.progress import Progress
+from otel_rl_trace.cli.watch import Commands, EvidenceDir, MetricsHost, MetricsPort, Webhooks
 from otel_rl_trace.config import environment, notices
 from otel_rl_trace.config.settings import TraceConfig
 from otel_rl_trace.integrations.functions.settings import from_file
 from otel_rl_trace.tracing import ids
+from otel_rl_trace.watch.options import STUCK, Options
 
 _LOOK_EVERY_S = 1.0
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
@@ -33,6 +38,18 @@ def run(
     functions_file: Annotated[Path | None, typer.Option(help="A TOML file of functions to trace.")] = None,
     run_id: Annotated[str | None, typer.Option(help="Give a restarted job the same one.")] = None,
     otlp_endpoint: Annotated[str | None, typer.Option(help="Send spans here too.")] = None,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Print alerts in the job's log. The options below imply it.")
+    ] = False,
+    fail_after: Annotated[
+        float | None,
+        amount(f"Save the evidence, end a job that is stuck for this many seconds, and exit {STUCK}."),
+    ] = None,
+    webhooks: Webhooks = None,
+    commands: Commands = None,
+    metrics_port: MetricsPort = None,
+    metrics_host: MetricsHost = "127.0.0.1",
+    evidence_dir: EvidenceDir = None,
 ) -> None:
     """Run a command with tracing on, in it and in its Ray workers."""
     if run_id is None:
@@ -49,8 +66,26 @@ def run(
     folder = writable_folder(Path(output_dir or _folder_from_variables() or DEFAULT_FOLDER))
     token = notices.token_for_run()
 
+    options = Options(
+        location=str(folder),
+        run=config.run_id,
+        launch=config.launch_id,
+        webhooks=webhooks or [],
+        commands=commands or [],
+        metrics_host=metrics_host,
+        metrics_port=metrics_port,
+        fail_after_s=fail_after,
+        evidence_dir=evidence_dir,
+    )
+    if os.getenv("OTEL_METRICS_EXPORTER", "").strip().lower() != "none":
+        options.otlp_endpoint = otlp_endpoint or environment.read("otlp_endpoint")
+    is_watched = watch or webhooks or commands or evidence_dir or fail_after or metrics_port is not None
+
     progress = Progress(folder, config.run_id, token)
-    code = _wait_for(command, _variables(config, folder, token), progress)
+    with closing(Beside(options)) if is_watched else nullcontext() as watcher:
+        if fail_after is not None:
+            tree.adopt_orphans()
+        code = _wait_for(command, _variables(config, folder, token), progress, watcher)
     progress.end()
     if code < 0:  # it was killed by the signal of that number
         code = 128 - code
@@ -92,7 +127,9 @@ def _checked(settings: dict[str, Any]) -> TraceConfig:
     return config
 
 
-def _wait_for(command: list[str], variables: dict[str, str], progress: Progress) -> int:
+def _wait_for(
+    command: list[str], variables: dict[str, str], progress: Progress, watcher: Beside | None
+) -> int:
     """Run the command, pass our signals on to it, and give its exit code."""
     child: subprocess.Popen[bytes] | None = None
     early: list[int] = []
@@ -117,6 +154,15 @@ def _wait_for(command: list[str], variables: dict[str, str], progress: Progress)
             with suppress(subprocess.TimeoutExpired):
                 return child.wait(timeout=_LOOK_EVERY_S)
             progress.look()
+            if watcher is None:
+                continue
+            tree.reap_orphans(but=(child.pid, watcher.pid))
+            if watcher.finds_it_stuck():
+                progress.tell("Ending the job, which is stuck.")
+                if left := tree.end_descendants():
+                    progress.tell(f"{count_of(left, 'process', 'processes')} of it could not be killed.")
+                child.poll()
+                return STUCK
 
 
 @contextmanager

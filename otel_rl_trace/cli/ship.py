@@ -1,15 +1,18 @@
 """`otel-rl-trace ship`."""
 
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from otel_rl_exporters.otlp import Answer, Destination, Protocol, find_destination
-from otel_rl_trace.analysis import InputError, Run
+from otel_rl_trace.analysis import InputError
+from otel_rl_trace.analysis.ingest.following import READING_ERRORS, Follower
+from otel_rl_trace.analysis.ingest.selection import Selection, parse_steps
 from otel_rl_trace.analysis.ingest.storage import Storage, storage_at
+from otel_rl_trace.analysis.model.trace_model import TraceModel
 from otel_rl_trace.analysis.results.phrases import count_of
 from otel_rl_trace.cli.options import (
     DEFAULT_LOCATION,
@@ -59,20 +62,21 @@ def ship(
     destination = _destination(endpoint, protocol)
     policy = Policy(keep_share, slow_after, stuck_after, run_is_over, shift_to_now)
     storage = storage_at(path)
-    if follow:
-        _wait_for_data(storage)
-    with (
-        opened(path, run, steps, task) as found,
-        closing(_shipper(storage, destination, policy, state)) as shipper,
-    ):
-        total = shipper.ship(found.model)
+    with ExitStack() as stack:
+        if follow:
+            selection = Selection(run, parse_steps(steps), task)
+            follower = stack.enter_context(closing(Follower.of(storage, run)))
+            _wait_for_lines(follower)
+            follower.source.require_lines()
+            model = TraceModel(follower.source, selection)
+        else:
+            model = stack.enter_context(opened(path, run, steps, task)).model
+        shipper = stack.enter_context(closing(_shipper(storage, destination, policy, state)))
+        total = shipper.ship(model)
         if total.headers_changed:
             _tell_of_other_headers(total)
-        try:
-            while follow and not found.model.liveness.over:
-                total = _ship_more(shipper, found, total)
-        except KeyboardInterrupt:
-            pass
+        if follow:
+            total = _follow(shipper, follower, model, total)
     if as_json:
         print_json(total)
     else:
@@ -116,20 +120,33 @@ def _tell_of_other_headers(total: Shipment) -> None:
     )
 
 
-def _wait_for_data(storage: Storage) -> None:
-    said = False
-    while not any(shard.size for shard in storage.shards()):
-        if not said:
-            say(f"Waiting for trace files in {storage.location}.", stderr=True)
-            said = True
-        time.sleep(FOLLOW_INTERVAL_S)
+def _wait_for_lines(follower: Follower) -> None:
+    """The folder may be yet to come, and its first line may be torn."""
+    if not follower.refresh():
+        say(f"Waiting for trace files in {follower.source.location}.", stderr=True)
+        while not follower.refresh():
+            time.sleep(FOLLOW_INTERVAL_S)
 
 
-def _ship_more(shipper: Shipper, found: Run, before: Shipment) -> Shipment:
-    """One more round of `--follow`. Returns the totals so far."""
-    time.sleep(FOLLOW_INTERVAL_S)
-    found.refresh(forget=not before.undelivered)
-    now = shipper.ship(found.model)
+def _follow(shipper: Shipper, follower: Follower, model: TraceModel, total: Shipment) -> Shipment:
+    """Go on until the run is over. Returns the totals."""
+    follower.on_forget = shipper.move_to
+    follower.on_restart = shipper.forget_source
+    with suppress(KeyboardInterrupt):
+        while not model.liveness.over:
+            time.sleep(FOLLOW_INTERVAL_S)
+            try:
+                follower.refresh(forget=not total.undelivered)
+            except READING_ERRORS as error:
+                say(f"Could not read the files, and will try again: {error}", stderr=True)
+                continue
+            model = TraceModel(follower.source, model.selection)
+            total = _added_to(total, shipper.ship(model))
+    return total
+
+
+def _added_to(before: Shipment, now: Shipment) -> Shipment:
+    """The totals after one more round."""
     if now.reason and not before.reason:
         say(f"The collector is not taking spans ({now.reason}); trying again.", stderr=True)
     if now.rejected and not before.rejected:

@@ -55,12 +55,12 @@ def stuck(
     if as_json:
         print_json(result)
     else:
-        _print_stuck(result)
+        print_stuck(result)
     if result.failures:
         raise typer.Exit(FINDING)
 
 
-def _print_stuck(result: Stuck) -> None:
+def print_stuck(result: Stuck) -> None:
     counts = result.counts
     print_diagnoses(result.diagnoses)
     print_run_state(result.run, result.diagnoses)

@@ -1,5 +1,6 @@
 """`import` and `export`: traces from and to files of other formats."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated, get_args
 
@@ -22,6 +23,7 @@ from otel_rl_trace.cli.output import print_json, say
 from otel_rl_trace.transfer import export as exporting
 from otel_rl_trace.transfer.importing.importer import import_logs
 from otel_rl_trace.transfer.importing.otlp_spans import ImportedSpans
+from otel_rl_trace.transfer.tensorboard import write_tensorboard
 
 
 def import_(
@@ -87,13 +89,16 @@ def _say_of_spans(spans: ImportedSpans, folder: Path) -> None:
 
 
 def export(
-    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The file to write. For tensorboard, its log folder.")
+    ],
     path: Location = DEFAULT_LOCATION,
     kind: Annotated[
         str | None,
         typer.Option(
             "--format",
-            help="perfetto (.json), otlp-json (.jsonl), parquet or csv; by default from the file's name.",
+            help="perfetto (.json), otlp-json (.jsonl), parquet or csv, by default from the file's name; "
+            "or tensorboard.",
         ),
     ] = None,
     run: RunId = None,
@@ -101,7 +106,14 @@ def export(
     task: Task = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write the spans for Perfetto, as OTLP JSON lines, as Parquet or as CSV."""
+    """Write the spans for Perfetto, as OTLP JSON lines, Parquet or CSV; or the steps for TensorBoard."""
+    if kind == "tensorboard":
+        with opened(path, run, steps, task) as found:
+            count = write_tensorboard(found.model, output)
+        if as_json:
+            return print_json({"steps": count, "output": output, "format": kind})
+        logdir = shlex.quote(str(output))
+        return say(f"Wrote {count_of(count, 'step')}. See them with: tensorboard --logdir {logdir}")
     known_kind = _format_of(output, kind)
     with opened(path, run, steps, task) as found:
         count = exporting.export(found.model, output, known_kind)
@@ -117,5 +129,5 @@ def _format_of(output: Path, given: str | None) -> exporting.Format:
     by_name.update(zip(names, names, strict=True))
     found = exporting.BY_SUFFIX.get(output.suffix.lower()) if given is None else by_name.get(given)
     if found is None:
-        raise InputError(f"give --format as one of {', '.join(names)}")
+        raise InputError(f"give --format as one of {', '.join(names)}, tensorboard")
     return found

@@ -35,6 +35,9 @@ def view(
     ] = None,
     allow_host: Annotated[list[str] | None, typer.Option(help="A proxy's host name to accept.")] = None,
     run: RunId = None,
+    recent: Annotated[
+        bool, typer.Option("--recent", help="Of a long run, read only the latest steps and what is open.")
+    ] = False,
 ) -> None:
     """See a run in the browser, live or as one file."""
     given = {
@@ -63,6 +66,7 @@ def view(
         run,
         config.viewer_trace_url,
     )
+    settings.recent = recent
     settings.allowed_hosts = tuple(name.lower() for name in allow_host or ())
     if output is not None:
         _write(settings, output, storage)

@@ -96,6 +96,16 @@ class Ledger:
         with _explained(self.path), self.path.open("a", encoding="ascii") as file:
             file.write(text)
 
+    def restore(self) -> None:
+        """Begin it again if it was deleted, as with its folder. The time shift stays."""
+        if self.path.exists():
+            return
+        self.close()
+        with _explained(self.path):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._lock.enter_context(locked(self.path, "ship"))
+        self._append(f"shift_s={round(self.shift_s or 0)}\ntenant={self._tenant}")
+
     def _read_shift_s(self) -> float | None:
         with self.path.open(encoding="utf-8-sig", errors="replace") as file:
             first = file.readline(100)

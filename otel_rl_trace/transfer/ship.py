@@ -1,5 +1,6 @@
 """Sends the files' spans over OTLP, each once."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,9 +11,17 @@ from msgspec import Struct
 from otel_rl_exporters.otlp import Answer, Destination, OtlpClient
 from otel_rl_exporters.otlp.client import LONGEST_PAUSE_S
 from otel_rl_trace.analysis.ingest.database import Queries, script
+from otel_rl_trace.analysis.ingest.selection import Selection
+from otel_rl_trace.analysis.ingest.source import Source
 from otel_rl_trace.analysis.model.trace_model import TraceModel
 from otel_rl_trace.transfer.ledger import Ledger
 from otel_rl_trace.transfer.sdk_spans import batches
+
+# Beside the lines, so that it outlasts each model of them.
+_SENT = "CREATE TABLE IF NOT EXISTS main.sent (span UBIGINT)"
+_PRESENT = """SELECT span FROM good_lines UNION ALL SELECT span FROM named_spans
+    UNION ALL SELECT span FROM derived_points
+    UNION ALL SELECT md5_number_lower('stuck ' || span) FROM paired WHERE duration_s IS NULL"""
 
 
 @dataclass(frozen=True)
@@ -56,13 +65,17 @@ class Shipper:
         self._client = OtlpClient(destination, longest_pause_s=LONGEST_PAUSE_S, on_retry=on_retry)
         self._policy = policy
         self._ledger = Ledger(ledger, destination)
+        self.forget_source()
 
     def ship(self, model: TraceModel) -> Shipment:
         """Send what is ready and was not sent before. It stops at the first batch that fails."""
         db = model.need("stuck")
+        if model.source.unlisted is not None and not self._ledger.path.exists():
+            return Shipment()  # the folder is gone, and a ledger would bring it back
+        self._ledger.restore()
         shift_s = self._ledger.begin(self._wanted_shift_s(model))
         db.execute(script(__package__, "exportable"))
-        self._load_ledger(db)
+        self._load_ledger(db, model.source.loader.rows)
         policy = self._policy
         db.execute(
             script(__package__, "shipment"),
@@ -91,15 +104,44 @@ class Shipper:
         self._client.close()
         self._ledger.close()
 
-    def _load_ledger(self, db: Queries) -> None:
-        """Into a table beside the lines, which outlasts each model of them."""
-        if not db.value("SELECT 1 FROM duckdb_tables() WHERE table_name = 'sent'"):
-            db.execute(
-                """CREATE TABLE main.sent AS SELECT try_cast('0x' || trim(id) AS UBIGINT) AS span
-                FROM read_csv($file, skip = 1, header = false, columns = {id: 'VARCHAR'},
-                    auto_detect = false, ignore_errors = true, strict_mode = false)""",
-                file=str(self._ledger.path),
-            )
+    def forget_source(self) -> None:
+        """The next model is of files that are read from their start."""
+        self._next_row = 0
+        self._unknown_until_s = math.inf  # a span that ended by then may be in the ledger, and not in `sent`
+
+    def move_to(self, before: Source, lighter: Source) -> None:
+        """Carry over the ids of what `lighter` has, so that the ledger need not be read again."""
+        carried = str(before.db.folder / "sent.parquet")
+        before.db.execute(_SENT)
+        before.db.connection.table("sent").write_parquet(carried)
+        db = TraceModel(lighter, Selection()).need("open_spans")
+        db.execute(script(__package__, "exportable"))
+        db.execute(_SENT)
+        db.execute(f"INSERT INTO sent FROM read_parquet($file) WHERE span IN ({_PRESENT})", file=carried)
+        forgotten_s = before.db.value(
+            "SELECT max(at_s) FROM all_events WHERE at_s < $kept_s", kept_s=lighter.summary.recent_from_s
+        )
+        self._unknown_until_s = max(self._unknown_until_s, forgotten_s or 0)
+        self._next_row = lighter.rows_of_history
+
+    def _load_ledger(self, db: Queries, rows: int) -> None:
+        """Only the ids of spans that are at hand, and only when a new line is old enough to be there."""
+        db.execute(_SENT)
+        oldest_s, newest_s = db.tuples(
+            "SELECT min(at_s), max(at_s) FROM all_events WHERE row_id >= $row", row=self._next_row
+        )[0]
+        self._next_row = rows
+        if oldest_s is None or oldest_s > self._unknown_until_s:
+            return
+        db.execute(
+            f"""INSERT INTO sent SELECT try_cast('0x' || trim(id) AS UBIGINT) AS span
+            FROM read_csv($file, skip = 1, header = false, columns = {{id: 'VARCHAR'}},
+                auto_detect = false, ignore_errors = true, strict_mode = false)
+            WHERE span IN ({_PRESENT})""",
+            file=str(self._ledger.path),
+        )
+        if self._unknown_until_s == math.inf:
+            self._unknown_until_s = max(newest_s, time.time())
 
     def _send_due(self, model: TraceModel, shift_s: float, shipment: Shipment) -> list[str]:
         """Counts into `shipment`, and returns the ids of each batch that the collector answered for."""

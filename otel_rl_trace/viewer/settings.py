@@ -19,6 +19,7 @@ class Settings(Struct):
     trace_url: str | None = None
     token: str | None = None
     allowed_hosts: tuple[str, ...] = ()
+    recent: bool = False  # history that was skipped is not read, whatever the scope
 
 
 def listen(settings: Settings, host: str, port: int) -> tuple[socket.socket, str]:

@@ -20,7 +20,8 @@ _CHROMIUM_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-netw
 
 
 def program(name):
-    found = shutil.which(name, path=os.pathsep.join([str(ROOT / ".tools/conda/bin"), os.environ["PATH"]]))
+    ours = [str(ROOT / ".tools" / folder) for folder in ("conda/bin", "debian/usr/bin")]
+    found = shutil.which(name, path=os.pathsep.join([*ours, os.environ["PATH"]]))
     return found or pytest.skip(f"{name} is not installed; run `make tools`")
 
 

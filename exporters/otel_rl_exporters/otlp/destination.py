@@ -14,7 +14,6 @@ from otel_rl_exporters.otlp import variables
 Protocol = Literal["grpc", "http/protobuf"]
 
 _DEFAULT_ENDPOINTS = {"grpc": "http://localhost:4317", "http/protobuf": "http://localhost:4318"}
-_TRACES_PATH = "/v1/traces"
 # Not `urlsplit`, which raises for a bad URL and misreads one without a scheme.
 _URL = re.compile(r"(?P<scheme>[^/?#]*://)?(?:(?P<user>[^/?#]*)@)?(?P<rest>[^?#]*)\??(?P<query>[^#]*)")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -63,7 +62,8 @@ def find_destination(
     endpoint: str | None = None, protocol: Protocol | None = None, headers: Mapping[str, str] | None = None
 ) -> Destination | None:
     """Where OTLP goes: the arguments, then the standard variables. None when it is not asked for."""
-    exporters = {name.strip().lower() for name in os.getenv("OTEL_TRACES_EXPORTER", "").split(",")} - {""}
+    signal = variables.signal.get().upper()
+    exporters = {name.strip().lower() for name in os.getenv(f"OTEL_{signal}_EXPORTER", "").split(",")} - {""}
     wants_otlp = any(name.startswith("otlp") for name in exporters)
     if not endpoint and exporters and not wants_otlp:
         return None
@@ -75,9 +75,9 @@ def find_destination(
     if protocol != "grpc":
         if not _part(url, "scheme"):
             url = f"http://{url}"
-        is_whole_url = not endpoint and os.getenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "").strip()
+        is_whole_url = not endpoint and os.getenv(f"OTEL_EXPORTER_OTLP_{signal}_ENDPOINT", "").strip()
         if not is_whole_url:
-            url = _with_traces_path(url)
+            url = _with_signal_path(url)
     return Destination(url, protocol, dict(headers or {}))
 
 
@@ -87,9 +87,10 @@ def _usual_protocol(url: str, exporters: set[str]) -> Protocol:
     return "http/protobuf"
 
 
-def _with_traces_path(url: str) -> str:
+def _with_signal_path(url: str) -> str:
     base, mark, query = url.partition("#")[0].partition("?")
-    return base.rstrip("/").removesuffix(_TRACES_PATH) + _TRACES_PATH + mark + query
+    base = base.rstrip("/").removesuffix("/v1/traces").removesuffix("/v1/metrics")
+    return f"{base}/v1/{variables.signal.get()}{mark}{query}"
 
 
 def _part(url: str, name: str) -> str:

@@ -21,7 +21,10 @@ from otel_rl_exporters.otlp.answer import USER_AGENT
 from otel_rl_exporters.otlp.connections import connect, unlogged
 from otel_rl_exporters.otlp.tls import Certificates
 
-METHOD = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
+METHODS = {
+    "traces": "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
+    "metrics": "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export",
+}
 CODES = (
     *("OK", "CANCELLED", "UNKNOWN", "INVALID_ARGUMENT", "DEADLINE_EXCEEDED", "NOT_FOUND", "ALREADY_EXISTS"),
     *("PERMISSION_DENIED", "RESOURCE_EXHAUSTED", "FAILED_PRECONDITION", "ABORTED", "OUT_OF_RANGE"),
@@ -50,7 +53,8 @@ class Http2Caller:
         self._port = address.port or 443
         self._certificates = Certificates(protocol="h2") if is_secure else None
         self._compression = variables.compression()
-        self._headers = {":method": "POST", ":scheme": "https" if is_secure else "http", ":path": METHOD}
+        self._headers = {":method": "POST", ":scheme": "https" if is_secure else "http"}
+        self._headers[":path"] = METHODS[variables.signal.get()]
         self._headers |= {":authority": headers.get("host", target), "user-agent": USER_AGENT}
         for name, value in headers.items():
             self._headers[name] = b64encode(value.encode()).decode() if name.endswith("-bin") else value

@@ -7,7 +7,7 @@ import grpc
 
 from otel_rl_exporters.otlp import variables
 from otel_rl_exporters.otlp.answer import USER_AGENT
-from otel_rl_exporters.otlp.grpc_call import METHOD, Result
+from otel_rl_exporters.otlp.grpc_call import METHODS, Result
 
 _COMPRESSIONS = {
     "none": grpc.Compression.NoCompression,
@@ -23,6 +23,7 @@ class LibraryCaller:
 
     def __init__(self, target: str, is_secure: bool, headers: dict[str, str], provided: object) -> None:
         self._target = target
+        self._method = METHODS[variables.signal.get()]
         self._credentials = _credentials(provided) if is_secure else None
         self._compression = _COMPRESSIONS[variables.compression()]
         self._metadata = [
@@ -37,7 +38,7 @@ class LibraryCaller:
             return Result("FAILED_PRECONDITION", advice)
         self._channel = self._channel or self._open()
         try:
-            reply = self._channel.unary_unary(METHOD)(body, timeout=timeout_s, metadata=self._metadata)
+            reply = self._channel.unary_unary(self._method)(body, timeout=timeout_s, metadata=self._metadata)
         except grpc.RpcError as error:
             trailers = dict(error.trailing_metadata() or ())
             return Result(error.code().name, error.details() or "", trailers=trailers)

@@ -4,7 +4,8 @@ import gzip
 import os
 import zlib
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from contextvars import ContextVar
+from typing import Literal, TypeVar
 from urllib.parse import unquote
 
 from otel_rl_exporters.guard import warn_once
@@ -20,10 +21,13 @@ COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
 
 _Choice = TypeVar("_Choice", bound=str)
 
+# What is being sent. It chooses the variables, the path and the gRPC method, wherever those are looked up.
+signal: ContextVar[Literal["traces", "metrics"]] = ContextVar("otlp_signal", default="traces")
+
 
 def given(option: str) -> list[tuple[str, str]]:
-    """The variables that set `option`, with their values. The one for traces comes first."""
-    names = (f"OTEL_EXPORTER_OTLP_TRACES_{option}", f"OTEL_EXPORTER_OTLP_{option}")
+    """The variables that set `option`, with their values. The one for the signal comes first."""
+    names = (f"OTEL_EXPORTER_OTLP_{signal.get().upper()}_{option}", f"OTEL_EXPORTER_OTLP_{option}")
     return [(name, value) for name in names if (value := os.getenv(name, "").strip())]
 
 
@@ -75,7 +79,7 @@ def headers() -> dict[str, str]:
 def provided_credentials(transport: str) -> object:
     """What the plug-in named by the SDK's credential-provider variables gives, or None if they name none."""
     prefix = f"OTEL_PYTHON_EXPORTER_OTLP_{transport}"
-    for variable in (f"{prefix}_TRACES_CREDENTIAL_PROVIDER", f"{prefix}_CREDENTIAL_PROVIDER"):
+    for variable in (f"{prefix}_{signal.get().upper()}_CREDENTIAL_PROVIDER", f"{prefix}_CREDENTIAL_PROVIDER"):
         if name := os.getenv(variable, "").strip():
             from importlib.metadata import entry_points  # slow to import
 

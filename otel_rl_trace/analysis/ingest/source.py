@@ -131,11 +131,16 @@ class Source:
                 f"""SELECT file, line, v, CASE WHEN state = 'unread' THEN error END AS reason
                 FROM line_origins {unusable} ORDER BY state = 'unread', row_id LIMIT {MOST_LOCATED}""",
             )
+        unread = self.unread()
+        return count + len(unread), (problems + unread)[:MOST_LOCATED]
+
+    def unread(self) -> list[Problem]:
+        """Lines that are too long or cut short, and files that cannot be read."""
         unread = [problem for shard in self.shards.values() for problem in shard.problems]
         for shard in self.shards.values():
             if shard.torn and (shard.is_quiet or not self.following):
                 unread.append(shard.torn)
-        return count + len(unread), (problems + unread)[:MOST_LOCATED]
+        return unread
 
     def require_lines(self, *, allow_empty: bool = False) -> None:
         """Raise unless there is something to analyse, saying what is there instead."""

@@ -158,6 +158,13 @@ def by_step(model: TraceModel) -> dict[int, list[Stretch]]:
     return found
 
 
+def finished_steps(model: TraceModel) -> list[Stretch]:
+    """Those that will get no more."""
+    query = "SELECT launch, train_step FROM finished_steps($over)"
+    keys = set(model.need("step_windows").tuples(query, over=model.liveness.over))
+    return [each for each in stretches(model) if (each.launch, each.step) in keys]
+
+
 def ended_stretches(model: TraceModel) -> tuple[list[Stretch], float]:
     """Those that have ended, and their wall time. An open one may have hung."""
     ended = [stretch for stretch in stretches(model) if not stretch.open]

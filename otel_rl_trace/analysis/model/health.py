@@ -19,10 +19,6 @@ def health(model: TraceModel, *, clocks: bool = True) -> Health:
     """What was dropped, removed, paused or skipped. Comparing the hosts' `clocks` takes longest."""
     db = model.db
     skipped, problems = model.source.skipped()
-    drops = db.tuples(
-        """SELECT key, sum(try_cast(value AS BIGINT)) AS count
-        FROM selected_writers, json_each(counts, '$.dropped') GROUP BY key HAVING count > 0 ORDER BY key"""
-    )
     removed = db.fetch_one(
         Removed,
         """SELECT coalesce(sum(number(counts, 'removed/shards')), 0)::BIGINT AS shards,
@@ -31,7 +27,7 @@ def health(model: TraceModel, *, clocks: bool = True) -> Health:
     found = Health(
         writers=db.value("SELECT count(writer) FROM selected_writers"),
         has_heartbeats=model.liveness.state != "unknown",
-        dropped=dict(drops),
+        dropped=dropped(model),
         removed=removed,
         pauses=_pauses(model),
         skipped_lines=skipped,
@@ -47,6 +43,15 @@ def health(model: TraceModel, *, clocks: bool = True) -> Health:
             "are inferred, and a cancelled span looks open."
         )
     return found
+
+
+def dropped(model: TraceModel) -> dict[str, int]:
+    """What the writers say that they lost, by cause."""
+    drops = model.db.tuples(
+        """SELECT key, sum(try_cast(value AS BIGINT)) AS count
+        FROM selected_writers, json_each(counts, '$.dropped') GROUP BY key HAVING count > 0 ORDER BY key"""
+    )
+    return dict(drops)
 
 
 def _pauses(model: TraceModel) -> list[Pause]:

@@ -1,5 +1,14 @@
 """Numbers and processes as people read them."""
 
+import re
+
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(value: object) -> str:
+    """As text, with what a terminal would act on escaped."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(value))
+
 
 def seconds(value: float) -> str:
     size = abs(value)

@@ -1,7 +1,8 @@
 -- Without span ids, an end closes the newest open start of its name in its rollout. `level` is the depth
 -- of that stack, so a start pairs with the next line of its level. An end that finds none has level 0.
-CREATE OR REPLACE TABLE named_spans AS
-WITH edges AS MATERIALIZED (
+-- It goes a table at a time, since one query would hold all of them in memory at once.
+CREATE TABLE pairs AS
+WITH edges AS NOT MATERIALIZED (
     SELECT row_id, at_s, elapsed_s, hash(rollout, trace) AS owner, hash(rollout, trace, name) AS stack,
         CASE WHEN edge = '.start' THEN 1 ELSE -1 END AS change
     FROM good_lines WHERE by_name
@@ -29,46 +30,64 @@ WITH edges AS MATERIALIZED (
             ELSE at_s - coalesce(elapsed_s, 0) END AS start_s,
         CASE WHEN change = -1 THEN at_s END AS end_s
     FROM neighbours WHERE change = -1 OR row_after IS NULL
-), pairs AS MATERIALIZED (
-    SELECT * EXCLUDE (stack), row_number() OVER (PARTITION BY stack, start_s ORDER BY start_row, row_id) AS twin
-    FROM repeated
-    UNION ALL SELECT coalesce(end_row, start_row), owner, start_row,
-        coalesce(began_s, ended_s - coalesce(elapsed_s, 0)), ended_s, 1
-    FROM stacks WHERE simple
-), named AS MATERIALIZED (
-    -- Ids that are the same each time, since `ship` sends them.
-    SELECT row_id, owner, start_s, coalesce(end_s, 1e18) AS until_s, coalesce(start_row, -row_id) AS ordinal,
-        md5_number_lower(concat(rollout, ' ', name, ' ', (start_s * 1e6)::BIGINT, ' ', twin)) AS id
-    FROM pairs JOIN good_lines USING (row_id)
-), nested AS (
-    -- The parent is the newest span of the rollout that was open for the whole of this one.
-    SELECT child.row_id, arg_max(outside.id, (outside.start_s, outside.ordinal)) AS parent
-    FROM named child JOIN named outside USING (owner)
-    WHERE outside.until_s >= child.until_s
-        AND (outside.start_s < child.start_s OR outside.start_s = child.start_s AND outside.ordinal < child.ordinal)
-    GROUP BY child.row_id
-), calls AS (
-    -- One call over a list ends in adjacent lines with the same `elapsed_s`.
-    SELECT row_id, min(row_id) OVER one_call AS call FROM (
-        SELECT row_id, name, elapsed_s, at_s,
-            row_id - row_number() OVER (PARTITION BY name, elapsed_s ORDER BY row_id) AS run_of
-        FROM good_lines WHERE by_name AND elapsed_s IN (
-            SELECT a.elapsed_s FROM edges a JOIN edges b ON a.row_id + 1 = b.row_id AND a.elapsed_s = b.elapsed_s)
-    ) WINDOW one_call AS (PARTITION BY name, elapsed_s, run_of)
-    QUALIFY count(*) OVER one_call > 1 AND max(at_s) OVER one_call - min(at_s) OVER one_call <= 2
 )
+SELECT * EXCLUDE (stack),
+    (row_number() OVER (PARTITION BY stack, start_s ORDER BY start_row, row_id))::INTEGER AS twin
+FROM repeated
+UNION ALL SELECT coalesce(end_row, start_row), owner, start_row,
+    coalesce(began_s, ended_s - coalesce(elapsed_s, 0)), ended_s, 1
+FROM stacks WHERE simple;
+
+-- Ids that are the same each time, since `ship` sends them.
+CREATE TABLE named AS
+SELECT row_id, owner, start_row, start_s, end_s, coalesce(end_s, 1e18) AS until_s,
+    coalesce(start_row, -row_id) AS ordinal,
+    md5_number_lower(concat(rollout, ' ', name, ' ', (start_s * 1e6)::BIGINT, ' ', twin)) AS id
+FROM good_lines LEFT JOIN pairs USING (row_id) WHERE twin IS NOT NULL;
+DROP TABLE pairs;
+
+-- The parent is the newest span of the rollout that was open for the whole of this one.
+CREATE TABLE nested AS
+SELECT child.row_id, arg_max(outside.id, (outside.start_s, outside.ordinal)) AS parent
+FROM named child JOIN named outside USING (owner)
+WHERE outside.until_s >= child.until_s
+    AND (outside.start_s < child.start_s OR outside.start_s = child.start_s AND outside.ordinal < child.ordinal)
+GROUP BY child.row_id;
+
+-- One call over a list ends in adjacent lines with the same `elapsed_s`.
+CREATE TABLE named_calls AS
+WITH timed AS NOT MATERIALIZED (
+    SELECT row_id, name, elapsed_s, at_s FROM good_lines WHERE by_name AND elapsed_s IS NOT NULL
+)
+SELECT row_id, min(row_id) OVER one_call AS call FROM (
+    SELECT *, row_id - row_number() OVER (PARTITION BY name, elapsed_s ORDER BY row_id) AS run_of
+    FROM timed WHERE elapsed_s IN (
+        SELECT DISTINCT a.elapsed_s FROM timed a JOIN timed b ON a.row_id + 1 = b.row_id AND a.elapsed_s = b.elapsed_s)
+) WINDOW one_call AS (PARTITION BY name, elapsed_s, run_of)
+QUALIFY count(*) OVER one_call > 1 AND max(at_s) OVER one_call - min(at_s) OVER one_call <= 2;
+
+CREATE TABLE placed_spans AS
+SELECT row_id, id, start_row, start_s, end_s, parent AS inside, call::UBIGINT AS its_call, writer AS file_writer
+FROM named LEFT JOIN nested USING (row_id) LEFT JOIN named_calls USING (row_id)
+ASOF JOIN pieces ON row_id >= first_row;
+DROP TABLE named;
+DROP TABLE nested;
+DROP TABLE named_calls;
+
+DROP TABLE named_spans;
+CREATE TABLE named_spans AS
 SELECT l.* REPLACE (
-        coalesce(l.trace, md5(l.rollout)::UUID) AS trace,
-        named.id AS span,
-        calls.call::UBIGINT AS call,
-        coalesce(nested.parent, l.parent) AS parent,
-        coalesce(l.writer, files.writer) AS writer,
-        CASE l.edge WHEN '.end' THEN 'ok' WHEN '.error' THEN 'error' END AS outcome
+        coalesce(trace, md5(rollout)::UUID) AS trace,
+        id AS span,
+        its_call AS call,
+        coalesce(inside, parent) AS parent,
+        coalesce(writer, file_writer) AS writer,
+        NULL::VARCHAR AS batch,  -- long, and asked only of events
+        CASE edge WHEN '.end' THEN 'ok' WHEN '.error' THEN 'error' END AS outcome
     ),
-    p.start_s, p.end_s,
+    start_s, end_s,
     -- `elapsed_s` is right even where two spans of one name overlap and pair the wrong way round.
-    CASE WHEN p.end_s IS NOT NULL THEN coalesce(l.elapsed_s, p.end_s - p.start_s) END AS duration_s,
-    p.start_row
-FROM pairs p JOIN good_lines l USING (row_id) JOIN named USING (row_id)
-LEFT JOIN nested USING (row_id) LEFT JOIN calls USING (row_id)
-JOIN (SELECT row_id, writer FROM pairs ASOF JOIN pieces ON row_id >= first_row) files USING (row_id);
+    CASE WHEN end_s IS NOT NULL THEN coalesce(elapsed_s, end_s - start_s) END AS duration_s,
+    start_row
+FROM good_lines l LEFT JOIN placed_spans USING (row_id) WHERE id IS NOT NULL;
+DROP TABLE placed_spans;

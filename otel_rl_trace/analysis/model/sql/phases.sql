@@ -1,4 +1,10 @@
--- Needs: step_windows
+-- Needs: work, step_windows
+-- How far each open span counts. One that its step left behind counts no further than the step.
+CREATE TABLE open_until AS
+SELECT span, greatest(o.start_s, least(until_s, w.end_s)) AS until_s
+FROM by_job('open_spans') o LEFT JOIN step_windows w USING (job, train_step);
+UPDATE work SET end_s = until_s FROM open_until WHERE duration_s IS NULL AND work.span = open_until.span;
+
 -- The spans that belong to no rollout: a step's, and those of the user's loop in Tune or Train.
 CREATE TABLE rank_phases AS
 WITH RECURSIVE own AS MATERIALIZED (

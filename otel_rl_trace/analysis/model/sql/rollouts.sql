@@ -8,12 +8,12 @@ WITH seen AS (
         max(at_s) FILTER (edge = '.end' AND call IS NULL) AS ok_s,
         max(at_s) FILTER (edge = '.error' AND outcome IS DISTINCT FROM 'cancelled') AS error_s,
         max(at_s) FILTER (outcome = 'cancelled') AS cancelled_s,
-        max(train_step) AS train_step,
+        max(train_step) AS train_step, max(row_id) AS last_row,
         coalesce(max(CASE WHEN contains(attrs, 'rl.staleness') THEN number(attrs, 'rl.staleness') END),
             max(train_step::DOUBLE - model_step)) AS staleness
     FROM (SELECT *, fate_of(status) AS fate FROM selected_events WHERE rollout IS NOT NULL) GROUP BY rollout_key
 )
-SELECT seen.rollout_key, seen.start_s, end_s, seen.train_step, staleness,
+SELECT seen.rollout_key, seen.start_s, end_s, seen.train_step, staleness, last_row,
     CASE
         WHEN lost THEN 'lost'
         WHEN NOT lost THEN 'running'

@@ -33,7 +33,7 @@ CREATE TABLE awaited AS
         CASE WHEN u.open AND holds_up THEN w.end_s ELSE coalesce(own_end_s, u.start_s) END AS own_end_s
     ), launch, exposed_from_s
     FROM unit_sums u JOIN step_windows w USING (job, train_step)
-    SEMI JOIN waited_for f ON f.trace = u.trace AND f.train_step = u.train_step;
+    WHERE hash(u.trace, train_step) IN (SELECT hash(trace, train_step) FROM waited_for);
 
 CREATE TABLE stragglers AS
 SELECT launch, job, train_step, count(*) AS awaited, max(own_end_s) AS ready_s,
