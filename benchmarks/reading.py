@@ -1,12 +1,14 @@
 """How long the commands and the viewer take on large made-up runs, beside a baseline in the same run.
 
-python benchmarks/reading.py [report] [report-10m] [history] [viewer]
+python benchmarks/reading.py [report] [xtuner] [archive] [history] [viewer]
 
 The data takes 10 GB and some minutes to make. Set BENCHMARK_DATA to a folder to keep it.
 """
 
 import gzip
+import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -18,7 +20,7 @@ from pathlib import Path
 from otel_rl_trace.viewer import start_trace_viewer
 from otel_rl_trace.viewer.settings import Settings
 from otel_rl_trace.viewer.views import Views
-from synthetic import write_run
+from synthetic import as_xtuner_writes, write_run
 
 COMMAND = [sys.executable, "-m", "otel_rl_trace"]
 LOOP = """
@@ -48,20 +50,52 @@ def written(folder, events, **options):
     return folder
 
 
-def report(scratch, larger=False):
-    folder = written(scratch / "1m", 1_000_000)
+def report(scratch):
+    against_a_loop("report, 1M events", written(scratch / "1m", 1_000_000))
+
+
+def xtuner(scratch):
+    if not (scratch / "xtuner").exists():
+        as_xtuner_writes(written(scratch / "1m", 1_000_000), scratch / "xtuner")
+    against_a_loop("report, 1M of XTuner's events", written(scratch / "xtuner", 0))
+
+
+def against_a_loop(label, folder):
     rounds = [
         (measure(*COMMAND, "report", folder), measure(sys.executable, "-c", LOOP, folder)) for _ in range(5)
     ]
     seconds = statistics.median(ours[0] for ours, _ in rounds)
     ratio = statistics.median(ours[0] / loop[0] for ours, loop in rounds)
+    megabytes = max(ours[1] for ours, _ in rounds)
+    print(f"{label}: {seconds:.1f} s, {ratio:.2f}x a json.loads loop, {megabytes:.0f} MB")
+
+
+def archive(scratch):
+    """One round of each, on 10M events. Each question starts with an empty cache, as on another machine."""
+    folder = written(scratch / "10m", 10_000_000)
+    compacted = scratch / "10m-archive"
+    shutil.rmtree(compacted, ignore_errors=True)
+    jsonl_s, megabytes = measure(*COMMAND, "report", folder)
+    print(f"report on the JSONL: {jsonl_s:.1f} s, {megabytes:.0f} MB")
+    took_s, megabytes = measure(*COMMAND, "compact", folder, "--to", compacted)
+    print(f"compact: {took_s:.0f} s, {took_s / jsonl_s:.1f}x that, {megabytes:.0f} MB")
+    before, after = (sum(file.stat().st_size for file in each.iterdir()) for each in (folder, compacted))
+    zipped = gzip_ratio(written(scratch / "1m", 1_000_000))
     print(
-        f"report, 1M events: {seconds:.1f} s, {ratio:.2f}x a json.loads loop, "
-        f"{max(r[0][1] for r in rounds):.0f} MB"
+        f"{before / 1e6:,.0f} MB became {after / 1e6:.0f} MB, {before / after:.1f}x smaller; gzip {zipped:.1f}x"
     )
-    if larger:
-        took_s, megabytes = measure(*COMMAND, "report", written(scratch / "10m", 10_600_000))
-        print(f"report, 10x the events: {took_s:.1f} s, {took_s / seconds:.1f}x that, {megabytes:.0f} MB")
+    with next(folder.glob("producer*")).open() as lines:
+        rollout = json.loads(lines.readline())["trace_id"]
+    for arguments in (["report"], ["stuck"], ["steps", "--step", "60"], ["show", rollout]):
+        shutil.rmtree(Path(os.environ["XDG_CACHE_HOME"], "otel-rl-trace"), ignore_errors=True)
+        took_s, megabytes = measure(*COMMAND, *arguments, compacted)
+        print(f"{arguments[0]} on the archive: {took_s:.1f} s, {took_s / jsonl_s:.3f}x, {megabytes:.0f} MB")
+
+
+def gzip_ratio(folder):
+    shards = list(folder.iterdir())
+    zipped = sum(len(subprocess.run(["gzip", "-c", shard], capture_output=True).stdout) for shard in shards)
+    return sum(shard.stat().st_size for shard in shards) / zipped
 
 
 def history(scratch):
@@ -153,13 +187,14 @@ def zoom(url):
 
 CASES = {
     "report": report,
-    "report-10m": lambda scratch: report(scratch, True),
+    "xtuner": xtuner,
+    "archive": archive,
     "history": history,
     "viewer": viewer,
 }
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ["report-10m", "history", "viewer"]:
+    for name in sys.argv[1:] or CASES:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["XDG_CACHE_HOME"] = folder
             os.environ["PYTHONDONTWRITEBYTECODE"] = ""  # as after `pip install`

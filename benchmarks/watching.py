@@ -39,16 +39,18 @@ def main(length_s=450, rollouts=8192):
         with urllib.request.urlopen(url) as response:
             metrics = dict(line.rsplit(" ", 1) for line in response.read().decode().splitlines())
         watch.terminate()
-        notices = list(map(json.loads, watch.communicate()[0].splitlines()))
+        printed, complaints = watch.communicate(timeout=60)
+    notices = list(map(json.loads, printed.splitlines()))
+    print(complaints, end="")
     counted = float(metrics['rl_rollouts_total{status="completed"}'])
     print(f"following {EVENTS_A_SECOND:,} events a second: {share:.2f}x one core")
     first, last = max(memory[: len(memory) // 10]), max(memory[-len(memory) // 10 :])
     print(f"peak memory: {first:.0f} MB in the first tenth, {last:.0f} MB in the last, {last / first:.2f}x")
     print(f"counted {counted:,.0f} of {steps * rollouts - 1:,} completed rollouts")
+    print("alerts:", ", ".join(f"{notice['code']} {notice['state']}" for notice in notices))
     hang = next(notice for notice in notices if notice["code"] == "slow_but_alive")
     overdue_s = run.epoch + steps * 2 // 3 * step_s + hang["evidence"]["first"]["limit_s"]
     print(f"the hang was announced {hang['timestamp_s'] - overdue_s:.1f} s after it was overdue")
-    print("alerts:", ", ".join(f"{notice['code']} {notice['state']}" for notice in notices))
 
 
 def play(run, steps, process):

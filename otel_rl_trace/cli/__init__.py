@@ -8,9 +8,11 @@ from typing import Annotated
 import typer
 
 from otel_rl_trace.analysis import InputError
+from otel_rl_trace.analysis.errors import is_interrupted_query
 from otel_rl_trace.analysis.results.phrases import printable
 from otel_rl_trace.cli import (
     cluster,
+    compact,
     demo,
     refit,
     report,
@@ -44,6 +46,7 @@ _COMMANDS: list[Callable[..., None]] = [
     view.view,
     watch.watch,
     ship.ship,
+    compact.compact,
     transfer.export,
     cluster.collect,
     cluster.doctor,
@@ -74,6 +77,10 @@ def main(arguments: list[str] | None = None) -> int:
         print(f"otel-rl-trace: {printable(message)}", file=sys.stderr)
         return BAD_INPUT
     except (KeyboardInterrupt, typer.Abort):
+        return _INTERRUPTED
+    except RuntimeError as error:
+        if not is_interrupted_query(error):
+            raise
         return _INTERRUPTED
     except BrokenPipeError:  # as in `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -22,6 +22,8 @@ from otel_rl_trace.config import environment, notices
 from otel_rl_trace.config.settings import TraceConfig
 from otel_rl_trace.integrations.functions.settings import from_file
 from otel_rl_trace.tracing import ids
+from otel_rl_trace.tracing.uploads import Uploads
+from otel_rl_trace.transfer.archive.places import place_at
 from otel_rl_trace.watch.options import STUCK, Options
 
 _LOOK_EVERY_S = 1.0
@@ -38,6 +40,9 @@ def run(
     functions_file: Annotated[Path | None, typer.Option(help="A TOML file of functions to trace.")] = None,
     run_id: Annotated[str | None, typer.Option(help="Give a restarted job the same one.")] = None,
     otlp_endpoint: Annotated[str | None, typer.Option(help="Send spans here too.")] = None,
+    archive_url: Annotated[
+        str | None, typer.Option(help="Have each node upload its files here, such as s3://bucket/run.")
+    ] = None,
     watch: Annotated[
         bool, typer.Option("--watch", help="Print alerts in the job's log. The options below imply it.")
     ] = False,
@@ -60,10 +65,13 @@ def run(
         "run_id": run_id,
         "launch_id": environment.read("launch_id") or ids.new_launch_id(),
         "otlp_endpoint": otlp_endpoint,
+        "archive_url": archive_url or environment.read("archive_url"),
         "configure_workers": environment.read("configure_workers") is not False,
     }
     config = _checked({field: value for field, value in given.items() if value is not None})
     folder = writable_folder(Path(output_dir or _folder_from_variables() or DEFAULT_FOLDER))
+    if config.archive_url is not None:
+        place_at(config.archive_url)  # says now if a package is missing
     token = notices.token_for_run()
 
     options = Options(
@@ -86,6 +94,8 @@ def run(
         if fail_after is not None:
             tree.adopt_orphans()
         code = _wait_for(command, _variables(config, folder, token), progress, watcher)
+    if config.archive_url is not None:
+        Uploads(folder, environment.resolve(config)).finish()  # a job that was killed has not asked
     progress.end()
     if code < 0:  # it was killed by the signal of that number
         code = 128 - code

@@ -7,6 +7,7 @@ from typing import Annotated, get_args
 import typer
 
 from otel_rl_trace.analysis import InputError
+from otel_rl_trace.analysis.ingest.storage import storage_at
 from otel_rl_trace.analysis.results.phrases import count_of
 from otel_rl_trace.cli.options import (
     DEFAULT_FOLDER,
@@ -21,6 +22,7 @@ from otel_rl_trace.cli.options import (
 )
 from otel_rl_trace.cli.output import print_json, say
 from otel_rl_trace.transfer import export as exporting
+from otel_rl_trace.transfer.archive.records import Restored, restore
 from otel_rl_trace.transfer.importing.importer import import_logs
 from otel_rl_trace.transfer.importing.otlp_spans import ImportedSpans
 from otel_rl_trace.transfer.tensorboard import write_tensorboard
@@ -90,7 +92,8 @@ def _say_of_spans(spans: ImportedSpans, folder: Path) -> None:
 
 def export(
     output: Annotated[
-        Path, typer.Option("--output", "-o", help="The file to write. For tensorboard, its log folder.")
+        Path,
+        typer.Option("--output", "-o", help="The file to write. For tensorboard a folder; for jsonl either."),
     ],
     path: Location = DEFAULT_LOCATION,
     kind: Annotated[
@@ -98,7 +101,7 @@ def export(
         typer.Option(
             "--format",
             help="perfetto (.json), otlp-json (.jsonl), parquet or csv, by default from the file's name; "
-            "or tensorboard.",
+            "jsonl for the records as they were written; or tensorboard.",
         ),
     ] = None,
     run: RunId = None,
@@ -107,6 +110,10 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write the spans for Perfetto, as OTLP JSON lines, Parquet or CSV; or the steps for TensorBoard."""
+    if kind == "jsonl":
+        if (run, steps, task) != (None, None, None):
+            raise InputError("--format jsonl gives every record back, and takes no --run, --step or --task")
+        return _print_restored(restore(storage_at(path), output), as_json)
     if kind == "tensorboard":
         with opened(path, run, steps, task) as found:
             count = write_tensorboard(found.model, output)
@@ -123,11 +130,19 @@ def export(
     say(f"Wrote {count_of(count, 'span')} to {output}.{hint}")
 
 
+def _print_restored(result: Restored, as_json: bool) -> None:
+    if as_json:
+        return print_json(result)
+    say(f"Wrote {count_of(result.lines, 'line')} to {result.output}.")
+    if result.damaged:
+        say(f"Kept {count_of(result.damaged, 'damaged line')} aside, in {result.damaged_file}.")
+
+
 def _format_of(output: Path, given: str | None) -> exporting.Format:
     names = get_args(exporting.Format)
     by_name: dict[str, exporting.Format] = {"chrome": "perfetto", "otlp": "otlp-json"}
     by_name.update(zip(names, names, strict=True))
     found = exporting.BY_SUFFIX.get(output.suffix.lower()) if given is None else by_name.get(given)
     if found is None:
-        raise InputError(f"give --format as one of {', '.join(names)}, tensorboard")
+        raise InputError(f"give --format as one of {', '.join(names)}, jsonl, tensorboard")
     return found

@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 
 from otel_rl_exporters.format.values import describe_error
+from otel_rl_trace.analysis.errors import is_interrupted_query
 from otel_rl_trace.analysis.results import Data
 from otel_rl_trace.analysis.results.phrases import brief
 from otel_rl_trace.analysis.results.stuck import Stuck
@@ -103,6 +104,8 @@ def keep_watch(options: Options, ending: threading.Event, as_json: bool = False)
                     return STUCK
                 trouble = None
             except Exception as error:  # nobody is there to start us again
+                if is_interrupted_query(error):
+                    break
                 if is_last and not in_jobs_log:
                     raise
                 if trouble != (trouble := brief(describe_error(error), 300)):

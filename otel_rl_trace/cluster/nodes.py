@@ -1,4 +1,4 @@
-"""Runs a function on each node. The functions go by value, so a node needs nothing of ours."""
+"""Runs a function on each node. Those of `probes` go by value, so a node needs nothing of ours for them."""
 
 import logging
 import os
@@ -32,8 +32,8 @@ class Node:
     def __str__(self) -> str:
         return f"{self.host} ({self.address}, node {self.id[:8]})"
 
-    def call(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Run a function of `probes` there, and return its result."""
+    def call(self, function: Callable[..., Any], *args: Any, patience_s: float = _PATIENCE_S) -> Any:
+        """Run a function there, and return its result."""
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -42,7 +42,7 @@ class Node:
         here = NodeAffinitySchedulingStrategy(self.id, soft=False)
         task = _remote(function).options(scheduling_strategy=here).remote(*args)
         try:
-            return ray.get(task, timeout=_PATIENCE_S)
+            return ray.get(task, timeout=patience_s)
         except ray.exceptions.RayError as error:
             ray.cancel(task)
             raise Unreachable(brief(str(getattr(error, "cause", error)))) from None

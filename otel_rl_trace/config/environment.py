@@ -48,6 +48,8 @@ def resolve(config: TraceConfig | None, output_dir: str | Path | None = None) ->
     resolved = TraceConfig(**values)
     if resolved.output_dir is not None:
         resolved.output_dir = _absolute(resolved.output_dir)
+    if resolved.enabled and resolved.archive_url is not None and resolved.output_dir is None:
+        notices.warn("archive_url uploads the trace files, and without output_dir there are none.")
     if resolved.enabled and os.getenv("OTEL_SDK_DISABLED", "").strip().lower() == "true":
         notices.warn("OTEL_SDK_DISABLED is true, so tracing stays off.")
         resolved.enabled = False
@@ -66,7 +68,7 @@ def read(field: str) -> Any:
             return getattr(TraceConfig(**{field: value}), field)
         except ValueError as error:
             reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
-            shown = "" if field in ("otlp_headers", "otlp_endpoint") else f"={text[:80]!r}"
+            shown = "" if field in ("otlp_headers", "otlp_endpoint", "archive_url") else f"={text[:80]!r}"
             notices.warn(f"{variable}{shown} is ignored: {reason}.")
     return None
 

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator
 
-from otel_rl_exporters.jsonl.folders import require_local
+from otel_rl_exporters.jsonl.folders import require_local, require_no_credentials
 from otel_rl_exporters.jsonl.modes import WriteMode
 from otel_rl_exporters.jsonl.monitor import HEARTBEAT_INTERVAL_S
 from otel_rl_exporters.otlp import Protocol
@@ -62,6 +62,8 @@ class TraceConfig(BaseModel):
     heartbeat_interval_s: _Seconds = HEARTBEAT_INTERVAL_S
     min_free_mb: int | None = Field(default=None, ge=0)
     max_disk_mb: int | None = Field(default=None, ge=1)
+    archive_url: Annotated[str, Field(pattern=r"^([A-Za-z0-9]+://|/)[^\x00-\x1f]+$")] | None = None
+    archive_interval_s: _Seconds = 30.0
 
     otlp_enabled: bool = True
     otlp_endpoint: Annotated[str, Field(pattern=r"^[^\x00-\x20]+$")] | None = None
@@ -102,6 +104,12 @@ class TraceConfig(BaseModel):
         if folder is not None:
             require_local(folder)
         return folder
+
+    @field_validator("archive_url")
+    @classmethod
+    def _check_archive(cls, url: str | None) -> str | None:
+        require_no_credentials(url or "")
+        return url
 
     def plain_headers(self) -> dict[str, str]:
         return {name: value.get_secret_value() for name, value in (self.otlp_headers or {}).items()}

@@ -173,6 +173,13 @@ class Pipeline:
         writer.heartbeat_entries = hooks.heartbeat_entries
         writer.on_pause = lambda paused: setattr(self, "paused", paused)
         writer.other_drops = lambda: {"otlp": self.sender.dropped} if self.sender else {}
+        if config.archive_url is not None:
+            from otel_rl_trace.tracing.uploads import Uploads
+
+            uploads = Uploads(folder, config)
+            writer.upload_interval_s = config.archive_interval_s
+            writer.on_check = uploads.tend
+            writer.on_close = uploads.finish
         return writer
 
     def _make_sender(self) -> OtlpSender | None:

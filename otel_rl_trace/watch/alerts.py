@@ -75,10 +75,7 @@ class Alerts:
         own = [alert for alert in self.known if alert.run == run and alert.pace == pace]
         unmatched = []
         for finding in findings:
-            culprits = set(map(_name, finding.culprits))
-            same = [
-                each for each in own if each.code == finding.code and culprits.intersection(each.culprits)
-            ]
+            same = [alert for alert in own if _has_a_culprit_of(alert, finding)]
             if not same:
                 unmatched.append(finding)
             for alert in same:
@@ -107,6 +104,15 @@ class Alerts:
             yield alert, finding, True
 
 
+def _has_a_culprit_of(alert: Alert, finding: Finding) -> bool:
+    """The verdict on a hung rollout changes while a heartbeat is late, and it is still the same hang."""
+    return any(
+        _name(culprit) in alert.culprits
+        and (alert.code == finding.code or (alert.pace == "often" and culprit.rollout is not None))
+        for culprit in finding.culprits
+    )
+
+
 def _begins_again(alert: Alert, now_s: float) -> bool:
     if alert.state != "cleared":
         return False
@@ -125,6 +131,7 @@ def _note(alert: Alert, finding: Finding, may_fire: bool) -> bool:
     if not (is_worse if alert.state == "firing" else may_fire):
         return False
     alert.state = "firing"
+    alert.code = finding.code
     alert.severity = finding.severity
     alert.finding = msgspec.to_builtins(finding, enc_hook=str)
     return True

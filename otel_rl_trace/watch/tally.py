@@ -123,7 +123,7 @@ class Tally:
 
     def _add_steps(self, model: TraceModel) -> None:
         ended = model.need("step_windows").tuples(
-            "SELECT launch, train_step, end_s - start_s, end_s, trace, span FROM finished_steps($over)",
+            "SELECT launch, train_step, end_s - start_s, end_s, trace, step_span FROM finished_steps($over)",
             over=model.liveness.over,
         )
         for launch, step, duration_s, end_s, trace, span in ended:

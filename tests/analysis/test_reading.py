@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import shutil
+import signal
 
 import pytest
 
@@ -181,7 +182,8 @@ class TestSummaries:
     @staticmethod
     def verdicts(run):
         return [
-            (row["rollout"], row["stage"], row["verdict"], row["usual_s"]) for row in run.stuck()["stuck"]
+            (row["rollout"], row["stage"], row["verdict"], row["usual_s"], (row["limit_s"] or 0) < 100)
+            for row in run.stuck()["stuck"]
         ]
 
     @pytest.mark.slow
@@ -231,3 +233,10 @@ class TestSummaries:
                 file.write_bytes(b"\n" + file.read_bytes())
         assert self.verdicts(Run.open(long_run, recent=True)) == self.verdicts(Run.open(long_run))
         assert sorted(long_run.iterdir()) == before
+
+
+@pytest.mark.slow
+def test_ctrl_c_during_a_query_is_ctrl_c(cli, raising):
+    raising(signal.SIGALRM, KeyboardInterrupt)
+    signal.setitimer(signal.ITIMER_REAL, 0.4)
+    assert cli("sql", XTUNER_FILES, "SELECT max(hash(range)) FROM range(500000000)", code=130) == ""

@@ -60,3 +60,9 @@ def test_a_warning_that_turns_critical_is_announced_once_more():
 def test_a_statistic_must_be_found_twice_in_a_row():
     assert played([[hang("a")], []] * 10, "seldom") == []
     assert played([[hang("a")]] * 10, "seldom") == [(2, "firing")]
+
+
+def test_a_hang_stays_one_alert_while_its_verdict_changes():
+    undecided = hang("a")
+    undecided.code = "slow_or_dead"
+    assert played([[hang("a")]] + [[undecided]] * 20 + [[hang("a")]] * 20) == [(0, "firing")]

@@ -101,11 +101,13 @@ class Monitor:
     def resource_line(self) -> bytes:
         """The record that says which process this is. Each file of records begins with one."""
         self._last_resource = self._writer.resource()
-        data = {
+        data: dict[str, Any] = {
             "attrs": dict(self._last_resource),
             "heartbeat_interval_s": self._writer.heartbeat_interval_s,
             "process": self._identity,
         }
+        if self._writer.upload_interval_s is not None:
+            data["upload_interval_s"] = self._writer.upload_interval_s
         return self._line("resource", data)
 
     def _run(self) -> None:
@@ -123,6 +125,7 @@ class Monitor:
                     self._look_at_stacks()
                     self._beat_if_due(now)
                     self._describe_self(now)
+                    writer.on_check()
                 writer.drain()
                 self._list_open_spans_after_drops()
             if writer.mode.direct:

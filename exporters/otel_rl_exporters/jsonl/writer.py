@@ -61,6 +61,9 @@ class JsonlWriter:
         self.heartbeat_interval_s = heartbeat_interval_s
         self.closed = False
         # The owner may set these. The last three are asked again at each heartbeat.
+        self.upload_interval_s: float | None = None
+        self.on_check: Callable[[], None] = lambda: None  # about once a second, in the writer's thread
+        self.on_close: Callable[[], None] = lambda: None  # once the closing record is written
         self.on_pause: Callable[[bool], None] | None = None
         self.resource: Callable[[], Mapping[str, Any]] = dict
         self.other_drops: Callable[[], Mapping[str, int]] = dict
@@ -172,6 +175,8 @@ class JsonlWriter:
             self.closed = True
             self.retry_now()
             self._monitor.stop()
+            if self._monitor.started:
+                self.on_close()
         return self.pending == 0 and not self.refused and dropped == sum(self.dropped.values())
 
     def after_fork(self) -> None:

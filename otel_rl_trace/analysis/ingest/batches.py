@@ -26,6 +26,7 @@ _DOWNLOADS_AT_ONCE = 8
 # DuckDB passes over blank lines, and then a row's number would not be its line's.
 _BLANK_LINE = re.compile(rb"^[ \t\r\f\v]*\n", re.MULTILINE)
 _BLANK_STAND_IN = b'{"otel":{"kind":" "}}\n'
+_DAMAGED = "not a whole Parquet file from `compact`"
 ARCHIVED_ROWS = "read_parquet($files, hive_partitioning = false)"
 
 
@@ -157,21 +158,33 @@ class _ArchiveBatch:
         parsed = f"SELECT * EXCLUDE (original) FROM {ARCHIVED_ROWS}"
         if not _is_whole(pieces[0]):
             parsed = _only_rows_of(pieces, places)
+        if refusal := version_refusal(inserter.db, files):
+            return refusal
         with suppress(duckdb.Error):
-            versions = inserter.db.column(
-                """SELECT try_cast(decode(value) AS INTEGER) FROM parquet_kv_metadata($files)
-                WHERE key = encode($key)""",
-                files=files,
-                key=VERSION_KEY,
-            )
-            if (newest := max(filter(None, versions), default=0)) > ARCHIVE_VERSION:
-                return (
-                    f"archive version {newest}, and this release reads up to {ARCHIVE_VERSION}: "
-                    "upgrade otel-rl-trace"
-                )
-            if len(versions) == len(files) and inserter.attempt(parsed, pieces, files=files):
+            if inserter.attempt(parsed, pieces, files=files):
                 return None
-        return "not a whole Parquet file from `compact`"
+        return _DAMAGED
+
+
+def version_refusal(db: Database, files: list[str]) -> str | None:
+    """Why these files cannot be taken for compacted shards, if their metadata shows that."""
+    try:
+        versions = db.column(
+            """SELECT coalesce(try_cast(decode(value) AS INTEGER), 0) FROM parquet_kv_metadata($files)
+            WHERE key = encode($key)""",
+            files=files,
+            key=VERSION_KEY,
+        )
+    except duckdb.Error:
+        return _DAMAGED
+    if len(versions) != len(files):
+        return _DAMAGED
+    if max(versions) > ARCHIVE_VERSION:
+        return (
+            f"archive version {max(versions)}, and this release reads up to {ARCHIVE_VERSION}: "
+            "upgrade otel-rl-trace"
+        )
+    return None
 
 
 def local_files(shards: Iterable[ArchivedShard], scratch: Path) -> dict[ArchivedShard, Path | OSError]:

@@ -34,7 +34,11 @@ class Queries:
         connection.execute(self._settings)
 
     def execute(self, sql: str, /, **parameters: Any) -> duckdb.DuckDBPyConnection:
-        return self.connection.execute(sql, parameters or None)
+        try:
+            return self.connection.execute(sql, parameters or None)
+        except RuntimeError:
+            self.connection.interrupt()  # after Ctrl-C its other threads go on, and closing waits for them
+            raise
 
     def fetch(self, kind: Callable[..., T], sql: str, /, **parameters: Any) -> list[T]:
         """Each row as a `kind`, whose fields are named as the columns are."""

@@ -60,6 +60,10 @@ class ObjectStore:
         with _as_os_error():
             self._files.put_file(str(file), f"{self._root}/{name}")
 
+    def remove(self, name: str) -> None:
+        with _as_os_error():
+            self._files.rm_file(self._root + name.removeprefix(self.location))
+
 
 class _Object(io.RawIOBase):
     """Unlike fsspec's own files, it raises only `OSError`, and with no secret in its message."""

@@ -17,7 +17,7 @@ _MOST_ROLLOUTS = 50  # more than any answer lists
 
 
 def lines_about(db: Database, shards: list[ArchivedShard], wanted: str) -> dict[str, list[LineRange]]:
-    """By file, ranges that hold all lines of the rollouts that `wanted` may name, and some others."""
+    """By file, ranges that hold what `show` needs of the rollouts that `wanted` may name, among other lines."""
     wanted = wanted.encode(errors="backslashreplace").decode()
     db.execute(
         """CREATE TABLE sightings_in_archive (
@@ -31,11 +31,15 @@ def lines_about(db: Database, shards: list[ArchivedShard], wanted: str) -> dict[
             unsearched.update(_search(db, shards, "otel.trace = $wanted", uuid.UUID(wanted).hex))
             wanted = db.value("SELECT min(rollout) FROM sightings_in_archive") or wanted
             unsearched.update(_search(db, shards, "trace_id = $wanted", wanted))
+    # Where several match, the answer only lists them, and their last lines will do.
     found = db.tuples(
-        f"""SELECT file, first, last FROM sightings_in_archive WHERE rollout IN (
-            SELECT rollout FROM sightings_in_archive GROUP BY rollout
-            ORDER BY rollout = $wanted OR ends_with(rollout, ':' || $wanted) DESC, max(last_s) DESC
-            LIMIT {_MOST_ROLLOUTS})""",
+        f"""WITH matches AS (
+            SELECT rollout, rollout = $wanted OR ends_with(rollout, ':' || $wanted) AS exact
+            FROM sightings_in_archive GROUP BY rollout QUALIFY exact = max(exact) OVER ()
+            ORDER BY max(last_s) DESC LIMIT {_MOST_ROLLOUTS}
+        )
+        SELECT file, CASE WHEN (SELECT count(*) FROM matches) = 1 THEN first ELSE last END, last
+        FROM sightings_in_archive JOIN matches USING (rollout)""",
         wanted=wanted,
     )
     # Reading these will say what is wrong with them.

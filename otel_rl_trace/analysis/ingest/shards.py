@@ -254,7 +254,7 @@ class Shard:
 def is_json_object(line: bytes) -> bool:
     try:
         msgspec.json.decode(line, type=dict)
-    except BAD_JSON:
+    except (*BAD_JSON, RecursionError):
         return False
     return True
 

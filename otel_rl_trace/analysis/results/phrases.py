@@ -80,6 +80,11 @@ def brief(text: str | None, limit: int = 140) -> str:
     return line if len(line) <= limit else line[: limit - 3] + "..."
 
 
+def cause_of(error: Exception) -> str:
+    """What went wrong, on one line and without an error's number."""
+    return brief(getattr(error, "strerror", None) or str(error), 300)
+
+
 def listed(names: list[str], most: int = 4) -> str:
     """Such as `a, b and c`, or `a, b, c, d and 5 more`."""
     if len(names) > most:

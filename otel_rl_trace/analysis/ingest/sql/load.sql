@@ -3,6 +3,7 @@
 INSERT INTO lines
 SELECT
     CASE
+        WHEN problem = ' ' THEN 'blank'
         WHEN problem IS NOT NULL THEN 'unread'
         WHEN otel.v > $version THEN 'newer'
         WHEN timestamp_s BETWEEN 0 AND 9e9 AND (

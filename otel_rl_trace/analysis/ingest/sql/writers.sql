@@ -24,7 +24,10 @@ SELECT writer, attr(attrs, 'rl.run.id') AS run, attr(attrs, 'rl.launch.id') AS l
     attr(attrs, 'host.name') AS host, try_cast(attr(attrs, 'process.pid') AS BIGINT) AS pid,
     try_cast(attr(attrs, 'rl.process.rank') AS BIGINT) AS process_rank,
     attr(attrs, 'ray.actor.class') AS actor, attr(attrs, 'ray.actor.id') AS actor_id,
-    attr(attrs, 'ray.role') AS ray_role, number(resource, 'heartbeat_interval_s') AS beat_s,
+    attr(attrs, 'ray.role') AS ray_role,
+    -- From a bucket, heartbeats come only as often as its node uploads.
+    number(resource, 'heartbeat_interval_s') + CASE WHEN EXISTS (FROM pieces WHERE starts_with(writer, 'upload-'))
+        THEN coalesce(number(resource, 'upload_interval_s'), 0) ELSE 0 END AS beat_s,
     coalesce(offset_s, apart_s, 0) AS ahead_s,
     first_s - ahead_s AS first_s, last_s - ahead_s AS last_s,
     closed_s IS NOT NULL AS closed, closed_s - ahead_s AS closed_s, counts, mode, attrs,

@@ -64,22 +64,25 @@ FROM (
 
 CREATE TABLE baselines AS
 WITH of_open_stages AS MATERIALIZED (
-    SELECT span, name, task, kind_key, validating, start_s, end_s, duration_s,
+    SELECT span, name, task, kind_key, validating, train_step, start_s, end_s, duration_s,
         outcome = 'ok' AND coalesce(fate_of(status) NOT IN ('failed', 'aborted'), true) AS ended_well
     FROM kinds WHERE name IN (SELECT name FROM innermost)
 ), measured AS MATERIALIZED (
     -- With no key, it is the stage over all tasks.
     SELECT name, kind_key, count(*) AS seen, quantile_cont(duration_s, [0.5, 0.9, 0.95]) AS times,
         max(duration_s) AS longest_s, min(end_s) AS first_end_s, max(end_s) AS last_end_s,
-        count(DISTINCT task) AS tasks
+        count(DISTINCT task) AS tasks, max(train_step) AS last_step
     FROM of_open_stages WHERE ended_well GROUP BY GROUPING SETS ((name, kind_key), (name))
 ), opened AS (
-    SELECT span, i.name, kind_key, validating, rollout, count(*) OVER (PARTITION BY kind_key) AS alike,
+    SELECT span, i.name, kind_key, validating, rollout, train_step, count(*) OVER (PARTITION BY kind_key) AS alike,
         -- A span may bring its own baseline, where its like get no span unless they are late.
         number(attrs, 'rl.usual_s') AS given_usual_s, number(attrs, 'rl.longest_s') AS given_longest_s,
         CASE WHEN rollout IS NULL THEN i.start_s ELSE rollout_start_s END AS began_s
     FROM innermost i JOIN (SELECT span, kind_key, validating FROM of_open_stages WHERE end_s IS NULL) USING (span)
     JOIN (SELECT rollout_key, min(start_s) AS rollout_start_s FROM open_spans GROUP BY ALL) USING (rollout_key)
+), history AS (
+    SELECT coalesce(min(last_s) FILTER (step IS NOT NULL), min(first_s)) AS first_step_end_s
+    FROM (SELECT step, min(last_s) AS first_s, max(last_s) AS last_s FROM summary WHERE kind = 'range' GROUP BY step)
 ), chosen AS (
     -- Among many tasks, a new one is likely to be like one of the others.
     SELECT o.*, stage.longest_s AS longest_of_any_s, stage.last_end_s,
@@ -97,6 +100,9 @@ SELECT span, validating, last_end_s,
         WHEN past.seen = 2 AND rollout IS NULL THEN beyond_a_first_wave(past.longest_s)
         WHEN past.seen < 3 THEN NULL
         WHEN past.first_end_s <= began_s THEN beyond_chance(past.seen, past.times, past.longest_s)
+        -- Those that ended before it began are in the history that was skipped.
+        WHEN first_step_end_s <= began_s AND rollout IS NOT NULL AND coalesce(past.last_step > train_step, true)
+            THEN beyond_chance(past.seen, past.times, past.longest_s)
         WHEN past.seen >= alike THEN beyond_a_first_wave(past.longest_s)
     END AS beyond_chance_s
-FROM chosen;
+FROM chosen, history;

@@ -7,7 +7,7 @@ CREATE VIEW rollout_extents AS
 CREATE TABLE step_windows AS
 WITH declared AS (
     SELECT launch, train_step, min(start_s) AS start_s, max(end_s) AS end_s, bool_or(end_s IS NULL) AS open,
-        arg_max(trace, span) AS trace, max(span) AS span
+        arg_max(trace, span) AS trace, max(span) AS step_span
     FROM by_job('spans_of_any_step') WHERE subject = 'step' AND parent IS NULL AND train_step IS NOT NULL
     GROUP BY ALL
 ), implied AS (
@@ -15,7 +15,7 @@ WITH declared AS (
     FROM by_job('rollout_extents') GROUP BY ALL
 ), joined AS (
     SELECT coalesce(d.launch, i.launch) AS launch, coalesce(d.train_step, i.train_step) AS train_step,
-        d.trace, d.span,
+        d.trace, step_span,
         coalesce(d.start_s, i.start_s) AS start_s, coalesce(d.open, i.open) AS open,
         greatest(d.start_s, i.start_s, d.end_s, i.end_s) AS last_s, coalesce(d.end_s, i.end_s) AS closed_s
     FROM declared d FULL JOIN implied i ON d.launch IS NOT DISTINCT FROM i.launch AND d.train_step = i.train_step

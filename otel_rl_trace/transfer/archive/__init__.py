@@ -1,0 +1,1 @@
+"""Shards on their way to an archive: compacted into Parquet, or uploaded as they grow."""

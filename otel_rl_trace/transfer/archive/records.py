@@ -1,0 +1,96 @@
+"""Gives the records back as JSON lines, from shards and compacted shards alike."""
+
+import codecs
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import duckdb
+from msgspec import Struct
+
+from otel_rl_trace.analysis.errors import InputError
+from otel_rl_trace.analysis.ingest.archived import ArchivedShard, Listing, shard_for
+from otel_rl_trace.analysis.ingest.shards import READ_ERRORS, Shard, is_json_object
+from otel_rl_trace.analysis.ingest.storage import Storage
+from otel_rl_trace.analysis.results.phrases import cause_of
+from otel_rl_trace.transfer.archive.parquet import Converter
+from otel_rl_trace.transfer.export import replacing
+
+
+class Restored(Struct):
+    output: Path
+    lines: int = 0
+    damaged: int = 0
+    damaged_file: Path | None = None
+
+
+def restore(storage: Storage, output: Path) -> Restored:
+    """Into one file; or if `output` is a folder or has no suffix, each shard as it was."""
+    shards = [shard_for(storage, stored) for stored in Listing(storage).shards()]
+    if not shards:
+        raise InputError(f"there are no trace files in {storage.location}")
+    result = Restored(output)
+    with closing(Converter()) as converter:
+        if output.is_dir() or not output.suffix:
+            _into_folder(shards, converter, result)
+        else:
+            _into_file(storage, shards, converter, result)
+    return result
+
+
+def _into_folder(shards: list[Shard], converter: Converter, result: Restored) -> None:
+    folder = result.output
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make the folder {folder}: {error.strerror}") from None
+    targets: dict[Path, Shard] = {}
+    for number, shard in enumerate(shards):
+        target = folder / shard.identity[0].removesuffix(".gz")
+        if target in targets:  # two folders had a shard of this name
+            target = target.with_stem(f"{target.stem} ({number})")
+        if os.path.lexists(target):
+            raise InputError(f"{target} is there already; give an empty folder")
+        targets[target] = shard
+    for target, shard in targets.items():
+        with replacing(target, None) as partial, partial.open("wb") as file:
+            for line in _lines(shard, converter):
+                file.write(line)
+                result.lines += 1
+
+
+def _into_file(storage: Storage, shards: list[Shard], converter: Converter, result: Restored) -> None:
+    with ExitStack() as stack:
+        good = stack.enter_context(stack.enter_context(replacing(result.output, storage)).open("wb"))
+        aside = None
+        for shard in shards:
+            for line in _lines(shard, converter):
+                record = line.removeprefix(codecs.BOM_UTF8).strip()
+                if _is_record(record):
+                    good.write(record + b"\n")
+                    result.lines += 1
+                elif record:
+                    if aside is None:
+                        result.damaged_file = result.output.with_name(f"{result.output.name}.damaged")
+                        partial = stack.enter_context(replacing(result.damaged_file, storage))
+                        aside = stack.enter_context(partial.open("wb"))
+                    aside.write(line.removesuffix(b"\n") + b"\n")
+                    result.damaged += 1
+
+
+def _is_record(line: bytes) -> bool:
+    """Python's `json` writes NaN, which our reader takes and a strict one does not."""
+    return is_json_object(line) or is_json_object(line.replace(b"NaN", b"0").replace(b"Infinity", b"0"))
+
+
+def _lines(shard: Shard, converter: Converter) -> Iterator[bytes]:
+    try:
+        if isinstance(shard, ArchivedShard):
+            yield from converter.lines_of(shard)
+        else:
+            with shard.open() as file:
+                yield from file
+    except (InputError, duckdb.Error, *READ_ERRORS) as error:
+        reason = cause_of(error)
+        raise InputError(f"cannot read {shard.name}: {reason}") from None
