@@ -13,7 +13,8 @@ import threading
 import time
 import uuid
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from enum import Enum
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -21,10 +22,12 @@ from unittest import mock
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
+from pydantic import BaseModel
 
 import on_ray
 import otel_rl_trace as rl
 from measure import FOLDER, SCRATCH, compare, configure
+from otel_rl_exporters.format.schema import Otel, RolloutLine, encode_line
 from otel_rl_exporters.jsonl import shards
 
 SINK = """
@@ -49,7 +52,26 @@ class Sample:
     extra_fields: dict = field(default_factory=lambda: {"_trace_train_step": 3, "_trace_model_step": 2})
 
 
+class Status(Enum):
+    INIT = "init"
+
+
+class RolloutState(BaseModel):
+    """Shaped like XTuner's."""
+
+    uid: int
+    task_name: str = "gsm8k"
+    status: Status = Status.INIT
+    session_uid: int = 7
+    message_uid: int = 5
+    seq_staleness: int = 0
+    message: list = []
+    extra_fields: dict = {"_trace_train_step": 3, "_trace_model_step": 2}
+
+
 SAMPLES = [Sample(uuid.uuid4().int) for _ in range(8192)]
+DICTS = [asdict(sample) for sample in SAMPLES]
+MODELS = [RolloutState(uid=sample.uid) for sample in SAMPLES]
 
 
 class Discard(SpanExporter):
@@ -91,11 +113,27 @@ def ours(targets=SAMPLES, in_caller=False, **settings):
     return took_s if in_caller else None
 
 
+def floor():
+    """What any tracer must do that has a span's start on disk before its work begins."""
+    descriptor = os.open(Path(SCRATCH.name, "floor"), os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND)
+    for sample in SAMPLES:
+        for kind in ("start", "end"):
+            otel = Otel(1, kind, "w" * 16, 1, "t" * 32, "s" * 16, attrs={"engine": "vllm"})
+            line = RolloutLine(
+                f"gsm8k:{sample.uid}", kind, time.time(), "init", "gsm8k", sample.uid, otel=otel
+            )
+            os.write(descriptor, encode_line(line))
+    os.close(descriptor)
+
+
 def spans():
     cases = {
         "bare SDK span": sdk,
-        "span with JSONL": ours,
-        "span with JSONL, buffered": lambda: ours(write_mode="buffered"),
+        "span with JSONL, of a dataclass": ours,
+        "  of a dict": lambda: ours(DICTS),
+        "  of a pydantic model like XTuner's": lambda: ours(MODELS),
+        "  of a dataclass, buffered": lambda: ours(write_mode="buffered"),
+        "the floor: two lines encoded and written": floor,
     }
     compare(cases | {"a sample of one span over 8,192": lambda: ours([SAMPLES])}, 21, count=len(SAMPLES))
     ours()

@@ -81,9 +81,7 @@ def archive(scratch):
     print(f"compact: {took_s:.0f} s, {took_s / jsonl_s:.1f}x that, {megabytes:.0f} MB")
     before, after = (sum(file.stat().st_size for file in each.iterdir()) for each in (folder, compacted))
     zipped = gzip_ratio(written(scratch / "1m", 1_000_000))
-    print(
-        f"{before / 1e6:,.0f} MB became {after / 1e6:.0f} MB, {before / after:.1f}x smaller; gzip {zipped:.1f}x"
-    )
+    print(f"{before / 1e6:,.0f} MB became {after / 1e6:.0f} MB: {before / after:.1f}x; gzip {zipped:.1f}x")
     with next(folder.glob("producer*")).open() as lines:
         rollout = json.loads(lines.readline())["trace_id"]
     for arguments in (["report"], ["stuck"], ["steps", "--step", "60"], ["show", rollout]):

@@ -14,8 +14,9 @@ import otel_rl_trace as rl
 from otel_rl_trace.analysis import Run, load_trace_jsonl
 from otel_rl_trace.cli import main
 from otel_rl_trace.testing import capture
+from otel_rl_trace.transfer.importing.logs import read_once
 from otel_rl_trace.transfer.importing.refit_logs import read_refit_log
-from otel_rl_trace.transfer.importing.train_events import read_train_events
+from otel_rl_trace.transfer.importing.train_events import TrainEvents
 from support.common import DATA, XTUNER_FILES, State
 
 pytestmark = pytest.mark.slow
@@ -138,6 +139,6 @@ def test_a_damaged_trace_line_costs_no_other(edits):
 def test_a_damaged_refit_record_or_train_event_costs_no_other(edits):
     with tempfile.TemporaryDirectory() as folder:
         assert len(read_refit_log(damaged(DATA / "refit.log", folder, edits, 3)).cycles) >= 7
-        assert (
-            read_train_events([damaged(DATA / "event_EXPORT_TRAIN_STATE.log", folder, edits, 8)]).read >= 14
-        )
+        train = TrainEvents()
+        read_once([damaged(DATA / "event_EXPORT_TRAIN_STATE.log", folder, edits, 8)], train)
+        assert train.read >= 14

@@ -1,4 +1,4 @@
-"""`collect` and `doctor`, with a second Ray node whose trace folder is in a mount namespace of its own."""
+"""`collect`, `doctor` and `compact`, with a second Ray node whose trace folder is in a mount of its own."""
 
 import json
 import os
@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 from otel_rl_trace.analysis import Run
@@ -78,6 +79,45 @@ def test_two_nodes_that_cannot_see_each_others_folder_one_of_which_dies(
         == Run.open(out).report()["rollouts"]
         == 4
     )
+
+
+def test_compact_on_two_nodes_one_of_which_is_killed_midway(folder, tmp_path, cli, monkeypatch):
+    monkeypatch.setenv("RAY_health_check_period_ms", "500")
+    archive = tmp_path / "archive"
+
+    def write_shards(where, count):
+        script = Script(where, length_s=5000)
+        for uid in range(count):
+            script.process(until=9, closes=True).span("generate", 0, 9, uid=f"{count}-{uid}")
+        return {file.name: file.read_bytes() for file in script.write().iterdir()}
+
+    ours = write_shards(folder, 3)
+    join = [*unshare(), "bash", "-c", JOIN, "-", folder, sys.executable, ROOT / "tests/jobs/second_node.py"]
+    compact = [sys.executable, "-m", "otel_rl_trace", "compact", folder, "--to", archive, "--remove", "--ray"]
+    piped = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with (
+        ray_cluster(dashboard=False) as cluster,
+        running(join, env=os.environ | cluster.env, start_new_session=True, **piped) as node,
+    ):
+        try:
+            assert any("joined" in line for line in node.stdout)
+            # An open descriptor lets us see the node's disk, also once the node has gone.
+            descriptor = os.open(f"/proc/{node.pid}/root{folder}", os.O_RDONLY)
+            its_folder = Path(f"/proc/self/fd/{descriptor}")
+            theirs = write_shards(its_folder, 100)
+            with running(compact, env=os.environ | cluster.env, **piped) as compacting:
+                eventually(lambda: len(list(its_folder.glob("*.jsonl"))) < len(theirs) - 2, 60)
+                os.killpg(node.pid, signal.SIGKILL)
+                said = compacting.stdout.read()
+                assert compacting.wait() == 1 and "Left as it is" in said, said
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(node.pid, signal.SIGKILL)
+    left = [shutil.copy(shard, archive) for shard in its_folder.glob("*.jsonl")]
+    os.close(descriptor)
+    assert 0 < len(left) < len(theirs) and not list(folder.glob("*.jsonl"))
+    cli("export", archive, "--format", "jsonl", "-o", tmp_path / "back")
+    assert {file.name: file.read_bytes() for file in (tmp_path / "back").iterdir()} == ours | theirs
 
 
 def test_a_measured_clock_offset_is_corrected_for(folder):

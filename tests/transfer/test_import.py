@@ -1,6 +1,7 @@
 import gzip
 import json
 import logging
+import subprocess
 from datetime import datetime
 
 import pytest
@@ -92,3 +93,10 @@ def test_a_damaged_record_is_located_and_costs_no_other(imported):
 def test_a_log_with_no_records_or_no_log_is_an_error(imported, cli, folder):
     assert "no MX_REFIT_TIMING records" in imported("MX_REFIT_TIMING is enabled\n", code=2)
     assert "No such file" in cli("import", "missing.log", "--output-dir", folder, code=2)
+
+
+def test_a_log_is_read_once_so_it_may_be_a_pipe(cli, folder):
+    logs = [DATA / "refit.log", DATA / "event_EXPORT_TRAIN_STATE.log"]
+    with subprocess.Popen(["cat", *logs], stdout=subprocess.PIPE) as cat:
+        piped = cli("import", f"/dev/fd/{cat.stdout.fileno()}", "--output-dir", folder, "--json")
+    assert piped["read"] > 0 and piped["train"]["events"] > 0

@@ -16,6 +16,7 @@ import msgspec
 T = TypeVar("T")
 
 _MEMORY_LIMIT = "1200MB"  # past this DuckDB works on disk
+_MEMORY_LIMIT_WITH_A_FILE = "800MB"
 _IN_MEMORY_BYTES = 1200 * 2**20  # of input; more is kept compressed in a file, which is slower to fill
 
 
@@ -87,10 +88,11 @@ class Database(Queries):
 
     def __init__(self, input_bytes: int = 0, threads: int | None = None) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="otel-rl-trace-"))
+        in_memory = input_bytes <= _IN_MEMORY_BYTES
         connection = duckdb.connect(
-            ":memory:" if input_bytes <= _IN_MEMORY_BYTES else self.folder / "run.duckdb",
+            ":memory:" if in_memory else self.folder / "run.duckdb",
             config={
-                "memory_limit": _MEMORY_LIMIT,
+                "memory_limit": _MEMORY_LIMIT if in_memory else _MEMORY_LIMIT_WITH_A_FILE,
                 "temp_directory": str(self.folder / "spill"),
                 "autoinstall_known_extensions": False,
                 # It underestimates the views of `lines`, and would keep all spans in a join's hash table.

@@ -17,7 +17,7 @@ _MOST_ROLLOUTS = 50  # more than any answer lists
 
 
 def lines_about(db: Database, shards: list[ArchivedShard], wanted: str) -> dict[str, list[LineRange]]:
-    """By file, ranges that hold what `show` needs of the rollouts that `wanted` may name, among other lines."""
+    """By file, ranges that hold what `show` needs of the rollouts that `wanted` may name."""
     wanted = wanted.encode(errors="backslashreplace").decode()
     db.execute(
         """CREATE TABLE sightings_in_archive (

@@ -103,7 +103,8 @@ class Converter:
         self.db.execute(
             """CREATE OR REPLACE TABLE exceptions AS SELECT line, problem, from_base64(original) AS original
             FROM read_csv($file, header = true, auto_detect = false, max_line_size = $longest,
-                buffer_size = $longest, columns = {line: 'BIGINT', problem: 'VARCHAR', original: 'VARCHAR'})""",
+                buffer_size = $longest,
+                columns = {line: 'BIGINT', problem: 'VARCHAR', original: 'VARCHAR'})""",
             file=str(listed),
             longest=2**21 + (listed.stat().st_size if unread else 2**24),
         )

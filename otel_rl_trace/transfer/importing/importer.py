@@ -16,10 +16,11 @@ from otel_rl_trace.analysis.results.health import MOST_LOCATED, Problem
 from otel_rl_trace.config.settings import TraceConfig
 from otel_rl_trace.refit.stages import MX_REFIT_TIMING_PREFIX
 from otel_rl_trace.tracing.pipeline import Pipeline
-from otel_rl_trace.transfer.importing.otlp_json import read_otlp_files
+from otel_rl_trace.transfer.importing.logs import read_once
+from otel_rl_trace.transfer.importing.otlp_json import OtlpFiles
 from otel_rl_trace.transfer.importing.otlp_spans import ImportedSpans, Process, Translator
-from otel_rl_trace.transfer.importing.refit_logs import new_cycles, read_refit_log, write_cycle
-from otel_rl_trace.transfer.importing.train_events import read_train_events, write_train_spans
+from otel_rl_trace.transfer.importing.refit_logs import RefitLog, new_cycles, write_cycle
+from otel_rl_trace.transfer.importing.train_events import TrainEvents, write_train_spans
 
 DEFAULT_RUN_ID = "imported"
 
@@ -49,11 +50,12 @@ def import_logs(paths: Sequence[Path], folder: Path, run_id: str | None = None) 
 
     Without `run_id`, spans stay in the run that they name.
     """
-    logs = [read_refit_log(path) for path in paths]
-    cycles = [cycle for log in logs for cycle in log.cycles]
-    train = read_train_events(paths)
-    otlp = read_otlp_files(paths)
-    problems = [problem for log in logs for problem in log.problems] + train.problems + otlp.problems
+    refits = RefitLog()
+    train = TrainEvents()
+    otlp = OtlpFiles()
+    read_once(paths, otlp, refits, train)
+    cycles = refits.cycles
+    problems = refits.problems + train.problems + otlp.problems
     if not cycles and not train.read and not otlp.spans:
         why = f" ({problems[0].file}, line {problems[0].line}: {problems[0].reason})" if problems else ""
         wanted = f"{MX_REFIT_TIMING_PREFIX} records, Ray Train events or OTLP JSON spans"

@@ -2,14 +2,16 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 from pathlib import Path
+from typing import Protocol
 
 from otel_rl_trace.analysis.errors import InputError
-from otel_rl_trace.analysis.ingest.shards import MAX_LINE_BYTES, READ_ERRORS, UTF16_MARKS, unzipped
+from otel_rl_trace.analysis.ingest.shards import READ_ERRORS, UTF16_MARKS, unzipped
 
+_LONGEST_LINE = 256 * 2**20  # one of OTLP JSON is a whole batch
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _RAY_PREFIX = re.compile(r"\([^()]*?\bpid=(\d{1,9})(?:, ip=([^(),\s]+))?[^()]*\)")
 _STAMP = re.compile(
@@ -19,14 +21,40 @@ _STAMP = re.compile(
 )
 
 
-def lines_of(path: Path, longest: int = MAX_LINE_BYTES) -> Iterator[tuple[int, str]]:
+class LogReader(Protocol):
+    """Takes from a log the lines that are of its kind."""
+
+    def files_for(self, given: Path) -> Iterable[Path]:
+        """That file, and those that its writer rotated away from it."""
+
+    def take(self, path: Path, number: int, line: str) -> None: ...
+
+    def end_of(self, path: Path) -> None: ...
+
+
+def read_once(paths: Sequence[Path], *readers: LogReader) -> None:
+    """One pass over each file, which may be large or a pipe."""
+    wanted: dict[Path, dict[int, LogReader]] = {}
+    for given in paths:
+        for reader in readers:
+            for path in reader.files_for(given):
+                wanted.setdefault(path, {})[id(reader)] = reader
+    for path, its_readers in wanted.items():
+        for number, line in _lines_of(path):
+            for reader in its_readers.values():
+                reader.take(path, number, line)
+        for reader in its_readers.values():
+            reader.end_of(path)
+
+
+def _lines_of(path: Path) -> Iterator[tuple[int, str]]:
     """Numbered lines without colour codes, from a plain, gzipped or UTF-16 file."""
     try:
         with unzipped(path.open("rb")) as raw:
             wide = raw.peek(2)[:2] in UTF16_MARKS  # type: ignore[attr-defined]
             text = io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig", "replace")
             number = 1
-            while line := text.readline(longest):
+            while line := text.readline(_LONGEST_LINE):
                 yield number, _COLOUR.sub("", line)
                 number += line.endswith("\n")
     except READ_ERRORS as error:

@@ -2,7 +2,8 @@
 
 import glob
 import re
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,12 +12,10 @@ import msgspec
 
 from otel_rl_exporters.format.schema import BAD_JSON
 from otel_rl_trace.analysis.results.health import Problem
-from otel_rl_trace.transfer.importing.logs import lines_of
 
 _MARK = '"resourceSpans"'
 _OTHER_SIGNALS = ('"resourceMetrics"', '"resourceLogs"')
 _NOT_WHOLE = "the line is cut short or is not OTLP JSON; each line must be one whole OTLP export"
-_LONGEST_LINE = 256 * 2**20  # a line is a whole batch
 _ROTATED = r"-\d{4}-\d\d-\d\dT[\d.-]+(-size|-time)?"
 
 _TraceId = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-fA-F]{32}\Z")]
@@ -120,15 +119,26 @@ class OtlpFiles:
     spans: list[tuple[dict[str, Any], Span]] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self._has_otlp = False
+        self._other_lines = array("Q")  # which are damage only if the file turns out to hold OTLP
 
-def read_otlp_files(paths: Sequence[Path]) -> OtlpFiles:
-    """Read those of these files that hold OTLP, and those that the Collector rotated away from them."""
-    found = OtlpFiles()
-    for path in dict.fromkeys(each for given in paths for each in _with_rotated(given)):
-        if any(_MARK in line for _, line in lines_of(path)):
-            for number, line in lines_of(path, _LONGEST_LINE):
-                found.problems += [Problem(str(path), number, reason) for reason in _read_line(line, found)]
-    return found
+    def files_for(self, given: Path) -> Iterator[Path]:
+        return _with_rotated(given)
+
+    def take(self, path: Path, number: int, line: str) -> None:
+        if _MARK in line and not self._has_otlp:
+            self._has_otlp = True
+            self.problems += [Problem(str(path), other, _NOT_WHOLE) for other in self._other_lines]
+        for reason in _read_line(line, self):
+            if self._has_otlp:
+                self.problems.append(Problem(str(path), number, reason))
+            else:
+                self._other_lines.append(number)
+
+    def end_of(self, path: Path) -> None:
+        self._has_otlp = False
+        del self._other_lines[:]
 
 
 def _read_line(line: str, found: OtlpFiles) -> list[str]:

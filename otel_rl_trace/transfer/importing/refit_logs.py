@@ -17,7 +17,7 @@ from otel_rl_trace.analysis.results.health import Problem
 from otel_rl_trace.refit.cycle import Cycle, digest
 from otel_rl_trace.refit.stages import MX_REFIT_TIMING_PREFIX
 from otel_rl_trace.tracing.pipeline import Pipeline
-from otel_rl_trace.transfer.importing.logs import lines_of, process_in, time_in
+from otel_rl_trace.transfer.importing.logs import process_in, read_once, time_in
 
 _RECORD = re.compile(rf"{MX_REFIT_TIMING_PREFIX}\s+(?=\{{)")
 _REPEATS = re.compile(r"\[repeated (\d{1,9})x across cluster\]")
@@ -65,13 +65,15 @@ class RefitLog:
     cycles: list[Logged] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self._last_s: float | None = None  # the latest time that a line of this file gave
+        self._first_of_file = 0
 
-def read_refit_log(path: Path) -> RefitLog:
-    """Every record in a log, each with a time, and the lines whose records could not be read."""
-    log = RefitLog()
-    last_s: float | None = None
-    for number, line in lines_of(path):
-        near_s = last_s or path.stat().st_mtime
+    def files_for(self, given: Path) -> list[Path]:
+        return [given]
+
+    def take(self, path: Path, number: int, line: str) -> None:
+        near_s = self._last_s or path.stat().st_mtime
         text = _unwrapped(line) if MX_REFIT_TIMING_PREFIX in line else line
         start = 0
         # Processes that share a log can leave two records on one line.
@@ -86,16 +88,28 @@ def read_refit_log(path: Path) -> RefitLog:
                 reason = "the record is cut short or is not JSON"
                 if isinstance(error, msgspec.ValidationError):
                     reason = str(error)
-                log.problems.append(Problem(str(path), number, reason))
+                self.problems.append(Problem(str(path), number, reason))
                 start = match.end()
                 continue
             repeats = _REPEATS.match(text[start:].lstrip())
             # Ray's count includes the line that it shows.
             hidden = max(int(repeats[1]) - 1, 1) if repeats else 0
-            log.cycles.append(Logged(record, *process_in(prefix), time_in(prefix, near_s), last_s, hidden))
-        last_s = time_in(text[:200].partition(MX_REFIT_TIMING_PREFIX)[0], near_s) or last_s
-    if log.cycles:
-        _estimate_times(log.cycles, path.stat().st_mtime)
+            self.cycles.append(
+                Logged(record, *process_in(prefix), time_in(prefix, near_s), self._last_s, hidden)
+            )
+        self._last_s = time_in(text[:200].partition(MX_REFIT_TIMING_PREFIX)[0], near_s) or self._last_s
+
+    def end_of(self, path: Path) -> None:
+        if of_file := self.cycles[self._first_of_file :]:
+            _estimate_times(of_file, path.stat().st_mtime)
+        self._last_s = None
+        self._first_of_file = len(self.cycles)
+
+
+def read_refit_log(path: Path) -> RefitLog:
+    """Every record in a log, each with a time, and the lines whose records could not be read."""
+    log = RefitLog()
+    read_once([path], log)
     return log
 
 

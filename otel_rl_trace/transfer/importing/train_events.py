@@ -3,7 +3,7 @@
 import base64
 import glob
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,7 +20,6 @@ from otel_rl_trace.integrations.ray import train_shape as shape
 from otel_rl_trace.integrations.ray.settings import last_lines, public
 from otel_rl_trace.tracing.pipeline import Pipeline
 from otel_rl_trace.tracing.span import RlSpan
-from otel_rl_trace.transfer.importing.logs import lines_of
 
 _FINAL = ("FINISHED", "ERRORED", "ABORTED")
 _Nanoseconds = Annotated[int, msgspec.Meta(ge=0, le=9 * 10**18)]
@@ -59,28 +58,28 @@ class TrainEvents:
     def never_ended(self) -> int:
         return sum(event.event_data.status not in _FINAL for event in self.latest.values())
 
+    def files_for(self, given: Path) -> Iterator[Path]:
+        return _with_rotated(given)
 
-def read_train_events(paths: Sequence[Path]) -> TrainEvents:
-    """Read these files, and those that Ray rotated away from them."""
-    found = TrainEvents()
-    for path in dict.fromkeys(each for given in paths for each in _with_rotated(given)):
-        for number, line in lines_of(path):
-            if '"EXPORT_TRAIN_RUN' not in line:
-                continue
-            try:
-                event = msgspec.json.decode(line, type=_Event, strict=False)
-            except BAD_JSON as error:
-                found.problems.append(Problem(str(path), number, f"not a whole Ray Train event: {error}"))
-                continue
-            found.read += 1
-            state = event.event_data
-            key = state.id or state.run_id, state.attempt_id
-            # Snapshots repeat and come out of order, and their times are whole seconds. A final one stands.
-            known = found.latest.setdefault(key, event)
-            found.latest[key] = max(
-                event, known, key=lambda each: (each.event_data.status in _FINAL, each.timestamp)
-            )
-    return found
+    def take(self, path: Path, number: int, line: str) -> None:
+        if '"EXPORT_TRAIN_RUN' not in line:
+            return
+        try:
+            event = msgspec.json.decode(line, type=_Event, strict=False)
+        except BAD_JSON as error:
+            self.problems.append(Problem(str(path), number, f"not a whole Ray Train event: {error}"))
+            return
+        self.read += 1
+        state = event.event_data
+        key = state.id or state.run_id, state.attempt_id
+        # Snapshots repeat and come out of order, and their times are whole seconds. A final one stands.
+        known = self.latest.setdefault(key, event)
+        self.latest[key] = max(
+            event, known, key=lambda each: (each.event_data.status in _FINAL, each.timestamp)
+        )
+
+    def end_of(self, path: Path) -> None:
+        pass
 
 
 def write_train_spans(pipeline: Pipeline, events: TrainEvents, known: Mapping[str, bool]) -> int:
