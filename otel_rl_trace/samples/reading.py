@@ -1,6 +1,6 @@
 """From one sample to what it says of its rollout."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -9,11 +9,23 @@ from otel_rl_exporters.format.schema import Rollout, build_produce_batch_id
 from otel_rl_exporters.format.values import clean_id
 from otel_rl_trace.samples import shapes
 from otel_rl_trace.samples.fields import CLEANERS, Fields
-from otel_rl_trace.samples.shapes import Getter, Source, follow, getter_of, sources_of
+from otel_rl_trace.samples.shapes import Getter, Source, by_type, follow, getter_of, sources_of
 
 _MISSING = object()
 _FIRST_MARKS = {shape.marks[0] for shape in shapes.SHAPES}
 _batch_id = lru_cache(maxsize=256)(build_produce_batch_id)
+
+# A name that a sample may have, the field that it gives, and how that is cleaned.
+_Copies = tuple[tuple[str, str, Callable[[Any], Any]], ...]
+
+
+def _copies(names: Mapping[str, str]) -> _Copies:
+    return tuple((name, field, CLEANERS[field]) for name, field in names.items())
+
+
+_USUAL = _copies(shapes.USUAL_NAMES)
+_EXTRA = _copies(shapes.EXTRA_NAMES)
+_REGISTERED = _copies(shapes.REGISTERED_NAMES)
 
 
 class Alias(NamedTuple):
@@ -33,20 +45,23 @@ alias: ContextVar[Alias | None] = ContextVar("otel_rl_trace_alias", default=None
 def read(sample: Any, fields: Fields) -> Rollout | None:
     """What `sample` says now, with `fields` over it. None without a uid."""
     kind = type(sample)
-    get = getter_of(kind)
+    get, copies, is_pydantic = _way_to_read(kind)
+    if is_pydantic:
+        extras = sample.__pydantic_extra__
+        sample = extras | sample.__dict__ if extras else sample.__dict__
     sources = _sources_by_shape(sample, get)
     uid = fields["uid"] if "uid" in fields else _uid(sample, get, sources)
     if uid is None:
         return None
-    rollout = Rollout("", None)
+    rollout = Rollout("", uid)
     if sources:
         _copy_sources(sample, sources, rollout)
-    _copy(sample, get, shapes.USUAL_NAMES, rollout)
+    _copy(sample, get, _USUAL, rollout)
     extra = get(sample, "extra_fields", None)
     if extra is not None and isinstance(extra, dict):
-        _copy(extra, dict.get, shapes.EXTRA_NAMES, rollout)
-    if kind is Rollout or sources_of(kind) is not None:
-        _copy(sample, get, shapes.REGISTERED_NAMES, rollout)
+        _copy(extra, dict.get, _EXTRA, rollout)
+    if copies:
+        _copy(sample, get, copies, rollout)
         if not _names_its_batch(rollout):
             rollout.produce_batch_id = None  # so that it follows a step that is overridden
     known_as = alias.get()
@@ -115,6 +130,16 @@ def is_related(value: Any, sample: Any, rollout: Rollout) -> bool:
     return isinstance(sample, Mapping) and len(sample) > 1 and all(key in value for key in sample)
 
 
+@by_type
+def _way_to_read(kind: type) -> tuple[Getter, _Copies, bool]:
+    """The getter, what to copy beyond the usual, and whether to read a pydantic model's own dict."""
+    if kind is Rollout or sources_of(kind) is not None:
+        return getter_of(kind), _REGISTERED, False
+    if shapes.is_plain_pydantic(kind):
+        return dict.get, (), True
+    return getter_of(kind), (), False
+
+
 def _sources_by_shape(sample: Any, get: Getter) -> dict[str, Source]:
     sources: dict[str, Source] = {}
     # Few samples have any mark, and a missing attribute is slow to look up.
@@ -124,7 +149,10 @@ def _sources_by_shape(sample: Any, get: Getter) -> dict[str, Source]:
     else:
         return sources
     for shape in shapes.SHAPES:
-        if all(get(sample, mark, _MISSING) is not _MISSING for mark in shape.marks):
+        for mark in shape.marks:
+            if get(sample, mark, _MISSING) is _MISSING:
+                break
+        else:
             sources.update(shape.sources)
     return sources
 
@@ -145,12 +173,11 @@ def _copy_sources(sample: Any, sources: Mapping[str, Source], rollout: Rollout) 
             setattr(rollout, field, CLEANERS[field](value))
 
 
-def _copy(sample: Any, get: Getter, names: Mapping[str, str], rollout: Rollout) -> None:
-    for name in names:
+def _copy(sample: Any, get: Getter, copies: _Copies, rollout: Rollout) -> None:
+    for name, field, clean in copies:
         value = get(sample, name, None)
         if value is not None:
-            field = names[name]
-            setattr(rollout, field, CLEANERS[field](value))
+            setattr(rollout, field, clean(value))
 
 
 def _names_its_batch(rollout: Rollout) -> bool:

@@ -66,6 +66,16 @@ SHAPES = (
     Shape(("seq_staleness", "session_id"), {"session_uid": "session_id"}),
 )
 
+_LOOKED_FOR: set[object] = {
+    *UID_NAMES,
+    *USUAL_NAMES,
+    "extra_fields",
+    "weight_versions",
+    "__getattr__",
+    "__getattribute__",
+}
+_LOOKED_FOR.update(name for shape in SHAPES for name in (*shape.marks, *shape.sources.values()))
+
 _SCALARS = (type(None), str, bytes, bytearray, memoryview, UserString, int, float, complex, range, type)
 _ON_CLASS = "_otel_rl_trace_sources"
 _registered: dict[type, Mapping[str, Source]] = {}
@@ -127,13 +137,28 @@ def getter_of(kind: type) -> Getter:
     return plain
 
 
+def is_plain_pydantic(kind: type) -> bool:
+    """Whether all that we ask of such a value is in its dict, or among its extras.
+
+    A pydantic model takes as long over one missing attribute as we do over a whole sample.
+    """
+    for base in kind.__mro__:
+        if (base.__module__, base.__name__) == ("pydantic.main", "BaseModel"):
+            return "__pydantic_extra__" in vars(base)
+        if not _LOOKED_FOR.isdisjoint(vars(base)) or issubclass(base, Mapping):
+            return False
+    return False
+
+
 def follow(sample: Any, source: Source) -> Any:
     """The value at a source, or None."""
     if callable(source):
         return source(sample)
     value = sample
     for name in source.split("."):
-        if isinstance(value, Mapping):
+        if type(value) is dict and name in value:
+            value = value[name]
+        elif isinstance(value, Mapping):
             value = _get_key(value, name, None)
         else:
             value = getattr(value, name, None)

@@ -239,6 +239,9 @@ class Call:
         latest: samples.Found = {}
         if result is not None and samples.holds_samples(result):
             latest = guesses.in_result(result, self.spans, self._fields)
+        spans = self.spans
+        if not latest and len(spans) == 1 and spans[0].sample is self._target and self._reread(spans[0]):
+            return
         if not latest and self._target is not None:
             latest = samples.collect(self._target, self._fields)
             if type(self._target) is samples.Guess and self._outer is not None and self._outer.rollouts:
@@ -254,6 +257,17 @@ class Call:
             span.details.rollout = samples.complete(rollout, known)
         if latest:
             self._start_late(latest)
+
+    def _reread(self, span: RlSpan) -> bool:
+        """The usual case, of one sample that is still the same rollout. False if it is not."""
+        known = span.details.rollout
+        if known is None or span.fields is not self._fields:
+            return False
+        rollout = samples.read(span.sample, span.fields)
+        if rollout is None or rollout.id != known.id:
+            return False
+        span.details.rollout = samples.complete(rollout, known)
+        return True
 
     def _start_late(self, found: samples.Found) -> None:
         early = self.spans

@@ -230,3 +230,21 @@ def test_a_sample_with_an_alias_joins_that_rollout_and_its_siblings_do_not(captu
         ("sibling", "unknown:2"),
         ("rollout", "held_out:val-1"),
     ]
+
+
+def test_a_pydantic_models_fields_extras_and_properties_are_all_read(captured):
+    class Plain(pydantic.BaseModel, extra="allow"):
+        uid: int
+
+    class Computed(Plain):
+        @property
+        def status(self):
+            return "worked out"
+
+    for sample in (Plain(uid=1, status="extra"), Computed(uid=2), Plain.model_construct(uid=3)):
+        rl.trace_event(sample, "x")
+    assert [span.attributes.get("rl.rollout.status") for span in captured.spans] == [
+        "extra",
+        "worked out",
+        None,
+    ]

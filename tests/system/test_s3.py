@@ -60,7 +60,7 @@ def test_commands_read_an_archive_in_a_bucket_and_the_folder_still_has_all(shard
     before = {file.name: file.read_bytes() for file in shards.glob("*.jsonl")}
     assert cli("compact", shards, "--to", url, "--remove", "--json")["removed"] == len(before)
     assert cli("sql", url, SPANS, "--json") == expected == cli("sql", SPANS, shards, "--json")
-    assert cli("show", url, expected[0]["rollout"] or expected[-1]["rollout"], "--json")["spans"]
+    assert cli("show", url, max(span["rollout"] or "" for span in expected), "--json")["spans"]
     assert cli("stuck", url, "--json")["counts"] == cli("stuck", shards, "--json")["counts"]
     cli("view", url, "-o", tmp_path / "run.html")
     cli("export", url, "--format", "jsonl", "-o", tmp_path / "back")

@@ -103,10 +103,17 @@ def test_it_is_ten_times_smaller_and_smaller_than_gzip(folder, cli, tmp_path, co
             for stage in ("generate", "judge"):
                 with rl.trace_span(None, stage) as span:
                     span.set(output_tokens=uid % 977)
+    for length_s in (0, 3e-6, 1.2e-5, 1e-4):
+        with rl.trace_span({"uid": "\u00e9\n"}, "odd", elapsed_s=length_s, text='"\u00e9'):
+            pass
     rl.close_trace()
     done = cli("compact", folder, "--to", tmp_path / "archive", "--json")
     zipped = sum(len(gzip.compress(data)) for data in contents(folder).values())
     assert done["bytes"] > 10 * done["archive_bytes"] and done["archive_bytes"] < zipped
+    assert (
+        duckdb.sql(f"SELECT original FROM '{tmp_path}/archive/*.parquet' WHERE original NOT NULL").fetchall()
+        == []
+    )
 
 
 def test_a_live_writers_last_shards_wait_and_a_killed_ones_do_not(folder, cli):

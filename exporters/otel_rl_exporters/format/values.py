@@ -33,13 +33,16 @@ Value = Scalar | list[Any]
 Attributes = dict[str, Value]
 
 
-def clean_text(value: object, limit: int = MAX_TEXT_BYTES) -> str:
+def clean_text(value: Any, limit: int = MAX_TEXT_BYTES) -> str:
     """Valid Unicode of at most `limit` bytes."""
-    if type(value) is not str:
-        value = str(_scalar(value))
-    if len(value) <= limit and value.isascii():
-        return value
-    data = value[: limit + 1].encode("utf-8", "backslashreplace")
+    text: str = value
+    if type(text) is not str:
+        text = _unboxed(value)
+        if type(text) is not str:
+            text = str(_scalar(text))
+    if len(text) <= limit and text.isascii():
+        return text
+    data = text[: limit + 1].encode("utf-8", "backslashreplace")
     if len(data) <= limit:
         return data.decode()
     return data[: limit - 3].decode("utf-8", "ignore") + "..."
@@ -127,7 +130,7 @@ def _is_a(value: object, kinds: type | tuple[type, ...]) -> bool:
 
 def _unboxed(value: Any) -> Any:
     """The Python value inside an enum, a NumPy scalar or a zero-dimensional CPU tensor."""
-    if _is_a(value, Enum):
+    if issubclass(type(value), Enum):
         return value._value_
     if value is None or _is_a(value, (str, int, float)):
         return value

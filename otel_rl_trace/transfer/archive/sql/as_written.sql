@@ -3,6 +3,12 @@
 CREATE MACRO quoted(value) AS to_json(value)::VARCHAR;
 CREATE MACRO if_known(key, value) AS ',"' || key || '":' || value::VARCHAR;
 CREATE MACRO or_null(key, value) AS ',"' || key || '":' || coalesce(value::VARCHAR, 'null');
+-- XTuner's writer gives a small number as DuckDB does, 1.2e-05. Ours gives 0.000012, and 3e-6.
+CREATE MACRO elapsed(l) AS CASE
+    WHEN l.elapsed_s >= 1e-4 OR l.otel.kind IS NULL THEN l.elapsed_s::VARCHAR
+    WHEN l.elapsed_s >= 1e-5 THEN quoted(l.elapsed_s)
+    ELSE replace(l.elapsed_s::VARCHAR, 'e-0', 'e-')
+END;
 
 CREATE MACRO otel_text(o) AS CASE WHEN o.kind IS NOT NULL THEN concat(
     ',"otel":{"v":', o.v, if_known('kind', quoted(o.kind)), if_known('writer', quoted(o.writer)),
@@ -23,9 +29,9 @@ CREATE MACRO as_written(l) AS encode(concat(
         or_null('session_uid', l.session_uid), or_null('train_step', l.train_step),
         or_null('model_step', l.model_step), or_null('producer_future_step', l.producer_future_step),
         or_null('produce_batch_id', quoted(l.produce_batch_id)), or_null('worker_rank', l.worker_rank),
-        or_null('elapsed_s', l.elapsed_s), or_null('error_msg', quoted(l.error_msg))
+        or_null('elapsed_s', elapsed(l)), or_null('error_msg', quoted(l.error_msg))
     ) ELSE concat(
         '{', '"stage":' || quoted(l.stage) || ',', '"timestamp_s":', l.timestamp_s, if_known('train_step', l.train_step),
-        if_known('elapsed_s', l.elapsed_s), if_known('error_msg', quoted(l.error_msg))
+        if_known('elapsed_s', elapsed(l)), if_known('error_msg', quoted(l.error_msg))
     ) END,
     otel_text(l.otel), '}', chr(10)));
