@@ -1,14 +1,13 @@
-"""What tracing adds to the CPU time of an RLlib env runner. Run it with .tools/rllib/bin/python."""
+"""What tracing adds to a whole PPO iteration, and to an env runner. Run it with .tools/rllib/bin/python."""
 
 import time
 
 import gymnasium as gym
 import numpy as np
-from ray.rllib.algorithms.ppo import PPOConfig
-from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
 import otel_rl_trace as rl
 from measure import compare, configure
+from otel_rl_trace.demo.cluster import private_ray
 
 
 class Idle(gym.Env):
@@ -30,6 +29,9 @@ class Idle(gym.Env):
 
 
 def measure(envs, length, steps):
+    from ray.rllib.algorithms.ppo import PPOConfig
+    from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+
     config = PPOConfig().environment(Idle, env_config={"length": length})
     config.env_runners(num_envs_per_env_runner=envs).rl_module(model_config={"fcnet_hiddens": [32]})
     runner = SingleAgentEnvRunner(config=config)
@@ -53,6 +55,31 @@ def measure(envs, length, steps):
     compare({"untraced": sample, "traced": traced}, rounds=15, count=steps)
 
 
-measure(envs=64, length=1, steps=256)
-measure(envs=1, length=1_000_000, steps=200)
-measure(envs=1, length=20, steps=200)
+def iterations():
+    """PPO on CartPole as RLlib sets it up, but with 1,000 env steps an iteration and no remote runner."""
+    from ray.rllib.algorithms.ppo import PPOConfig
+
+    config = PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=0)
+    algorithm = config.training(train_batch_size_per_learner=1000).build_algo()
+
+    def train():
+        began = time.perf_counter()
+        algorithm.train()
+        return time.perf_counter() - began
+
+    def traced():
+        configure()
+        took_s = train()
+        assert rl.trace_stats()["events_written"] > 0
+        rl.reset_trace_for_test()
+        return took_s
+
+    train()
+    compare({"a PPO iteration, in wall time": train, "traced": traced}, rounds=21, unit=("s", 1))
+
+
+with private_ray():
+    iterations()
+    measure(envs=64, length=1, steps=256)
+    measure(envs=1, length=1_000_000, steps=200)
+    measure(envs=1, length=20, steps=200)

@@ -136,7 +136,7 @@ def show(
     stage_of_error = {span.error: span.name for span in result.spans if span.error}
     notes = [f"{stage}: {error}" for error, stage in stage_of_error.items()]
     if result.cut:
-        notes.append("Later spans are left out.")
+        notes.append(f"{count_of(result.left_out, 'span')} from the middle are left out.")
     print_notes(notes)
 
 

@@ -75,7 +75,8 @@ def view(
 
 
 def _write(settings: Settings, output: Path, storage: Storage) -> None:
-    from otel_rl_trace.viewer.page import render, snapshot
+    from otel_rl_trace.viewer.page import render
+    from otel_rl_trace.viewer.snapshot import snapshot
     from otel_rl_trace.viewer.views import Views
 
     with closing(Views(settings)) as views, replacing(output, storage) as partial:

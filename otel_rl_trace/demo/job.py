@@ -22,7 +22,7 @@ from otel_rl_trace.tracing.spans import trace_span, trace_step
 GROUPS = 6
 GROUP_SIZE = 8
 WORKERS = 2
-_PATIENCE_S = 8.0
+_PATIENCE_S = 14.0  # by when the hang is beyond what the longest healthy sample explains
 
 T = TypeVar("T")
 

@@ -20,7 +20,9 @@ from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from otel_rl_trace.analysis.errors import InputError
+from otel_rl_trace.analysis.ingest.following import READING_ERRORS
 from otel_rl_trace.analysis.results import Data
+from otel_rl_trace.analysis.results.phrases import cause_of
 from otel_rl_trace.viewer.page import render
 from otel_rl_trace.viewer.settings import Settings
 from otel_rl_trace.viewer.views import Views
@@ -33,7 +35,12 @@ _HEADERS = {
 
 
 def _view(views: Views, query: QueryParams) -> Data:
-    question = (query.get("name", ""), query.get("scope", "latest"), query.get("argument", ""))
+    question = (
+        query.get("name", ""),
+        query.get("scope", "latest"),
+        query.get("argument", ""),
+        query.get("run", ""),
+    )
     return views.cache.get_without_waiting(question, lambda: views.get(*question))
 
 
@@ -61,6 +68,8 @@ def application(views: Views) -> Starlette:
             result = _ROUTES[route](views, request.query_params)
         except InputError as error:
             return PlainTextResponse(str(error), 400, _HEADERS)
+        except READING_ERRORS as error:  # the next request starts afresh
+            return PlainTextResponse(f"The files could not be read: {cause_of(error)}", 503, _HEADERS)
         return Response(msgspec.json.encode(result), media_type="application/json", headers=_HEADERS)
 
     return Starlette(

@@ -10,9 +10,9 @@ import otel_rl_trace as rl
 from otel_rl_trace import refit
 from otel_rl_trace.viewer import start_trace_viewer
 from support.common import BIG_UID, XTUNER_FILES, State
-from support.programs import browser, running
+from support.pages import VIEWS, visit
+from support.programs import running
 
-VIEWS = ["now", "steps", "hotspots", "rollout", "refit"]
 DEMO_PARTS = {
     "now": ["completed"],
     "steps": ["Time in each step", "Exposed time", "engine.generate", "rollouts in the order"],
@@ -20,35 +20,7 @@ DEMO_PARTS = {
     "rollout": ["Find a rollout", "next-token:"],
     "refit": ["Versions", "rank by stage", "wire_transfer"],
 }
-expect.set_options(timeout=60_000)
 THOROUGH_JOBS = {"slow-rank", "slow-judge"}
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    with browser() as launched:
-        yield launched
-
-
-@pytest.fixture
-def page(chromium):
-    page = chromium.new_page(viewport={"width": 1280, "height": 720})
-    page.trouble = []
-    page.on("console", lambda message: page.trouble.append(message.text))
-    page.on("pageerror", lambda error: page.trouble.append(str(error)))
-    page.on(
-        "request",
-        lambda r: r.url.startswith(("http://127.0.0.1:", "data:", "file:")) or page.trouble.append(r.url),
-    )
-    yield page
-    page.close()
-    assert page.trouble == []
-
-
-def visit(page, name):
-    page.keyboard.press(str(VIEWS.index(name) + 1))
-    page.wait_for_selector(f"main[data-view={name}]:not(.stale)")
-    return page.locator("main").inner_text()
 
 
 @pytest.mark.parametrize(

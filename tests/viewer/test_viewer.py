@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from http.client import HTTPConnection
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -17,7 +18,7 @@ import pytest
 import otel_rl_trace as rl
 from otel_rl_trace import analysis
 from otel_rl_trace.analysis.ingest import following
-from otel_rl_trace.viewer import page, settings, sources, start_trace_viewer
+from otel_rl_trace.viewer import settings, snapshot, sources, start_trace_viewer
 from otel_rl_trace.viewer.settings import Settings
 from otel_rl_trace.viewer.views import Views
 from support.common import XTUNER_FILES, State, eventually, lines
@@ -202,8 +203,24 @@ def test_a_long_run_lets_go_of_old_steps_and_reads_them_again_on_request(long_ru
 
 @pytest.mark.slow
 def test_a_static_page_keeps_to_its_bound_and_says_what_it_left_out(long_run, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(page, "STATIC_DATA_BYTES", 100_000)
+    monkeypatch.setattr(snapshot, "STATIC_DATA_BYTES", 100_000)
     said = cli("view", long_run, "-o", tmp_path / "run.html")
     config = re.search(r'type="application/json">(.*?)</script>', (tmp_path / "run.html").read_text())[1]
     assert 50_000 < len(config) < 102_000 and re.search(r"\b\d of 20 steps in detail", said)
     assert json.loads(config)["snapshot"]["left_out"] in said
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("failing", ["Source", "read_new"])
+def test_a_failure_to_read_passes(long_run, monkeypatch, failing):
+    def fail(*arguments, **keywords):
+        raise OSError(5, "Input/output error")
+
+    monkeypatch.setattr(sources, "_FRESH_S", 0)
+    monkeypatch.setattr(following, "FOLLOWED_ROWS", 1000)
+    views = Views(Settings(str(long_run)))
+    before = views.get("now", "all")["view"]["totals"]
+    with monkeypatch.context() as patch, suppress(OSError):
+        patch.setattr(following if failing == "Source" else following.Source, failing, fail)
+        views.get("now")
+    assert views.get("now", "all")["view"]["totals"] == before

@@ -20,8 +20,9 @@ from otel_rl_trace.analysis.model.trace_model import TraceModel
 from otel_rl_trace.analysis.results.finding import Diagnosed, Finding, by_importance
 
 # `report` asks about all but "steps". `stuck` asks about "open", and `steps` and `refit` about their own.
-# The viewer has "open", "failures" and "refit" on its Now page, "stages" on Hotspots, and "steps" on Steps.
+# The viewer's Now page has `report`'s, Hotspots has "stages", and Steps and Refit have those commands'.
 Topic = Literal["open", "failures", "stages", "steps", "budget", "refit"]
+BEYOND_WHAT_IS_OPEN: tuple[Topic, ...] = ("failures", "stages", "budget", "refit")  # in `report`
 
 
 class Diagnosis(NamedTuple):

@@ -63,7 +63,11 @@ def steps(model: TraceModel) -> list[Step]:
 
 
 def step_numbers(model: TraceModel) -> list[int]:
-    return model.db.column("SELECT DISTINCT train_step FROM selected_events WHERE train_step NOT NULL")
+    """In order, whether or not they were read."""
+    return model.db.column(
+        f"""SELECT train_step FROM selected_events WHERE train_step NOT NULL
+        UNION SELECT step FROM summary WHERE step NOT NULL AND {model.selection.writes_run()} ORDER BY 1"""
+    )
 
 
 def latest_step(model: TraceModel) -> int | None:

@@ -1,6 +1,6 @@
 """The whole run on one page, opening with what matters."""
 
-from otel_rl_trace.analysis.diagnoses import diagnose
+from otel_rl_trace.analysis.diagnoses import BEYOND_WHAT_IS_OPEN, diagnose
 from otel_rl_trace.analysis.model import jobs, rollouts, stages
 from otel_rl_trace.analysis.model.budget import run_budget
 from otel_rl_trace.analysis.model.health import health
@@ -11,7 +11,7 @@ from otel_rl_trace.analysis.results.report import Report, RunLaunches
 
 def report(model: TraceModel, gpus: float | None = None) -> Report:
     budget = run_budget(model, gpus)
-    found = diagnose(model, "open", "failures", "stages", "budget", "refit")
+    found = diagnose(model, "open", *BEYOND_WHAT_IS_OPEN)
     for finding in found.diagnoses:
         finding.gpu_hours = budget.gpu_hours_of(finding.seconds)
     totals = rollouts.totals(model)

@@ -11,6 +11,7 @@ from otel_rl_trace.analysis.model.trace_model import TraceModel
 from otel_rl_trace.analysis.results.rollout import Attempt, Match, Rollout, RolloutSpan
 
 _MOST_SPANS = 5000
+_CAUGHT = ("error", "cancelled")  # by the span around them, which can try again
 _CUT_SHORT = ("error", "cancelled", "aborted", "lost", "open")
 # A rollout's last attempt ends as the rollout does. The other states have the same name for both.
 _OUTCOME_OF_STATE = {"completed": "ok", "failed": "error", "running": "open"}
@@ -21,7 +22,8 @@ def find(model: TraceModel, wanted: str, limit: int = 20) -> list[Match]:
     matches = model.db.fetch(
         Match,
         """SELECT rollout, run, rollout_key AS key, max(train_step) AS train_step,
-            bool_or($wanted IN (rollout, hex_trace(trace)) OR ends_with(rollout, ':' || $wanted)) AS exact
+            bool_or($wanted IN (rollout, hex_trace(trace)) OR ends_with(rollout, ':' || $wanted)) AS exact,
+            hex_trace(arg_max(trace, at_s)) AS trace_id
         FROM selected_events WHERE rollout IS NOT NULL AND (starts_with(rollout, $wanted)
             OR starts_with(ltrim(uid, '"'), $wanted) OR ends_with(rollout, ':' || $wanted)
             OR trace = try_cast($wanted AS UUID))
@@ -54,22 +56,31 @@ def details(model: TraceModel, match: Match, limit: int = _MOST_SPANS) -> Rollou
         s.worker_rank, s.launch, s.actor, s.host, s.pid, s.process_rank, s.attrs,
         hex_trace(s.trace) AS trace_id, hex_id(s.span) AS span,
         hex_id(coalesce("within", s.parent)) AS parent"""
-    spans = db.fetch(
+    found = db.fetch(
         _span,
-        f"""SELECT *, CASE WHEN outcome IN ('ok', 'point') AND fate_of(status) = 'aborted'
-            THEN 'aborted' ELSE outcome END AS ending
-        FROM (
+        f"""WITH own AS MATERIALIZED (
             SELECT {columns}, start_s, end_s, coalesce(duration_s, until_s - start_s, 0) AS duration_s,
                 coalesce(outcome, CASE WHEN lost THEN 'lost' ELSE 'open' END) AS outcome
             FROM all_spans s LEFT JOIN (SELECT span, lost, until_s FROM open_spans) USING (span)
             WHERE rollout_key = $key
             UNION ALL SELECT {columns}, at_s, at_s, 0, 'point'
             FROM all_events s WHERE rollout_key = $key AND edge = ''
-        ) ORDER BY start_s, end_s DESC NULLS FIRST LIMIT {limit + 1}""",
+        ), ranked AS (
+            SELECT *, row_number() OVER (ORDER BY start_s, end_s DESC NULLS FIRST) AS place,
+                count(*) OVER () AS total,
+                row_number() OVER (PARTITION BY outcome ORDER BY start_s DESC) <= {limit // 4}
+                    AND outcome NOT IN ('ok', 'point') AS stands_out
+            FROM own
+        ), kept AS (
+            -- Of too many, those that are open or failed stay, with the first and the last.
+            FROM ranked ORDER BY stands_out DESC, least(place, total + 1 - place), place LIMIT {limit}
+        )
+        SELECT * EXCLUDE (place, stands_out), ending_of(outcome, status) AS ending
+        FROM kept ORDER BY place""",
         key=match.key,
     )
-    cut = len(spans) > limit
-    del spans[limit:]
+    spans = [span for span, _ in found]
+    left_out = found[0][1] - len(spans)
     (about,) = db.dicts(
         """WITH own AS MATERIALIZED (
             SELECT task, uid, grp, trial, launch, writer, at_s FROM all_events WHERE rollout_key = $key
@@ -89,8 +100,7 @@ def details(model: TraceModel, match: Match, limit: int = _MOST_SPANS) -> Rollou
     if about["uid"] is not None:
         about["uid"] = str(msgspec.json.decode(about["uid"]))
     attempts = _attempts(spans)
-    if not cut:
-        attempts[-1].outcome = _OUTCOME_OF_STATE.get(about["state"], about["state"])
+    attempts[-1].outcome = _OUTCOME_OF_STATE.get(about["state"], about["state"])
     return Rollout(
         rollout=match.rollout,
         run=match.run,
@@ -100,12 +110,13 @@ def details(model: TraceModel, match: Match, limit: int = _MOST_SPANS) -> Rollou
         duration_s=max(attempt.end_s for attempt in attempts) - spans[0].start_s,
         attempts=attempts,
         spans=_as_tree(spans),
-        cut=cut,
+        cut=left_out > 0,
+        left_out=left_out,
     )
 
 
-def _span(attrs: str | None, **columns: Any) -> RolloutSpan:
-    return RolloutSpan(attrs=msgspec.json.decode(attrs or "{}"), **columns)
+def _span(attrs: str | None, total: int, **columns: Any) -> tuple[RolloutSpan, int]:
+    return RolloutSpan(attrs=msgspec.json.decode(attrs or "{}"), **columns), total
 
 
 def _as_tree(spans: list[RolloutSpan]) -> list[RolloutSpan]:
@@ -135,7 +146,11 @@ def _as_tree(spans: list[RolloutSpan]) -> list[RolloutSpan]:
 
 
 def _attempts(spans: list[RolloutSpan]) -> list[Attempt]:
-    """A new attempt begins with a new launch or step, or when a stage that was cut short starts again."""
+    """A new attempt begins with a new launch or step, or when a stage that was cut short starts again.
+
+    A tool that is tried again, or any stage inside a span that goes on, is a part of the same attempt.
+    """
+    ids = {span.span for span in spans} - {None}
     attempts: list[Attempt] = []
     cut_short_s: dict[str, float] = {}
     for span in spans:
@@ -150,7 +165,8 @@ def _attempts(spans: list[RolloutSpan]) -> list[Attempt]:
         if attempt.train_step is None:
             attempt.train_step = span.train_step
         if span.ending in _CUT_SHORT and span.outcome != "point":
-            cut_short_s[span.name] = math.inf if span.ending == "open" else end_s
+            is_retried_within = span.role == "tool" or (span.ending in _CAUGHT and span.parent in ids)
+            cut_short_s[span.name] = math.inf if span.ending == "open" or is_retried_within else end_s
             attempt.outcome = span.ending
     return attempts
 

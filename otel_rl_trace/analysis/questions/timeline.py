@@ -40,14 +40,17 @@ def timeline(model: TraceModel, step: Step) -> Timeline:
     stride = rollouts // _MOST_BARS + 1
     bars = db.tuples(
         f"""SELECT name, [((at_s - $start_s) / $tick_s)::INTEGER
-            FOR at_s IN [start_s, end_s, busy_from_s, busy_to_s]], open
+            FOR at_s IN [start_s, end_s, busy_from_s, busy_to_s]], open, ending
         FROM bars WHERE ({rollouts} - 1 - position) % {stride} = 0 ORDER BY position""",
         start_s=start_s,
         tick_s=tick_s,
     )
     stages: dict[str, int] = {}
     packed = []
-    for name, (start, end, busy_from, busy_to), is_open in bars:
+    endings: dict[str, list[int]] = {}
+    for row, (name, (start, end, busy_from, busy_to), is_open, ending) in enumerate(bars):
+        if ending is not None and not is_open:
+            endings.setdefault(ending, []).append(row)
         number = stages.setdefault(name, len(stages) + 1)
         packed += [-number if is_open else number, start, end - start, busy_from - start, end - busy_to]
     in_flight = db.tuples(
@@ -75,7 +78,9 @@ def timeline(model: TraceModel, step: Step) -> Timeline:
         end_s=start_s + length_s,
         launch=step.launch,
     )
-    return Timeline(start_s, tick_s, length_s, rollouts, stride, list(stages), packed, in_flight, refits)
+    return Timeline(
+        start_s, tick_s, length_s, rollouts, stride, list(stages), packed, in_flight, refits, endings
+    )
 
 
 def bar_details(model: TraceModel, step: Step, first: int, count: int) -> list[RolloutBar]:
@@ -105,10 +110,18 @@ def _order_bars(model: TraceModel, step: Step) -> Queries:
             SELECT trace, unnest(arg_max(
                 {name: name, from_s: start_s, to_s: CASE WHEN NOT open THEN end_s END}, coalesce(work_s, 0)))
             FROM unit_stages WHERE train_step = $step GROUP BY trace
+        ), unfinished AS (
+            SELECT trace, any_value(r.state) AS state FROM selected_spans
+            JOIN (FROM rollouts WHERE state IN ('failed', 'lost', 'cancelled') AND train_step = $step) r
+                USING (rollout_key)
+            GROUP BY trace
         )
         SELECT own.*, name, least(from_s, end_s) AS busy_from_s, least(to_s, end_s) AS busy_to_s,
+            coalesce(state, CASE WHEN trace IN (
+                SELECT trace FROM finishes WHERE aborted AND train_step = $step) THEN 'aborted' END
+            ) AS ending,
             row_number() OVER (ORDER BY end_s, start_s, trace) - 1 AS position
-        FROM own JOIN busiest USING (trace)""",
+        FROM own JOIN busiest USING (trace) LEFT JOIN unfinished USING (trace)""",
         step=step.step,
         launch=step.launch,
         end_s=step.end_s,
@@ -122,7 +135,7 @@ def _with_spans(db: Queries, wanted: str, now_s: float) -> list[RolloutBar]:
         _BarSpan,
         f"""SELECT position, rollout, span, coalesce("within", parent) AS parent, name, start_s,
             coalesce(end_s, greatest($now_s, start_s)) AS end_s,
-            coalesce(outcome, CASE WHEN lost THEN 'lost' ELSE 'open' END) AS outcome
+            coalesce(ending_of(outcome, status), CASE WHEN lost THEN 'lost' ELSE 'open' END) AS outcome
         FROM selected_spans JOIN ({wanted}) USING (trace)
         LEFT JOIN (SELECT span, lost FROM open_spans) USING (span) WHERE rollout IS NOT NULL
         QUALIFY row_number() OVER (PARTITION BY position ORDER BY duration_s DESC NULLS FIRST)

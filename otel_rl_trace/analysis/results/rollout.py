@@ -11,6 +11,7 @@ class Match(Struct):
     key: int
     train_step: int | None
     exact: bool
+    trace_id: str | None  # tells it from one of the same name in another trial
 
 
 class RolloutSpan(Struct):
@@ -36,7 +37,7 @@ class RolloutSpan(Struct):
     end_s: float | None
     duration_s: float
     outcome: str
-    ending: str  # the outcome, or "aborted" if it ended well with such a status
+    ending: str  # the outcome, or "aborted" or "failed" if it ended well with such a status
     attempt: int = 1
     depth: int = 0
 
@@ -66,4 +67,5 @@ class Rollout(Struct):
     profiles: list[str]
     attempts: list[Attempt]
     spans: list[RolloutSpan]  # each after its parent
-    cut: bool  # later spans are left out
+    cut: bool
+    left_out: int  # spans from the middle, of a rollout that has too many

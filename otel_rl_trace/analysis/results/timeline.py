@@ -23,6 +23,7 @@ class Timeline(Struct):
     bars: list[int]
     in_flight: list[tuple[int, int]]
     refits: list[RefitWindow]
+    endings: dict[str, list[int]]  # the bars that were aborted or cancelled, failed or are lost
 
 
 class RolloutBar(Struct):
@@ -31,3 +32,19 @@ class RolloutBar(Struct):
     start_s: float
     duration_s: float
     spans: list[tuple[str, int, float, float, str]]  # name, depth, start within the bar, length, outcome
+
+
+class Lane(Struct):
+    """One worker or rank during a step. It is busy while an innermost span that is no wait is open."""
+
+    rank: int | None
+    actor: str | None
+    host: str | None
+    pid: int | None
+    idle_share: float
+    busy: list[tuple[str, float, float]]  # the stage that took most of it, its start in the step, its length
+
+
+class Lanes(Struct):
+    workers: int
+    lanes: list[Lane]  # of too many, the busiest and the idlest

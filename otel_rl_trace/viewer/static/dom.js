@@ -1,4 +1,4 @@
-// Builds elements. Strings only ever become text nodes, so markup in a trace stays text.
+// Builds elements and brings the page up to date with them. Strings only ever become text nodes.
 
 export function h(tag, properties, ...children) {
   const [name, ...classes] = tag.split(".");
@@ -11,27 +11,58 @@ export function h(tag, properties, ...children) {
     else element.setAttribute(key, value);
   }
   element.classList.add(...classes.filter(Boolean));
-  element.append(...children.flat(Infinity).filter((child) => child != null && child !== false));
+  for (const child of nodes(children)) element.append(child);
   return element;
 }
 
-// Replaces what `root` holds, and keeps focus, open details and scroll positions.
-export function replace(root, build) {
-  const keyed = () => [...root.querySelectorAll("[data-key]")];
-  const before = new Map(keyed().map((e) => [e.dataset.key, [e.open, e.scrollLeft, e.scrollTop]]));
-  const focused = root.contains(document.activeElement) ? document.activeElement : null;
-  const identity = (e) => e.getAttribute("href") ?? e.closest("[data-key]")?.dataset.key + e.tagName + e.textContent;
-  const wanted = focused && identity(focused);
-  const { scrollX, scrollY } = window;
-  // Built only now, since building may move a lasting element, which blurs it.
-  root.replaceChildren(...[build()].flat(Infinity).filter(Boolean));
-  for (const element of keyed()) {
-    const state = before.get(element.dataset.key);
-    if (state) [element.open, element.scrollLeft, element.scrollTop] = state;
+const nodes = (children) =>
+  [children].flat(Infinity).filter((child) => child != null && child !== false && child !== "")
+    .map((child) => (child instanceof Node ? child : new Text(child)));
+
+// Stands for an element that keeps its own state, and so must not be moved or rebuilt.
+export const lasting = (element) => Object.assign(h("div", { "data-key": element.dataset.key }), { standsFor: element });
+
+// Changes only what differs, so that a selection, the focus and scroll positions outlive a refresh.
+export function update(parent, children) {
+  const wanted = nodes(children);
+  const unused = new Map();
+  for (const node of parent.childNodes) {
+    if (!unused.has(kindOf(node))) unused.set(kindOf(node), []);
+    unused.get(kindOf(node)).push(node);
   }
-  if (focused) {
-    const twin = () => [...root.querySelectorAll(focused.tagName)].find((e) => identity(e) === wanted);
-    (focused.isConnected ? focused : twin())?.focus({ preventScroll: true });
+  for (const alike of unused.values()) alike.reverse();
+  const kept = wanted.map((node) => {
+    const old = unused.get(kindOf(node))?.pop();
+    return old ? patched(old, node) : settled(node);
+  });
+  for (const node of [...unused.values()].flat()) node.remove();
+  let next = parent.firstChild;
+  for (const node of kept) {
+    if (node === next) next = next.nextSibling;
+    else parent.insertBefore(node, next);
   }
-  window.scrollTo(scrollX, scrollY);
+}
+
+const kindOf = (node) => `${node.nodeName} ${node.dataset?.key ?? ""}`;
+
+function settled(node) {
+  for (const inner of node.querySelectorAll?.("[data-key]") ?? []) if (inner.standsFor) inner.replaceWith(inner.standsFor);
+  return node.standsFor ?? node;
+}
+
+function patched(old, node) {
+  if (node.standsFor) return old;
+  if (node instanceof Text) {
+    if (old.data !== node.data) old.data = node.data;
+    return old;
+  }
+  for (const name of new Set([...old.getAttributeNames(), ...node.getAttributeNames()])) {
+    const value = node.getAttribute(name);
+    if (value === old.getAttribute(name) || name === "open") continue; // the reader opens and closes details
+    if (name === "style") old.style.cssText = node.style.cssText; // the page's policy forbids the attribute
+    else if (value == null) old.removeAttribute(name);
+    else old.setAttribute(name, value);
+  }
+  update(old, [...node.childNodes]);
+  return old;
 }

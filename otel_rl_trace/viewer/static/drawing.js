@@ -1,6 +1,6 @@
 // Paints a timeline: rollouts in flight, the critical path, a bar for each rollout, and refits over all.
 
-import { colour } from "viewer/parts.js";
+import { colour } from "viewer/colours.js";
 import { seconds, whole } from "viewer/format.js";
 
 export const LAYOUT = { left: 92, curve: 70, path: 80, rows: 108, axis: 22 };
@@ -59,7 +59,7 @@ export function draw(timeline, close) {
   const tall = pitch > 4 ? Math.min(pitch - 1.5, 28) : Math.max(pitch, 1);
   const top = (row) => LAYOUT.rows + (row - rows.from) * pitch;
   const last = Math.min(Math.ceil(rows.from + rows.length), data.bars.length / 5) - 1;
-  // Several rows share a pixel: draw the one that ends last, and every one that is open.
+  // Several rows share a pixel: draw the one that ends last, and every one that is open or was cut short.
   const every = Math.max(Math.floor(1 / pitch), 1);
   pen.save();
   pen.beginPath();
@@ -67,10 +67,12 @@ export function draw(timeline, close) {
   pen.clip();
   for (let row = Math.floor(rows.from); row <= last; row++) {
     const [code, start, length, lead, trail] = data.bars.slice(row * 5, row * 5 + 5);
-    if ((last - row) % every && code > 0) continue;
+    const ending = timeline.endings.get(row);
+    if ((last - row) % every && code > 0 && !ending) continue;
     const [from, to] = [start * data.tick_s, (start + length) * data.tick_s];
     const y = Math.min(top(row), bottom - 1);
     const known = close && details.get(timeline.placeOf(row));
+    pen.globalAlpha = ending ? 0.4 : 1;
     box(ink.faint, from, to, y, tall);
     if (!known) box(colour(data.stages[Math.abs(code) - 1]), from + lead * data.tick_s, to - trail * data.tick_s, y, tall);
     for (const [name, , offset, took] of known ? known.spans : []) {
@@ -78,7 +80,9 @@ export function draw(timeline, close) {
       // What lies past the rollout's own end is only the wait for its group.
       if (began <= to) labelled(name, began, Math.min(began + took, to), y, tall);
     }
-    if (code < 0) box(ink.bad, to - time.length / 250, to, y, Math.max(tall, 2));
+    pen.globalAlpha = 1;
+    const mark = ["aborted", "cancelled"].includes(ending) ? ink.warn : ink.bad;
+    if (code < 0 || ending) box(mark, to - time.length / 150, to, y, Math.max(tall, 2));
   }
   if (chosen != null) {
     pen.strokeStyle = ink.text;

@@ -1,18 +1,21 @@
+import { diagnoses } from "viewer/diagnoses.js";
+import { colour } from "viewer/colours.js";
 import { h } from "viewer/dom.js";
-import { card, colour, diagnoses, empty, nestedBars, rolloutLink, stage, table } from "viewer/parts.js";
-import { processName, seconds, times, whole } from "viewer/format.js";
+import { card, empty, nestedBars, rolloutLink, stage, table } from "viewer/parts.js";
+import { percent, processName, seconds, times, whole } from "viewer/format.js";
 
 export default function hotspots(view) {
   if (!view.stages.length) return empty("No spans in this scope", "Choose another scope above.");
   return [
-    diagnoses(view.diagnoses),
-    stages(view.stages),
+    diagnoses(view),
+    stages(view.stages, view.stages_left_out),
+    view.waste.length > 0 && waste(view.waste),
     h("div.pair", null, view.workers.length > 0 && workers(view.workers), view.errors.length > 0 && errors(view.errors)),
     view.slowest.length > 0 && card("Slowest rollouts", "each on its own scale; hatched spans are open", nestedBars(view.slowest)),
   ];
 }
 
-function stages(rows) {
+function stages(rows, leftOut) {
   const bins = rows.flatMap((row) => row.bins.map(([bin]) => bin));
   const [low, high] = [Math.min(...bins), Math.max(...bins) + 1];
   const histogram = (row) => {
@@ -26,12 +29,22 @@ function stages(rows) {
   const time = (title, key) => [title, (row) => seconds(row[key]), "number"];
   const count = (key) => [key, (row) => whole(row[key]), "number"];
   const range = bins.length ? `${seconds(2 ** (low / 2))} to ${seconds(2 ** (high / 2))}, log scale` : "";
-  return card("Stages", "self time leaves out the spans inside", table("stages", [
+  return card("Stages", `self time leaves out the spans inside${leftOut ? `; ${whole(leftOut)} smaller stages are only in \`report\`` : ""}`, table("stages", [
     ["stage", (row) => stage(row.stage)], count("count"), [range, histogram],
     time("p50", "p50_s"), time("p95", "p95_s"), time("max", "max_s"), time("total", "total_s"), time("self", "self_s"),
     count("errors"), count("open"),
   ], rows));
 }
+
+const waste = (rows) => card("Wasted tokens", "rollouts that taught the policy nothing", table("waste", [
+  ["task", (row) => row.task ?? "–"],
+  ["reason", (row) => row.reason.replace("_", " ")],
+  ["rollouts", (row) => whole(row.rollouts), "number"],
+  ["tokens", (row) => whole(row.tokens), "number"],
+  ["of its task", (row) => percent(row.share_of_task), "number"],
+  ["of the run", (row) => percent(row.share_of_run), "number"],
+  ["step time", (row) => seconds(row.seconds), "number"],
+], rows));
 
 const workers = (rows) => card("Worker skew", "the slowest worker's median against the others'", table("workers", [
   ["stage", (row) => stage(row.stage)],

@@ -1,63 +1,117 @@
 // Keeps the page in step with the URL and with the run.
 
 import { ask, Refused } from "viewer/api.js";
-import { h, replace } from "viewer/dom.js";
+import { h, update } from "viewer/dom.js";
+import { oneStopEach, remember, returnTo } from "viewer/focus.js";
+import { seconds } from "viewer/format.js";
+import { showHeading, showTrouble } from "viewer/heading.js";
 import hotspots from "viewer/hotspots.js";
 import now from "viewer/now.js";
-import { badge, colour, empty } from "viewer/parts.js";
+import { empty } from "viewer/parts.js";
 import refit from "viewer/refit.js";
 import rollout from "viewer/rollout.js";
 import { config, href, route } from "viewer/route.js";
 import steps from "viewer/steps.js";
 
 const VIEWS = new Map(Object.entries({ now, steps, hotspots, rollout, refit }));
-const STATES = { live: ["Live", "good"], ended: ["Ended", "plain"], silent: ["No data", "bad"], unknown: ["No heartbeats", "plain"] };
-const [main, nav, status, scopes, search] = ["main", "nav", "#status", "#scope", "#search"].map((s) => document.querySelector(s));
+const SILENCE_MS = 4000;
+const [main, nav, search] = ["main", "nav", "#search"].map((selector) => document.querySelector(selector));
 const capital = (word) => word[0].toUpperCase() + word.slice(1);
 
 let turn = 0;
 let timer;
-let shown;
-let pressed = false;
+let shown = {}; // the fragment and the answer that are on the page
+let adopted = null; // the run in the URL, if the page chose it and the reader did not
+let lastTookMs = 0;
 
 async function refresh() {
   clearTimeout(timer);
   const mine = ++turn;
   const began = performance.now();
   const { name, scope, argument } = route();
+  // What is on the page says nothing of a run that we no longer hear of.
+  const watchdog = setInterval(() => {
+    const waitedMs = performance.now() - began;
+    if (mine !== turn || waitedMs < Math.max(SILENCE_MS, Math.min(3 * lastTookMs, 15_000))) return;
+    outOfDate("No answer", `The viewer has not answered for ${seconds(waitedMs / 1000)}, so anything below is out of date. It may be reading a large run.`);
+  }, 500);
   try {
     const answer = VIEWS.has(name) ? await ask(name, scope, argument) : { missing: true };
     if (mine !== turn) return;
+    lastTookMs = performance.now() - began;
+    if (hasMovedOn(answer)) return setRun("", refresh);
+    if (answer.run && !route().run) setRun((adopted = answer.run));
     show(name, answer);
   } catch (error) {
     if (mine !== turn) return;
-    if (!(error instanceof Refused || error.name === "TypeError" && /fetch|network|load/i.test(error.message))) throw error;
-    main.classList.add("stale");
-    const advice = error instanceof Refused ? error.message
-      : "The viewer does not answer, so this is the last that it showed. If its job has ended, run `otel-rl-trace view` on the trace folder.";
-    status.replaceChildren(badge("Disconnected", "bad"), advice);
+    if (error instanceof Refused) return outOfDate("Not up to date", error.message);
+    outOfDate("Disconnected", "The viewer does not answer, so this is the last that it showed. If its job has ended, run `otel-rl-trace view` on the trace folder.");
+    if (!(error.name === "TimeoutError" || (error.name === "TypeError" && /fetch|network|load/i.test(error.message)))) throw error;
   } finally {
+    clearInterval(watchdog);
     // A slow answer buys a longer rest, so that the viewer never keeps a core busy.
-    const rest = Math.max(config.refresh_s * 1000, 2 * (performance.now() - began));
+    const rest = Math.max(config.refresh_s * 1000, Math.min(2 * (performance.now() - began), 10_000));
     if (mine === turn && !config.snapshot) timer = setTimeout(() => document.hidden || refresh(), rest);
   }
 }
 
+function outOfDate(word, advice) {
+  main.classList.add("stale");
+  showTrouble(word, advice);
+}
+
+// A page that was opened on a folder goes on to the job's next run. A link stays with the run that it names.
+function hasMovedOn({ missing_run, run_list = [] }) {
+  const { run, argument } = route();
+  if (!run || run !== adopted || config.snapshot) return false;
+  if (missing_run != null) return true;
+  return !argument && run_list.some((each) => each.run === run && !each.is_current && !run_list[0].is_imported);
+}
+
+function setRun(run, then) {
+  const { name, argument, scope } = route();
+  history.replaceState(null, "", run ? href(name, argument, scope, run) : href(name, "", config.scope, ""));
+  showTabs();
+  then?.();
+}
+
 function show(name, answer) {
-  main.classList.remove("stale");
-  if (answer.liveness) showHeading(answer);
-  else status.replaceChildren();
-  const signature = location.hash + JSON.stringify(answer.view ?? answer);
-  const moved = !shown?.startsWith(location.hash);
-  const selecting = !getSelection().isCollapsed && main.contains(getSelection().anchorNode);
-  if (signature === shown || (!moved && (selecting || pressed))) return;
-  shown = signature;
-  replace(main, () => content(name, answer));
+  main.classList.toggle("stale", answer.trouble != null);
+  showHeading(answer);
+  const text = JSON.stringify([answer.view ?? answer, answer.liveness?.state, answer.trouble]);
+  const hasMoved = shown.fragment !== location.hash;
+  if (!hasMoved && text === shown.text) return;
+  const isOtherView = main.dataset.view !== name;
+  const isFirst = shown.fragment == null;
+  shown = { fragment: location.hash, text };
+  if (isOtherView) main.replaceChildren();
+  update(main, content(name, answer));
   main.dataset.view = name;
+  if (hasMoved) arrive(isFirst, isOtherView);
+  oneStopEach(main);
+}
+
+// Put before the reader what the link was about.
+function arrive(isFirst, isOtherView) {
+  for (const chosen of main.querySelectorAll(".columns .chosen")) {
+    chosen.parentNode.scrollLeft = chosen.offsetLeft - chosen.parentNode.clientWidth / 2;
+  }
+  if (returnTo(location.hash, main)) return;
+  const subject = route().argument && main.querySelector("[data-subject]");
+  if (subject) {
+    subject.focus({ preventScroll: true });
+    return subject.scrollIntoView({ block: "start" });
+  }
+  if (isOtherView) scrollTo(0, 0);
+  if (!isFirst && document.activeElement === document.body) main.focus({ preventScroll: true });
 }
 
 function content(name, answer) {
   if (answer.missing) return empty("There is no such view", "Choose one above.");
+  if (answer.missing_run != null) {
+    const link = ({ run }) => h("p", null, h("a", { href: href("now", "", config.scope, run) }, `Run ${run}`));
+    return empty(`Run ${answer.missing_run} is not here`, [h("p", null, `${capital(answer.empty)}.`), answer.run_list.slice(0, 20).map(link)]);
+  }
   if (answer.empty) {
     const advice = "Start the job with OTEL_RL_TRACE_ENABLED=1 and OTEL_RL_TRACE_OUTPUT_DIR set to this folder. This page fills in by itself.";
     return empty("Nothing has been traced yet", [h("p", null, answer.empty), h("p", null, advice)]);
@@ -65,43 +119,25 @@ function content(name, answer) {
   return answer.view ? VIEWS.get(name)(answer.view, answer) : empty("This is not in the snapshot", config.snapshot.left_out);
 }
 
-function showHeading({ liveness, run, runs, stage_order, latest_step, step_range, skips_history }) {
-  stage_order.forEach(colour);
-  const { scope } = route();
-  const notes = [
-    run && `Run ${run}${runs > 1 ? ` (one of ${runs} in this folder; --run chooses)` : ""}.`,
-    config.snapshot ? `When it was taken: ${liveness.description} ${config.snapshot.left_out}` : liveness.description,
-    skips_history && scope === "latest" && "Older steps are read when you choose them.",
-  ];
-  const state = config.snapshot ? ["Snapshot", "plain"] : STATES[liveness.state];
-  status.replaceChildren(badge(...state), notes.filter(Boolean).join(" "));
-
-  const [first, last] = step_range;
-  const numbers = last == null ? [] : Array.from({ length: Math.min(last - first + 1, 500) }, (_, back) => `${last - back}`);
-  const options = new Map([["latest", `Latest batch${latest_step == null ? "" : ` (step ${latest_step})`}`], ["all", "All"]]);
-  for (const number of [...numbers, scope]) if (!options.has(number)) options.set(number, `Step ${number}`);
-  if (document.activeElement !== scopes || scopes.value !== scope) {
-    scopes.replaceChildren(...[...options].map(([value, label]) => h("option", { value }, label)));
-    scopes.value = scope;
-  }
-}
-
-function navigate() {
+function showTabs() {
   const { name } = route();
   const link = (view, number) =>
     h("a", { href: href(view), "aria-current": view === name && "page", title: `Key ${number + 1}` }, capital(view));
-  replace(nav, () => [...VIEWS.keys()].map(link));
+  update(nav, [...VIEWS.keys()].map(link));
   document.title = `${VIEWS.has(name) ? capital(name) : ""} · otel-rl-trace`;
-  if (main.dataset.view !== name) window.scrollTo(0, 0);
+}
+
+function navigate() {
+  if (shown.fragment != null) remember(shown.fragment, main);
+  showTabs();
   main.classList.add("stale");
   refresh();
 }
 
+history.scrollRestoration = "manual";
 addEventListener("hashchange", navigate);
-addEventListener("pointerdown", () => (pressed = true));
-for (const event of ["pointerup", "pointercancel"]) addEventListener(event, () => (pressed = false));
-document.addEventListener("visibilitychange", () => document.hidden || refresh());
-scopes.addEventListener("change", () => (location.hash = href(route().name, route().argument, scopes.value)));
+document.getElementById("run").addEventListener("change", () => (adopted = null));
+document.addEventListener("visibilitychange", () => document.hidden || (main.classList.add("stale"), refresh()));
 search.form.addEventListener("submit", (event) => {
   event.preventDefault();
   location.hash = href("rollout", search.value.trim());

@@ -1,20 +1,28 @@
+import { diagnoses } from "viewer/diagnoses.js";
 import { h } from "viewer/dom.js";
-import { badge, bar, card, diagnoses, findings, rolloutLink, SEVERITY_TONES, stage, table, tiles } from "viewer/parts.js";
+import { badge, bar, card, findings, rolloutLink, SEVERITY_TONES, stage, table, tiles } from "viewer/parts.js";
 import { processName, seconds, times, whole } from "viewer/format.js";
 
 const TONES = { failed: "bad", lost: "bad", aborted: "warn", cancelled: "warn" };
 
-export default function now(view) {
+export default function now(view, { liveness, trouble }) {
   const { totals, counts, open } = view;
-  const isWell = view.diagnoses.every(({ severity }) => severity === "info");
-  const calm = counts.open ? "Nothing is overdue." : "Nothing is open.";
+  const isSerious = ({ severity }) => severity !== "info";
+  // Green says that we can see the run, and that all is well with it.
+  const isSeen = ["live", "ended"].includes(liveness.state) && !trouble && view.notes.length === 0;
+  const isInDoubt = view.diagnoses.some(({ evidence }) => evidence.first?.blamed);
+  const isCalm = counts.overdue === 0 && liveness.state !== "silent" && !view.diagnoses.some(isSerious);
   const scope = view.step == null ? "" : ` in step ${view.step}`;
-  const states = ["running", "completed", "failed", "aborted", "cancelled", "lost"];
+  const tile = (state) => {
+    const elsewhere = TONES[state] && view.totals_at_hand[state] > totals[state];
+    const label = [state + scope, elsewhere && h("div", null, `${whole(view.totals_at_hand[state])} with other steps`)];
+    return [label, whole(totals[state]), (totals[state] || elsewhere) ? TONES[state] : null];
+  };
   return [
-    diagnoses(view.diagnoses),
-    counts.overdue === 0 && findings([calm], isWell ? "good" : "plain"),
+    isCalm && findings([counts.open ? "Nothing is overdue." : "Nothing is open."], isSeen && !isInDoubt ? "good" : "plain"),
+    diagnoses(view),
     findings(view.notes, "warn"),
-    tiles(states.map((state) => [state + scope, whole(totals[state]), totals[state] ? TONES[state] : null])),
+    tiles(["running", "completed", "failed", "aborted", "cancelled", "lost"].map(tile)),
     view.stages.length > 0 && card("Where they are", "the innermost open stage of each", stages(view.stages)),
     open.length > 0 && card("Open the longest", `${open.length} of ${whole(counts.open)}, in any step; those that hold others up first`, oldest(open)),
     view.trials?.length > 0 && card("Tune trials", null, jobs("trials", view.trials, ["results", "checkpoints", "pauses", "retries"])),
@@ -45,14 +53,15 @@ function stages(rows) {
 const frame = ({ function: name, file, line }) => `${name} (${file}:${line})`;
 
 function oldest(rows) {
-  const tone = (row) => SEVERITY_TONES[row.severity] ?? (row.blamed ? "good" : "plain");
+  const tone = (row) => SEVERITY_TONES[row.severity] ?? "plain";
   return table("open", [
     ["what", (row) => (row.rollout ? rolloutLink(row.rollout) : row.what)],
     ["stage", (row) => stage(row.stage)],
     ["age", (row) => seconds(row.age_s), "number"],
     ["× usual", (row) => times(row.times_usual), "number"],
     ["verdict", (row) => h("span", { title: row.evidence }, badge(row.verdict, tone(row)))],
+    ["waits for", (row) => h("span.id", { title: row.held_up_by ?? row.waits_for }, row.held_up_by ?? row.waits_for ?? "–")],
     ["where", processName],
-    ["line", (row) => h("span", { title: row.stack.map(frame).join("\n") }, row.at ?? "–")],
-  ], rows);
+    ["line", (row) => h("span", { title: row.stack.map(frame).join("\n") }, row.at?.replace(/\(.*\//, "(") ?? "–")],
+  ], rows, { rowKey: (row) => row.rollout ?? row.span_id });
 }

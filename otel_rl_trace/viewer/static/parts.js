@@ -1,49 +1,42 @@
 // Pieces that several views share.
 
+import { canShow } from "viewer/api.js";
+import { colour } from "viewer/colours.js";
 import { h } from "viewer/dom.js";
-import { href } from "viewer/route.js";
+import { href, route } from "viewer/route.js";
 import { seconds } from "viewer/format.js";
 
-const PALETTE = [
-  "#64748b", "#0d9488", "#d97706", "#8b5cf6", "#2f6fed", "#db2777", "#65a30d", "#0891b2", "#b45309", "#4f46e5",
-  "#7e6bb0", "#c026d3", "#ea580c", "#9f1239", "#0369a1", "#a16207", "#15803d", "#6d28d9", "#be5a6e", "#4d7c0f",
-];
-const colours = new Map([["(untraced)", "#aab2bf"]]);
-
-// A stage keeps the colour that it was first given.
-export function colour(name) {
-  if (!colours.has(name)) colours.set(name, PALETTE[(colours.size - 1) % PALETTE.length]);
-  return colours.get(name);
-}
-
-export const stage = (name) =>
-  name == null ? "–" : h("span.stage", null, h("i", { style: { background: colour(name) } }), name);
+export const swatch = (name, background) => h("span.stage", null, h("i", { style: { background } }), name);
+export const stage = (name) => (name == null ? "–" : swatch(name, colour(name)));
 export const legend = (names) => h("div.legend", null, [...new Set(names)].map(stage));
 export const badge = (text, tone) => h("span.badge", { class: tone }, text);
 export const card = (title, hint, ...body) =>
-  h("section", null, h("h2", null, title, hint && h("small", null, hint)), body);
+  h("section", { "data-key": typeof title === "string" && title.replace(/[\d(].*/, "") }, h("h2", null, title, hint && h("small", null, hint)), body);
 export const empty = (title, advice) => h("section.empty", null, h("h2", null, title), advice);
 export const findings = (sentences, tone) =>
-  sentences.length > 0 && h("ul.findings", { class: tone }, sentences.map((text) => h("li", null, text)));
+  sentences.length > 0 && h("ul.findings", { class: tone, "data-key": tone }, sentences.map((text) => h("li", null, text)));
 export const SEVERITY_TONES = { critical: "bad", warning: "warn", info: "plain" };
-// What the server found, in its order. The page knows no diagnosis by name.
-export const diagnoses = (found) =>
-  Object.entries(SEVERITY_TONES).map(([severity, tone]) => {
-    const line = ({ text, advice }) => [text, severity !== "info" && h("small", null, advice)];
-    return findings(found.filter((finding) => finding.severity === severity).map(line), tone);
-  });
-export const rolloutLink = (id) => (id == null ? "–" : h("a.id", { href: href("rollout", id) }, id));
+
+// A link, or plain words where a static page has nothing to show.
+export function link(words, name, argument = "", scope = route().scope) {
+  if (!canShow(name, scope, argument)) return h("span", { title: "This is not in the snapshot" }, words);
+  return h("a", { href: href(name, argument, scope) }, words);
+}
+
+export const rolloutLink = (id) => (id == null ? "–" : h("span.id", { title: id }, link(id, "rollout", id)));
 export const traceLink = (url) =>
   url && h("a", { href: url, target: "_blank", rel: "noreferrer" }, "Open this trace in the backend ↗");
 export const tiles = (items) =>
   h("div.tiles", null, items.map(([label, value, tone]) => h("section", { class: tone }, h("b", null, value), label)));
 
-// A column is [title, cell(row), class].
-export function table(key, columns, rows, rowClass = () => null) {
+// A column is [title, cell(row), class]. With `rowKey`, a row's text stays selected while rows come and go.
+export function table(key, columns, rows, { rowClass = () => null, rowKey = (row) => row.rollout } = {}) {
   const head = h("tr", null, columns.map(([title, , kind]) => h("th", { class: kind, scope: "col" }, title)));
   const line = (row) =>
-    h("tr", { class: rowClass(row) }, columns.map(([, cell, kind]) => h("td", { class: kind }, cell(row))));
-  return h("div.scroll", { "data-key": key }, h("table", null, h("thead", null, head), h("tbody", null, rows.map(line))));
+    h("tr", { class: rowClass(row), "data-key": rowKey(row) }, columns.map(([, cell, kind]) => h("td", { class: kind }, cell(row))));
+  const isLong = rows.length > 12;
+  return h("div.scroll", { "data-key": key, "data-arrows": isLong && "" },
+    h("table", null, h("thead", null, head), h("tbody", null, rows.map(line))));
 }
 
 export function bar(name, start, length, scale, { outcome, lane = 0, label } = {}) {
@@ -60,21 +53,32 @@ export function nestedBars(rollouts) {
       bar(name, start, length, duration_s, { outcome, lane, label: length > duration_s / 8 && `${name} ${seconds(length)}` }));
     return h("div.track", { style: { height: `${lanes * 16}px`, minWidth: "50vw" } }, bars);
   };
-  return table("slowest", [
-    ["rollout", (row) => rolloutLink(row.rollout)],
-    ["took", (row) => seconds(row.duration_s), "number"],
-    ["spans", track],
-  ], rollouts);
+  return [
+    legend(rollouts.flatMap(({ spans }) => spans.map(([name]) => name))),
+    table("slowest", [
+      ["rollout", (row) => rolloutLink(row.rollout)],
+      ["took", (row) => seconds(row.duration_s), "number"],
+      ["spans", track],
+    ], rollouts),
+  ];
 }
 
-// A column is {label, link, title, chosen, parts: [[colour, value]]}.
-export function columnChart(columns) {
+const COLUMN_PX = { least: 10, most: 90 };
+const LETTER_PX = 7.5;
+
+// A column is {label, to: [view, argument, scope], title, chosen, parts: [[colour, value]]}. It scrolls if need be.
+export function columnChart(key, columns, widthPx = Math.min(innerWidth, 1480) - 100) {
   const total = ({ parts }) => parts.reduce((sum, [, value]) => sum + value, 0);
-  const top = Math.max(...columns.map(total)) || 1;
-  const every = Math.ceil(columns.length / 24);
-  const column = ({ label, link, title, chosen, parts }, number) =>
-    h("a", { href: link, title, "aria-label": title, class: chosen && "chosen" },
-      parts.map(([background, value]) => h("i", { style: { background, height: `${(100 * value) / top}%` } })),
-      (number % every === 0 || (chosen && every === 1)) && h("span", null, label));
-  return h("div.columns", null, columns.map(column));
+  const top = columns.reduce((most, column) => Math.max(most, total(column)), 0) || 1;
+  const pitchPx = Math.min(Math.max(Math.floor(widthPx / columns.length), COLUMN_PX.least), COLUMN_PX.most);
+  const letters = columns.reduce((most, { label }) => Math.max(most, `${label}`.length), 0);
+  const every = Math.ceil(((letters + 2) * LETTER_PX) / pitchPx);
+  const column = ({ label, to: [name, argument, scope = route().scope], title, chosen, parts }, number) => {
+    let reached = 0;
+    const bands = parts.map(([fill, value]) => `${fill ?? "var(--faint)"} ${reached}% ${(reached += (100 * value) / top)}%`);
+    const style = { width: `${pitchPx}px`, backgroundImage: `linear-gradient(to top, ${[...bands, `transparent ${reached}% 100%`]})` };
+    const address = canShow(name, scope, argument) && href(name, argument, scope);
+    return h("a", { href: address, title, "aria-label": title, class: chosen && "chosen", style }, number % every === 0 && h("span", null, label));
+  };
+  return h("div.columns", { "data-key": key, "data-arrows": "", role: "group", "aria-label": "The arrow keys move along the columns" }, columns.map(column));
 }

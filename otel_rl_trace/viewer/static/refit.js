@@ -1,6 +1,7 @@
+import { diagnoses } from "viewer/diagnoses.js";
+import { colour } from "viewer/colours.js";
 import { h } from "viewer/dom.js";
-import { badge, bar, card, colour, columnChart, diagnoses, empty, findings, legend, stage, table, traceLink } from "viewer/parts.js";
-import { href } from "viewer/route.js";
+import { badge, bar, card, columnChart, empty, findings, legend, link, stage, table, traceLink } from "viewer/parts.js";
 import { percent, processName, rate, seconds, whole } from "viewer/format.js";
 
 const spanName = (name) => (name == null ? null : `refit.${name}`);
@@ -11,12 +12,13 @@ export default function refit(view) {
     return empty("No refits in this scope", "Time weight updates with otel_rl_trace.refit, or add a ModelExpress log with `otel-rl-trace import`.");
   }
   return [
-    diagnoses(view.diagnoses),
+    diagnoses(view),
+    view.missing != null && findings([`Version ${view.missing} is not in this scope, so this is the latest. The scope All has every version.`], "warn"),
     findings(view.notes),
     ranks(view),
     h("div.pair", null, bandwidth(versions, chosen), coldAndWarm(view.stages.filter((row) => row.backend === chosen.backend), chosen.backend)),
     card("Versions", "newest first", table("versions", [
-      ["version", (row) => h("a", { href: href("refit", row.key) }, row.version)],
+      ["version", (row) => link(row.version ?? "–", "refit", row.key)],
       ["backend", (row) => row.backend ?? "–"],
       ["start", (row) => row.cold_warm],
       ["ranks", (row) => [["failed", "dropped", "open"].map((key) => row[key] > 0 && [badge(`${row[key]} ${key}`, "bad"), " "]), whole(row.ranks)], "number"],
@@ -25,11 +27,11 @@ export default function refit(view) {
       ["slow in", (row) => stage(spanName(row.slowest_stage))],
       ["GB/s", (row) => rate(row.wire_gb_per_s), "number"],
       ["attributed", (row) => percent(row.attributed_share), "number"],
-    ], versions.toReversed(), (row) => row.key === chosen.key && "chosen")),
+    ], versions.toReversed(), { rowClass: (row) => row.key === chosen.key && "chosen", rowKey: (row) => row.key })),
   ];
 }
 
-function ranks({ ranks: rows, chosen, stages, link }) {
+function ranks({ ranks: rows, chosen, stages, link: url }) {
   const order = [...new Set(stages.map((row) => row.stage))].filter((name) => rows.some((row) => row.stages?.[name] != null));
   const sum = (row) => order.reduce((total, name) => total + (row.stages?.[name] ?? 0), 0);
   const scale = Math.max(...rows.map((row) => Math.max(row.duration_s ?? 0, sum(row))));
@@ -45,7 +47,8 @@ function ranks({ ranks: rows, chosen, stages, link }) {
   };
   const phases = Object.entries(chosen.phases).map(([name, took]) => `${name} ${seconds(took)}`);
   const shown = rows.length < chosen.cycles ? `the slowest ${rows.length} of ${chosen.cycles}` : "slowest first";
-  return card(`Version ${chosen.version}, rank by stage`, [chosen.backend, chosen.cold_warm, ...phases, shown].filter(Boolean).join(" · "),
+  const made = card(`Version ${chosen.version}, rank by stage`, [chosen.backend, chosen.cold_warm, ...phases, shown].filter(Boolean).join(" · "),
+    legend([...order.map(spanName), "(untraced)"]),
     table("ranks", [
       ["rank", (row) => [row.rank ?? "–", row.outcome !== "ok" && [" ", badge(row.outcome, "bad")]]],
       ["where", processName],
@@ -53,20 +56,23 @@ function ranks({ ranks: rows, chosen, stages, link }) {
       ["GB/s", (row) => rate(row.wire_gb_per_s), "number"],
       ["measured stages, end to end", stack],
     ], rows),
-    legend([...order.map(spanName), "(untraced)"]), traceLink(link));
+    traceLink(url));
+  made.dataset.subject = ""; // choosing a version brings it into view
+  made.tabIndex = -1;
+  return made;
 }
 
 function bandwidth(versions, chosen) {
   const measured = versions.filter((row) => row.backend === chosen.backend && row.wire_gb_per_s != null);
   if (!measured.length) return card("GB/s over time", null, h("p.muted", null, "No cycle has both bytes and a wire_transfer time."));
   const columns = measured.map((row) => ({
-    label: row.version.slice(-8),
-    link: href("refit", row.key),
+    label: (row.version ?? "").slice(-8),
+    to: ["refit", row.key],
     title: `Version ${row.version}: ${rate(row.wire_gb_per_s)} GB/s`,
     chosen: row.key === chosen.key,
     parts: [[colour("refit.wire_transfer"), row.wire_gb_per_s]],
   }));
-  return card("GB/s over time", `the median rank of each version; the best is ${rate(Math.max(...measured.map((row) => row.wire_gb_per_s)))}`, columnChart(columns));
+  return card("GB/s over time", `the median rank of each version; the best is ${rate(measured.reduce((best, row) => Math.max(best, row.wire_gb_per_s), 0))}`, columnChart("bandwidth", columns, Math.min(innerWidth, 1480) / 2 - 80));
 }
 
 function coldAndWarm(rows, backend) {

@@ -1,32 +1,48 @@
 import { h } from "viewer/dom.js";
-import { badge, bar, card, empty, findings, nestedBars, rolloutLink, stage, table, traceLink } from "viewer/parts.js";
-import { route } from "viewer/route.js";
-import { processName, seconds } from "viewer/format.js";
+import { badge, bar, card, empty, findings, link, nestedBars, stage, table, traceLink } from "viewer/parts.js";
+import { config, route } from "viewer/route.js";
+import { processName, seconds, whole } from "viewer/format.js";
 
-const TONES = { ok: "good", point: "plain", closed: "plain", open: "warn", aborted: "warn", cancelled: "warn" };
+const TONES = { ok: "good", completed: "good", running: "warn", point: "plain", closed: "plain", open: "warn", aborted: "warn", cancelled: "warn" };
 const outcomeBadge = (outcome) => badge(outcome, TONES[outcome] ?? "bad");
 const facts = (pairs) =>
   h("dl", null, pairs.filter(([, value]) => value != null).map(([term, value]) => [h("dt", null, term), h("dd.id", null, value)]));
 
-export default function rollout(view, { skips_history }) {
+function matches(rows) {
+  const isRepeated = (row) => rows.filter((other) => other.rollout === row.rollout).length > 1;
+  const wanted = route().argument;
+  const title = rows[0].exact ? "Several rollouts match" : `No rollout ${config.snapshot ? "in the snapshot " : ""}is ${wanted}, but these start so`;
+  return card(title, null, table("matches", [
+    ["rollout", (row) => h("span.id", null, link(row.rollout, "rollout", row.id ?? ((isRepeated(row) && row.trace_id) || row.rollout)))],
+    ["run or trial", (row) => row.run ?? "–"],
+    ["step", (row) => row.train_step ?? "–"],
+  ], rows));
+}
+
+export default function rollout(view) {
   if (view.suggestions) return card("Find a rollout by its uid above, or choose one of the slowest", null, nestedBars(view.suggestions));
-  if (view.matches?.length) {
-    return card("Several rollouts match", null, table("matches", [["rollout", (row) => rolloutLink(row.rollout)], ["step", (row) => row.train_step ?? "–"]], view.matches));
-  }
-  if (view.matches) {
-    const older = skips_history && route().scope !== "all" ? " Choose the scope All to search older steps too." : "";
-    return empty(`No rollout matches ${route().argument}`, `Give a uid or its first digits, task:uid, or an OpenTelemetry trace id.${older}`);
-  }
+  if (view.matches?.length) return matches(view.matches);
+  if (view.matches) return empty(`No rollout matches ${route().argument}`, "Give a uid or its first digits, task:uid, or an OpenTelemetry trace id.");
   const found = view.rollout;
   const errors = new Map(found.spans.filter((span) => span.error).map((span) => [span.error, span.name]));
   return [
-    card(found.rollout, seconds(found.duration_s),
+    !view.exact && findings([`No rollout is ${route().argument}. This is the only one that starts so.`], "warn"),
+    card([found.rollout, " ", outcomeBadge(found.state)], seconds(found.duration_s),
       facts([["uid", found.uid], ["task", found.task], ["group", found.group], ["OpenTelemetry trace", found.trace_id],
         ["Tune trial", found.trial], ["Train attempt", found.train_attempt], ...found.profiles.map((path) => ["GPU profile", path])]), traceLink(view.link)),
     findings([...errors].map(([message, name]) => `${name}: ${message}`), "bad"),
+    found.cut && findings([`${whole(found.left_out)} spans from the middle are left out; \`otel-rl-trace show\` lists more.`], "warn"),
+    stuckIn(found.spans),
     found.attempts.map((attempt) => waterfall(attempt, found.spans.filter((span) => span.attempt === attempt.attempt))),
-    found.cut && findings(["Later spans are left out here; `otel-rl-trace show` lists more."], "warn"),
   ];
+}
+
+// It may be the last of hundreds of rows.
+function stuckIn(spans) {
+  const unended = spans.filter((span) => span.end_s == null);
+  const innermost = unended.filter((span) => !unended.some((other) => other.parent === span.span));
+  const sentence = (span) => `${span.outcome === "lost" ? "Lost" : "Open"} in ${span.name} after ${seconds(span.duration_s)}, on ${processName(span)}.`;
+  return findings(innermost.slice(-3).map(sentence), "plain");
 }
 
 function waterfall(attempt, spans) {
@@ -37,7 +53,7 @@ function waterfall(attempt, spans) {
       h("summary", null, stage(span.name)), facts([...own, ...attributes]));
   };
   const track = (span) =>
-    h("div.track", null, bar(span.name, span.start_s - attempt.start_s, span.duration_s, attempt.end_s - attempt.start_s, { outcome: span.outcome }));
+    h("div.track", null, bar(span.name, span.start_s - attempt.start_s, span.duration_s, attempt.end_s - attempt.start_s, { outcome: span.ending }));
   const title = [`Attempt ${attempt.attempt}${attempt.train_step == null ? "" : `, step ${attempt.train_step}`} `, outcomeBadge(attempt.outcome)];
   return card(title, "open a span for its attributes", table(`attempt ${attempt.attempt}`, [
     ["span", details],

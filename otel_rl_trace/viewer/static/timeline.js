@@ -1,7 +1,7 @@
 // One step's rollouts on a shared time axis: what is in view, and how keys and the pointer move it.
 
-import { ask } from "viewer/api.js";
-import { h } from "viewer/dom.js";
+import { ask, canShow } from "viewer/api.js";
+import { h, update } from "viewer/dom.js";
 import { draw, LAYOUT } from "viewer/drawing.js";
 import { rolloutLink } from "viewer/parts.js";
 import { config, href, route } from "viewer/route.js";
@@ -36,7 +36,7 @@ export class Timeline {
   asked = new Set();
 
   constructor() {
-    this.canvas = h("canvas", { tabindex: 0, role: "application", "aria-label": "Rollouts over time. Plus and minus zoom, the arrows pan and choose a rollout, Enter opens it." });
+    this.canvas = h("canvas", { tabindex: 0, role: "application", "aria-label": "Rollouts over time. Plus and minus zoom, the arrows pan and choose a rollout, End chooses the slowest, and Enter opens it." });
     this.readout = h("div.readout", { "aria-live": "polite" });
     const button = (label, action) => h("button", { type: "button", onclick: () => this.act(action) }, label);
     const tools = h("div.tools", null,
@@ -47,12 +47,14 @@ export class Timeline {
   }
 
   show(data, step) {
-    const key = `${step.launch} ${step.step}`;
+    const key = `${route().run} ${step.launch} ${step.step}`;
     if (key !== this.key) {
       [this.key, this.time, this.rows, this.chosen] = [key, new Window(), new Window(), null];
       this.details.clear();
     }
+    if (data.rollouts !== this.data?.rollouts) this.details.clear(); // a late rollout moves the others' places
     [this.data, this.step] = [data, step];
+    this.endings = new Map(Object.entries(data.endings).flatMap(([ending, rows]) => rows.map((row) => [row, ending])));
     [this.time.total, this.rows.total] = [data.length_s, Math.max(data.bars.length / 5, 1)];
     this.asked.clear();
     this.paint();
@@ -80,18 +82,20 @@ export class Timeline {
     if (this.asked.has(first)) return;
     this.asked.add(first);
     const key = this.key;
-    const answer = await ask("bars", route().scope, `${first}`).catch(() => null);
+    const answer = await ask("bars", route().scope, `${first} ${route().argument}`.trim()).catch(() => null);
     if (key !== this.key) return;
     for (const bar of answer?.view?.bars ?? []) this.details.set(bar.place, bar);
     this.paint();
   }
 
   describe() {
-    if (this.chosen == null) return this.readout.replaceChildren();
+    if (this.chosen == null) return update(this.readout, []);
     const known = this.details.get(this.placeOf(this.chosen));
     const took = seconds(this.data.bars[this.chosen * 5 + 2] * this.data.tick_s);
     const name = known ? rolloutLink(known.rollout) : `Rollout ${whole(this.placeOf(this.chosen) + 1)} of ${whole(this.data.rollouts)}`;
-    this.readout.replaceChildren(name, ` took ${took}`);
+    const ending = this.data.bars[this.chosen * 5] < 0 ? "open" : this.endings.get(this.chosen);
+    const isLacking = config.snapshot && !(known && canShow("rollout", "all", known.rollout));
+    update(this.readout, [name, ` took ${took}`, ending && `, ${ending}`, isLacking && ". Its spans are not in the snapshot."]);
   }
 
   async open() {
@@ -99,7 +103,8 @@ export class Timeline {
     const place = this.placeOf(this.chosen);
     this.asked.clear();
     await this.load(this.chosen);
-    if (this.details.has(place)) location.hash = href("rollout", this.details.get(place).rollout);
+    const id = this.details.get(place)?.rollout;
+    if (id != null && canShow("rollout", "all", id)) location.hash = href("rollout", id);
   }
 
   act(key) {
@@ -113,7 +118,11 @@ export class Timeline {
       "=": () => actions["+"](),
       "-": () => time.zoom(1 / 0.6, 0.5, 1e-3),
       0: () => [time, rows].forEach((window) => window.zoom(1e18, 0, 0)),
-      End: () => (rows.moveTo(Infinity), rows.zoom(24 / rows.length, 1, 1)),
+      End: () => {
+        rows.moveTo(Infinity);
+        rows.zoom(24 / rows.length, 1, 1);
+        this.chosen = this.data.rollouts ? rows.total - 1 : null;
+      },
       ArrowLeft: () => time.moveTo(time.from - time.length / 8),
       ArrowRight: () => time.moveTo(time.from + time.length / 8),
       ArrowUp: () => choose(-1),
@@ -122,7 +131,7 @@ export class Timeline {
     };
     actions[key]?.();
     this.paint();
-    return key in actions;
+    return Object.hasOwn(actions, key);
   }
 
   listen() {

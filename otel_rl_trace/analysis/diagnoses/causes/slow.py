@@ -97,7 +97,7 @@ def _cause(inquiry: Inquiry, items: list[OpenItem]) -> Cause:
     verdict = verdict_on(first)
     stack = inquiry.stack_of(first)
     text = f"{wording.standing(items, verdict.label, stack)} {verdict.explain(inquiry.model, first)}"
-    if not first.overdue and first.limit_s is not None:
+    if not first.overdue and first.limit_s is not None and first.idle_s < first.limit_s:
         text += f" Among so many that may be chance, until it has been idle for {seconds(first.limit_s)}."
     advice = "Give the call at that line a time limit, and see what it waits for."
     if stack is None:

@@ -19,6 +19,12 @@ CREATE MACRO fate_of(status) AS CASE
     WHEN status IS NOT NULL THEN 'not done'::fate
 END;
 
+-- How a span is shown. One that returned may still have left its sample aborted or failed.
+CREATE MACRO ending_of(outcome, status) AS CASE
+    WHEN outcome IN ('ok', 'point') AND fate_of(status) IN ('aborted', 'failed') THEN fate_of(status)::VARCHAR
+    ELSE outcome
+END;
+
 CREATE MACRO given_role(attrs) AS CASE WHEN contains(attrs, '"rl.role"') THEN
     CASE WHEN attr(attrs, 'rl.role') IN (
         'queue', 'generation', 'tool', 'reward', 'training', 'weight_sync', 'validation', 'checkpoint'
