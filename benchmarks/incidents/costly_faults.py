@@ -138,6 +138,23 @@ def slow_host(scene):
 
 
 @costly()
+def verifier_stalls_now_and_then(scene):
+    plan = new_plan(scene, engines=2, steps=4, groups=12, tokens=100, reward_s=0.01)
+    plan.reward = scene.random.choice(["reward", "judge", "verify_answer"])
+    unlucky = [scene.random.randrange(48) for _ in range(plan.steps)]
+    stall_s = scene.random.uniform(1.5, 3)
+    seconds = play(
+        scene, replace(plan, stall_s=lambda step, number: stall_s * (number == unlucky[step])), plan
+    )
+    scene.planted(
+        code="stalled_calls",
+        culprits=[{"stage": plan.reward}],
+        victims=[{"stage": plan.generate}],
+        seconds=seconds,
+    )
+
+
+@costly()
 def leak_slows_the_update(scene):
     plan = new_plan(scene, engines=0, steps=scene.random.randint(12, 20), groups=2, tokens=50)
     rate = scene.random.uniform(0.2, 0.5)

@@ -64,6 +64,7 @@ class Plan:
     reward_time_at: Callable = _steady
     update_time_at: Callable = _steady
     error_rate_at: Callable = lambda step: 0.0
+    stall_s: Callable = lambda step, number: 0.0  # added to that rollout's reward
     leak_bytes: dict[int, int] = field(default_factory=dict)  # by engine, in each step
     flat_task: str | None = None
     statuses: dict[str, tuple[str, float]] = field(default_factory=dict)  # by task: a status, and how often
@@ -239,7 +240,8 @@ class _Driver:
                             f"port {chance.randrange(9, 60000)} refused after {chance.random()} s"
                         )
             with rl.trace_span(None, plan.reward):
-                await self._work(plan.reward, plan.reward_s * plan.reward_time_at(step))
+                reward_s = plan.reward_s * plan.reward_time_at(step)
+                await self._work(plan.reward, reward_s + plan.stall_s(step, number))
             status, how_often = plan.statuses.get(task, ("completed", 0))
             span.set(
                 reward=0.0 if task == plan.flat_task else chance.choice([0, 0.5, 1]),

@@ -1,5 +1,6 @@
 """The HTTP side of the viewer. It only reads, and takes neither SQL nor paths."""
 
+import logging
 import os
 import secrets
 import signal
@@ -86,8 +87,11 @@ def serve(settings: Settings, listener: socket.socket) -> None:
     )
     # uvicorn raises the signal again once it has stopped. Leave by an exception, so that temporary files go.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    server = uvicorn.Server(config)
+    # An answer that is cut short by the end is no error.
+    logging.getLogger("uvicorn.error").addFilter(lambda _: not server.should_exit)
     try:
-        uvicorn.Server(config).run([listener])
+        server.run([listener])
     finally:
         views.close()
 

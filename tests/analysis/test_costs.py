@@ -48,6 +48,29 @@ def test_a_worker_that_slows_down_midway_is_named_and_not_its_stage(folder):
     assert "stage_jumped" not in codes(report)
 
 
+def test_a_judge_that_stalls_now_and_then_is_named_with_its_rollouts(folder):
+    report, cost_s = planted(
+        folder, Shape(), one_judging=lambda step, number: 60 if number == 3 * step else 1
+    )
+    first = first_of(report, "stalled_calls", cost_s)
+    assert each(first, "rollout") == [f"math:{step}-{3 * step}" for step in range(4)]
+    assert set(each(first, "stage")) == {"judge"}
+
+
+@pytest.mark.parametrize(
+    "factor",
+    [
+        lambda step, number: 200 if (step, number) == (0, 0) else 1,
+        lambda step, number: random.Random(f"{step} {number}").lognormvariate(0, 2),
+        lambda step, number: 60 if number < 4 else 1,
+    ],
+    ids=["a cold start", "a long tail", "a task that is slow to judge"],
+)
+def test_what_is_no_stall(folder, factor):
+    shape = Shape(steps=6, groups=32, tasks=["code", *["math"] * 31], one_judging=factor)
+    assert "stalled_calls" not in codes(findings_on(GeneratedRun(folder, shape).script))
+
+
 def test_a_slow_host_is_one_finding(folder):
     shape = Shape(workers=8, workers_a_host=4, groups=16)
     report, cost_s = planted(folder, shape, slowness=lambda step, rank: 2 if rank >= 4 else 1)

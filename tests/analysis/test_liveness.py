@@ -8,9 +8,11 @@ import pytest
 
 from otel_rl_exporters.identity import own_identity
 from otel_rl_trace.analysis import Run
+from otel_rl_trace.analysis.ingest.selection import Selection
 from otel_rl_trace.analysis.model import spy
 from otel_rl_trace.analysis.model.lives import lives
 from otel_rl_trace.analysis.model.stacks import loop_blocks, open_stacks, process_stacks
+from otel_rl_trace.analysis.model.trace_model import TraceModel
 from support.cluster import unshare
 from support.fates import running, seen_when
 from support.scripted import Script
@@ -154,6 +156,31 @@ def test_a_pid_that_exists_here_is_not_taken_on_trust(folder, differs, life):
     made = process(script, msgspec.to_builtins(own_identity()) | differs, until=2000)
     made._record(1, "monitor", {"thread": 1})
     assert standing(script)[1] == [life]
+
+
+def just_killed(folder):
+    script = Script(folder)
+    script.zero += 4  # so that its heartbeat is fresh however slow this machine is
+    process(script, msgspec.to_builtins(own_identity()) | {"started": 1})
+    return script
+
+
+def test_a_job_that_was_killed_here_is_gone_before_a_heartbeat_is_missed(folder):
+    liveness, found, _ = standing(just_killed(folder))
+    assert found == ["gone"] and "it was killed" in liveness.description
+
+
+def test_not_while_another_of_its_processes_may_live(folder):
+    script = just_killed(folder)
+    process(script, host="node2")
+    assert standing(script)[1] == ["alive", "alive"]
+
+
+def test_nor_if_it_may_have_closed_since_its_files_were_read(folder):
+    source = just_killed(folder).open().model.source
+    with next(folder.glob("rl_trace_*")).open("a") as shard:
+        shard.write("{")
+    assert TraceModel(source, Selection()).liveness.state == "live"
 
 
 def identity(pid, parent):

@@ -35,6 +35,8 @@ def test_every_setting_reaches_another_process_by_variable(folder):
         "heartbeat_interval_s": 9.0,
         "min_free_mb": 0,
         "max_disk_mb": 8,
+        "archive_url": str(folder / "archive"),
+        "archive_interval_s": 3.0,
         "otlp_enabled": False,
         "otlp_endpoint": "http://127.0.0.1:1",
         "otlp_protocol": "grpc",

@@ -38,6 +38,7 @@ class Shape:
     judging: Callable = _one
     updating: Callable = _one
     error_rate: Callable = lambda step: 0
+    one_judging: Callable = _one  # by step and the rollout's number
     staleness: Callable | None = None  # by step, worker and a source of chance
     reward: Callable = lambda group, chance: chance.random()
     status: Callable = lambda group, chance: "completed"
@@ -92,7 +93,8 @@ class GeneratedRun:
                 0, shape.jitter
             )
             heapq.heappush(slots[rank], generated - 1e-5)
-            ends.append(generated + shape.judging(step) * chance.lognormvariate(0, shape.jitter))
+            judging_s = shape.judging(step) * shape.one_judging(step, number)
+            ends.append(generated + judging_s * chance.lognormvariate(0, shape.jitter))
             attrs = {"rl.reward": shape.reward(group, chance)}
             if shape.staleness:
                 attrs["rl.staleness"] = shape.staleness(step, rank, chance)
@@ -190,6 +192,8 @@ def healthy_run(folder, chance):
         refit=chance.choice([None, lambda version, rank, stage: slow_start if version == 1 else 1]),
         refit_jitter=0.25,
     )
+    judging_spread = chance.choice([0, 0.5, 1, 1.5])
+    shape.one_judging = lambda step, number: by_lot.lognormvariate(0, judging_spread)
     return GeneratedRun(folder, shape).open()
 
 

@@ -117,3 +117,5 @@ def test_steps_names_the_slow_judge(faulty, cli):
     result = cli("steps", faulty("slow-judge"), "--json")
     assert result["steps"][-1]["straggler"]["stage"] == "judger.judge"
     assert result["findings"][0].startswith("judger.judge")
+    first = cli("report", faulty("slow-judge"), "--json")["diagnoses"][0]
+    assert (first["code"], first["culprits"][0]["stage"]) == ("stalled_calls", "judger.judge")

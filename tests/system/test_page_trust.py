@@ -202,7 +202,7 @@ def test_whatever_a_static_page_links_to_is_in_it(page, folder, cli, tmp_path, m
     assert re.search(r"\d of 12 steps in detail", page.inner_text("#status"))
     page.fill("#search", "60")
     page.press("#search", "Enter")
-    expect(page.locator("main h2")).to_have_text("No rollout in the snapshot is 60, but these start so")
+    expect(page.locator("main h2").first).to_have_text("No rollout in the snapshot is 60, but these start so")
 
 
 @pytest.fixture(scope="module")

@@ -4,12 +4,18 @@ import json
 import shutil
 import sys
 import time
+from collections import Counter
+from functools import partial
+from types import SimpleNamespace
 
 import duckdb
 import pytest
 
 import otel_rl_trace as rl
-from support.common import BIG_UID, XTUNER_FILES, State, eventually, free_port
+from otel_rl_trace.analysis.ingest import following
+from otel_rl_trace.cli import ship as ship_module
+from otel_rl_trace.transfer.ship import Shipper
+from support.common import BIG_UID, XTUNER_FILES, State, ends, eventually, free_port
 from support.programs import running
 from support.scripted import Script, grpo_step
 
@@ -147,6 +153,36 @@ def test_follow_tails_a_live_run_until_it_ends(configure, folder, receiver):
         rl.close_trace()
         assert shipper.wait(60) == 0
     assert [span.name for span in receiver.spans] == ["first", "outer"]
+
+
+@pytest.mark.slow
+def test_follow_sends_each_span_once_as_it_forgets_steps_and_the_folder_is_replaced(
+    ship, folder, receiver, monkeypatch
+):
+    def write(run, steps, closes=False):
+        script = Script(folder, run=run)
+        driver = script.process(closes=closes)
+        worker = script.process("Engine", closes=closes)
+        for step in steps:
+            grpo_step(driver, worker, step, step * 20, size=2)
+        written.update(line["otel"]["span"] for line in ends(script.write()))
+
+    def stop():
+        raise KeyboardInterrupt
+
+    written = set()
+    changes = [partial(write, "old", range(first, first + 5)) for first in (5, 10, 15)]
+    changes += [partial(shutil.rmtree, folder), partial(write, "new", range(3)), stop]
+    moves = []
+    move_to = Shipper.move_to
+    monkeypatch.setattr(Shipper, "move_to", lambda *given: moves.append(move_to(*given)))
+    monkeypatch.setattr(following, "FOLLOWED_ROWS", 50)
+    # Each of its rests between two rounds is our turn.
+    monkeypatch.setattr(ship_module, "time", SimpleNamespace(sleep=lambda _: changes.pop(0)()))
+    write("old", range(5))
+    assert ship("--follow")["sent"] == len(written)
+    assert moves and Counter(span.span for span in receiver.spans) == Counter(written)
+    assert ship()["sent"] == 0
 
 
 @pytest.mark.slow

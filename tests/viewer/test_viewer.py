@@ -163,6 +163,24 @@ def test_the_command_takes_xtuners_flags(cli):
     assert "--trace-url" in cli("view", XTUNER_FILES, "--trace-url", "javascript:alert(1)", code=2)
 
 
+@pytest.mark.slow
+def test_an_answer_that_the_end_cuts_short_prints_no_error():
+    code = f"""
+import time
+from otel_rl_trace.cli import main
+from otel_rl_trace.viewer import server
+server._ROUTES["trace"] = lambda *_: print("asked", flush=True) or time.sleep(2)
+main(["view", {str(XTUNER_FILES)!r}, "--port", "0"])"""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with running([sys.executable, "-c", code], **pipes) as view:
+        connection = HTTPConnection(urlsplit(view.stdout.readline().split()[-1]).netloc)
+        connection.request("GET", "/api/trace")
+        assert view.stdout.readline() == "asked\n"
+        view.terminate()
+        assert view.communicate(timeout=30)[1] == ""
+        connection.close()
+
+
 @pytest.fixture
 def long_run(folder):
     script = Script(folder)

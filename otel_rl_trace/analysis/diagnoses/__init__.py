@@ -46,6 +46,7 @@ DIAGNOSES = [
     Diagnosis(workers.overloaded_worker, "stages"),
     Diagnosis(workers.slow_workers, "stages"),
     Diagnosis(changes.slower_stage, "stages"),
+    Diagnosis(stages.stalled_calls, "stages", explained_by=("stage_jumped", "stage_growing")),
     Diagnosis(changes.growing_memory, "stages"),
     Diagnosis(waste.stale_rollouts, "stages"),
     Diagnosis(waste.wasted_rollouts, "stages"),

@@ -95,6 +95,16 @@ class Source:
         self._describe_writers()
         return True
 
+    def has_read_all(self) -> bool:
+        """Whether nothing was added since the last reading. Only a local disk is sure to show that."""
+        if not isinstance(self.storage, LocalFiles) or self.is_on_network_disk():
+            return False
+        seen = {(shard.stored.name, shard.stored.size) for shard in self.shards.values()}
+        try:
+            return all((stored.name, stored.size) in seen for stored in Listing(self.storage).shards())
+        except InputError:
+            return False
+
     def is_on_network_disk(self) -> bool:
         return isinstance(self.storage, LocalFiles) and self.storage.is_on_network_disk
 

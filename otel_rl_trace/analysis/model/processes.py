@@ -56,6 +56,7 @@ def judge_processes(db: Queries, source: Source) -> Liveness:
         after_s=_GIVEN_UP_AFTER_S,
     )
     db.execute(script(__package__, "heard"))
+    _notice_a_kill(db, source)
     _look_on_this_machine(db)
     db.execute(script(__package__, "processes"))
     liveness = _judge_run(db, wall_s)
@@ -78,6 +79,17 @@ def _time_on_the_runs_clock(db: Queries, source: Source) -> float:
     if abs(difference_s) <= CLOCKS_AGREE_S or (may_be_a_copy and difference_s < 0):
         return wall_s
     return wall_s - difference_s
+
+
+def _notice_a_kill(db: Queries, source: Source) -> None:
+    """If all that seemed alive ran here and are gone, there is no heartbeat to wait for."""
+    seem_alive = "NOT (closed OR all_closed OR driver_closed OR has_stopped)"
+    identities = db.tuples(f"SELECT identity FROM heard WHERE {seem_alive}")
+    machine = local.Machine()
+    are_gone = all(machine.find(_identity(text), None, None) == local.GONE for (text,) in identities)
+    # They may have closed since the files were read.
+    if identities and are_gone and source.has_read_all():
+        db.execute(f"UPDATE heard SET has_stopped = true WHERE {seem_alive}")
 
 
 def _look_on_this_machine(db: Queries) -> None:

@@ -30,7 +30,7 @@ WITH launches AS (
 ), timed AS (
     SELECT *, bool_and(has_ended OR launch IN (SELECT launch FROM superseded)) OVER (PARTITION BY run) AS is_past,
         CASE WHEN is_past THEN run_last_s ELSE clock_s END - last_s AS unheard_s,
-        unheard_s > patience(beat_s) AS is_missed,
+        unheard_s > patience(beat_s) OR has_stopped AND NOT is_past AS is_missed,
         is_missed AND NOT closed AND unheard_s <= patience(beat_s) + leeway()
             AND (may_be_delayed OR sign = 'running') AS is_within_leeway
     FROM signs
