@@ -6,7 +6,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscop
 # The tests start hundreds of processes, which are several times slower if none may keep its bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lint test test-all test-thorough tools
+.PHONY: demo docs lint test test-all test-thorough tools
 
 demo: .venv/.runtime
 	$(BIN)/otel-rl-trace demo $(ARGS)
@@ -25,6 +25,11 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual, in build/site. The reference is made from the code, and a test checks that it is up to date.
+docs: .venv/.dev
+	$(BIN)/python docs/reference/generate.py
+	$(BIN)/mkdocs build --strict
 
 # The outside programs that some tests need. Without them, those tests are skipped.
 tools: .venv/.dev

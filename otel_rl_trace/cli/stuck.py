@@ -134,7 +134,7 @@ def show(
     for attempt in result.attempts:
         _print_waterfall(result, attempt)
     stage_of_error = {span.error: span.name for span in result.spans if span.error}
-    notes = [f"{stage}: {error}" for error, stage in stage_of_error.items()]
+    notes = [f"{stage}: {' '.join(error.split())}" for error, stage in stage_of_error.items()]
     if result.cut:
         notes.append(f"{count_of(result.left_out, 'span')} from the middle are left out.")
     print_notes(notes)

@@ -22,7 +22,7 @@ from otel_rl_trace.tracing.spans import trace_span, trace_step
 GROUPS = 6
 GROUP_SIZE = 8
 WORKERS = 2
-_PATIENCE_S = 14.0  # by when the hang is beyond what the longest healthy sample explains
+_PATIENCE_S = 20.0  # by when the hang is beyond ten times the longest healthy sample, and so overdue
 
 T = TypeVar("T")
 

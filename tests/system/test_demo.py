@@ -87,7 +87,9 @@ def test_ship_sends_what_live_export_sent(demo, cli, receiver, tmp_path):
 
 
 def test_stuck_names_the_sample_that_hangs(faulty, cli):
-    first, *others = cli("stuck", faulty("hang"), "--json", "--fail-after", 4, code=1)["stuck"]
+    answer = cli("stuck", faulty("hang"), "--json", "--fail-after", 4, code=1)
+    first, *others = answer["stuck"]
+    assert answer["diagnoses"][0]["severity"] == "warning"
     assert (first["stage"], first["actor"], first["verdict"]) == (
         "engine.generate",
         "RolloutWorker",

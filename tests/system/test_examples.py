@@ -28,8 +28,8 @@ def test_ray_job(cluster, folder):
     assert len({line["otel"]["writer"] for line in lines(folder)}) == 3
 
 
-def test_the_readmes_code_runs(tmp_path):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+def test_the_first_example_of_the_api_runs(tmp_path):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)[1]
     script(code, cwd=tmp_path, env=NO_FLOOR)
     assert ancestry(tmp_path / "traces", "generate") == [["rollout", "generate"]]
 

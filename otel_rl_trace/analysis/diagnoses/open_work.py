@@ -72,7 +72,7 @@ def silent_run(model: TraceModel) -> Iterator[Finding]:
         # Ray ends its workers with no close, so with nothing open this may be a job that is done.
         severity="warning" if interrupted and not run.too_soon else "info",
         text=run.description,
-        advice="Check that the job still runs, and that its trace folder can be written.",
+        advice="If the job has ended, its log or its scheduler says why. If not, check its trace folder.",
         evidence={"silence_s": run.silence_s, "open": interrupted},
     )
 

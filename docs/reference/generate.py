@@ -1,0 +1,212 @@
+"""Writes the pages of this folder from the code. `make docs` runs it."""
+
+import importlib
+import inspect
+import re
+import typing
+from pathlib import Path
+
+import msgspec
+import typer
+
+from otel_rl_trace import TraceConfig
+from otel_rl_trace.analysis.results import compare, finding, refits, report, rollout, steps, stuck, whatif
+from otel_rl_trace.cli import app
+from otel_rl_trace.cluster.doctor import Checkup
+from otel_rl_trace.transfer.archive.compact import Compacted
+from otel_rl_trace.transfer.importing.importer import Imported
+from otel_rl_trace.transfer.ship import Shipment
+from otel_rl_trace.watch.metrics import METRICS
+from otel_rl_trace.watch.prometheus import family_name
+
+HERE = Path(__file__).parent
+MODULES = [f"otel_rl_trace{name}" for name in ("", ".analysis", ".refit", ".testing", ".viewer")]
+MODULES.append("otel_rl_exporters")
+ANSWERS = {
+    "report": report.Report,
+    "stuck": stuck.Stuck,
+    "steps": steps.StepsReport,
+    "whatif": whatif.Prediction,
+    "refit": refits.RefitReport,
+    "show": rollout.Rollout,
+    "compare": compare.Comparison,
+    "ship": Shipment,
+    "compact": Compacted,
+    "import": Imported,
+    "doctor": Checkup,
+}
+PAGES_WITH_CODES = {"stuck.md#codes": 1, "analysis.md#diagnoses": 2, "budget.md#diagnoses": 2}
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(cell.replace("|", "&#124;") for cell in line) + " |" for line in lines)
+
+
+def commands():
+    yield "# Commands"
+    yield (
+        "A command exits 0, or 1 when it has something to complain of, or 2 for bad input. `run` exits as "
+        "its job does. With `--fail-after`, `run` and `watch` exit 86 for a job that is stuck."
+    )
+    for name, command in typer.main.get_command(app).commands.items():
+        yield f"## {name}"
+        yield inspect.cleandoc(command.help)
+        yield table(["argument", "meaning", "default"], map(parameter, command.params))
+
+
+def parameter(given):
+    names = [name if name.startswith("-") else name.upper() for name in given.opts]
+    default = "required" if given.required else ""
+    if given.default is not None and given.default is not False and not given.required:
+        default = f"`{given.default}`"
+    return [", ".join(f"`{name}`" for name in names), given.help or "", default]
+
+
+def python():
+    yield "# Python API"
+    yield "[Trace your own code](../api.md) shows how these fit together."
+    for module in map(importlib.import_module, MODULES):
+        yield f"## {module.__name__}"
+        constants = []
+        for name in sorted(module.__all__):
+            thing = getattr(module, name)
+            if inspect.isclass(thing) or inspect.isfunction(thing):
+                yield from described(name, thing)
+            else:
+                constants.append([f"`{name}`", f"`{typing.get_args(thing) or thing!r}`"])
+        if constants:
+            yield "### Constants"
+            yield table(["name", "value"], constants)
+
+
+def described(name, thing):
+    yield f"### {name}"
+    if thing is TraceConfig:
+        yield "Its fields are the [settings](../configuration.md)."
+    elif inspect.isfunction(thing) or inspect.isfunction(vars(thing).get("__init__")):
+        yield f"`{name}{signature(thing)}`"
+    yield prose(thing.__doc__ or "")
+    members = vars(thing) if inspect.isclass(thing) and thing is not TraceConfig else {}
+    methods = [
+        [f"`{member}{signature(method)}`", " ".join((method.__doc__ or "").partition("\n\n")[0].split())]
+        for member in members
+        if not member.startswith("_") and inspect.isroutine(method := getattr(thing, member))
+    ]
+    if methods:
+        yield table(["method", "what it does"], methods)
+
+
+def signature(function):
+    shown = []
+    for each in inspect.signature(function).parameters.values():
+        if each.name != "self":
+            is_plain = each.default is each.empty or " at 0x" not in repr(each.default)
+            shown.append(each.replace(annotation=each.empty, default=each.default if is_plain else ...))
+    return str(inspect.Signature(shown)).replace("Ellipsis", "...")
+
+
+def prose(docstring):
+    """A paragraph that is code goes in a block."""
+    paragraphs = inspect.cleandoc(docstring).split("\n\n")
+    for number, paragraph in enumerate(paragraphs):
+        if re.match(r" {4}|>>>|@|with \w+\(", paragraph):
+            paragraphs[number] = f"```python\n{paragraph}\n```"
+    return "\n\n".join(paragraphs)
+
+
+def json_keys():
+    yield "# JSON keys"
+    yield (
+        "What `--json` prints, and what the methods of `Run` return. A key that ends in `_s` is in seconds, "
+        "and a moment is Unix time. Later releases may add keys. [Reports](../analysis.md), "
+        "[the time budget](../budget.md) and [what is stuck](../stuck.md) define the figures."
+    )
+    yield table(["command", "prints"], ([f"`{name}`", link(kind)] for name, kind in ANSWERS.items()))
+    kinds = [finding.Finding, *ANSWERS.values()]
+    for kind in kinds:
+        yield f"## {kind.__name__}"
+        yield prose(vars(kind).get("__doc__") or "")
+        hints = typing.get_type_hints(kind)
+        rows = [[f"`{key}`", type_name(hint, kinds), comment(kind, key)] for key, hint in hints.items()]
+        yield table(["key", "type", "note"], rows)
+
+
+def link(kind):
+    return f"[{kind.__name__}](#{kind.__name__.lower()})"
+
+
+def type_name(hint, kinds):
+    """A result that it meets for the first time is added to `kinds`."""
+    origin = typing.get_origin(hint)
+    if origin is None and inspect.isclass(hint) and typing.get_type_hints(hint):
+        if hint not in kinds:
+            kinds.append(hint)
+        return link(hint)
+    if origin is typing.Literal:
+        return " or ".join(f"`{value}`" for value in typing.get_args(hint))
+    inner = [type_name(each, kinds) for each in typing.get_args(hint) if each is not ...]
+    if origin is dict:
+        return f"object of {inner[1]}"
+    if origin in (list, tuple):
+        return f"list of {', '.join(inner)}"
+    names = {str: "text", int: "integer", float: "number", bool: "boolean", type(None): "null"}
+    return " or ".join(inner) or names.get(hint, "anything")
+
+
+def comment(kind, key):
+    for base in kind.__mro__:
+        if key in vars(base).get("__annotations__", {}) and base is not msgspec.Struct:
+            found = re.search(rf"^    {key}:.*  # (.*)$", inspect.getsource(base), re.MULTILINE)
+            return found[1] if found else ""
+    return ""
+
+
+def diagnosis_codes():
+    """Each code, with the place that explains it and that table's heading and text for it."""
+    for place, column in PAGES_WITH_CODES.items():
+        text = (HERE.parent / place.partition("#")[0]).read_text(encoding="utf-8")
+        header, _, *rows = (
+            re.search(r"^\| code \|.*?\n\n", text, re.MULTILINE | re.DOTALL)[0].strip().splitlines()
+        )
+        for cells in (row.strip("| ").split(" | ") for row in rows):
+            for code in re.findall(r"`(\w+)`", cells[0]) if cells[0].startswith("`") else ():
+                yield code, place, header.strip("| ").split(" | ")[column], cells[column]
+
+
+def diagnoses():
+    yield "# Diagnosis codes"
+    yield "Each links to a rule. `watch` adds `job_stuck` for [`--fail-after`](../watch.md#end-a-stuck-job)."
+    rows = []
+    for code, place, heading, text in sorted(diagnosis_codes()):
+        plain = re.sub(r"\[([^]]*)\]\([^)]*\)", r"\1", text)
+        rows.append([f"[`{code}`](../{place})", f"{heading.capitalize()}: {plain}"])
+    yield table(["code", "in short"], rows)
+
+
+def metrics():
+    yield "# Metrics"
+    yield "[`watch`](../watch.md#metrics) serves and sends these. Histograms and `rl.errors` have exemplars."
+    rows = []
+    for metric in METRICS:
+        name = family_name(metric.name, metric.unit) + ("_total" if metric.kind == "counter" else "")
+        labels = ", ".join(f"`{label}`" for label in metric.labels)
+        rows.append([f"`{metric.name}`", f"`{name}`", metric.kind, labels, metric.description])
+    yield table(["in OTLP", "in Prometheus", "kind", "labels", "what it is"], rows)
+
+
+def pages():
+    makers = {
+        "commands": commands,
+        "python": python,
+        "json": json_keys,
+        "diagnoses": diagnoses,
+        "metrics": metrics,
+    }
+    note = "<!-- `make docs` writes this page. -->"
+    return {f"{name}.md": "\n\n".join([note, *filter(None, make())]) + "\n" for name, make in makers.items()}
+
+
+if __name__ == "__main__":
+    for file, text in pages().items():
+        (HERE / file).write_text(text, encoding="utf-8")

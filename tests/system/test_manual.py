@@ -1,0 +1,72 @@
+"""The commands in the tutorial and the how-to pages run, and print what the pages show."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.common import ROOT
+from support.programs import environment_python
+
+pytestmark = pytest.mark.timeout(600)
+
+THOROUGH_JOBS = {"slow-judge"}
+
+
+def sessions(page):
+    """Each command of the page's console blocks, with the pieces of output that it shows."""
+    for block in re.findall(r"```console\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
+        for session in re.split(r"^\$ ", block, flags=re.MULTILINE)[1:]:
+            command, _, output = session.partition("\n")
+            yield command, output.split("...\n")
+
+
+def words(text):
+    """Without what differs between runs and machines: figures, their units, ids, paths and hosts."""
+    text = re.sub(r"\S+, pid|\S*(\d|/|\.py)\S*( +(us|ms|s|kB|MB)\b)?", "", text)
+    return " ".join(re.findall(r"[A-Za-z_]+", text))
+
+
+def run(command, shown, folder, python=sys.executable):
+    env = {
+        "PATH": f"{Path(python).parent}:{os.environ['PATH']}",
+        "MODEL": str(ROOT / ".tools" / "smollm"),
+        "HF_HUB_OFFLINE": "1",
+        "TQDM_DISABLE": "1",
+        "OMP_NUM_THREADS": "1",
+        "OTEL_RL_TRACE_MIN_FREE_MB": "0",
+    }
+    done = subprocess.run(
+        f"{command} 2>&1", shell=True, cwd=folder, env=os.environ | env, capture_output=True, text=True
+    )
+    assert done.returncode == (86 if "--fail-after" in command else 0), done.stdout
+    printed = words(done.stdout)
+    assert [line for piece in shown for line in piece.splitlines() if words(line) not in printed] == []
+    return done.stdout
+
+
+def test_the_tutorial_and_the_readmes_excerpt_of_it(tmp_path):
+    shutil.copy(ROOT / "examples" / "trl_tutorial.py", tmp_path)
+    python = environment_python("trl")
+    first, *others = [run(*session, tmp_path, python) for session in sessions("docs/tutorial.md")]
+    assert "trl_tutorial.py:28" in first and "20 completed" in others[-1]
+    ((_, shown),) = sessions("README.md")
+    assert set("".join(shown).splitlines()) <= set((ROOT / "docs/tutorial.md").read_text().splitlines())
+
+
+@pytest.mark.parametrize(("page", "fault"), [("hung", "hang"), ("slow", "slow-judge")])
+def test_the_how_to_pages(page, fault, faulty, cli, tmp_path):
+    shutil.copytree(faulty(fault), tmp_path / "traces")
+    culprit = cli("report", tmp_path / "traces", "--json")["diagnoses"][0]["culprits"][0]["rollout"]
+    for command, shown in sessions(f"docs/{page}.md"):
+        run(re.sub(r"next-token:\d+", culprit, command), shown, tmp_path)
+
+
+def test_compacting(faulty, tmp_path):
+    shutil.copytree(faulty("hang"), tmp_path / "traces")
+    ((command, shown),) = sessions("docs/archive.md")
+    assert "Compacted" in run(command, shown, tmp_path)
