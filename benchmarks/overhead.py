@@ -1,17 +1,20 @@
 """What tracing costs, each case as a ratio to a baseline measured in the same run.
 
-python benchmarks/overhead.py [spans] [contended] [start] [child] [calls] [steps] [parts] [memory]
+python benchmarks/overhead.py [spans] [profile] [contended] [start] [child] [calls] [steps] [parts] [memory]
 """
 
+import cProfile
 import json
 import logging
 import os
+import pstats
 import socket
 import subprocess
 import sys
 import threading
 import time
 import uuid
+from collections import Counter
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from enum import Enum
@@ -160,6 +163,30 @@ def spans():
     )
 
 
+PARTS = {
+    "reading the sample, at the start and at the end": ("samples/", "format/values.py"),
+    "the span, its ids, its parent and its context": ("tracing/", "opentelemetry/", "owners.py"),
+    "making and encoding two lines": ("format/",),
+    "queueing, counting and writing them": ("jsonl/", "parcel.py"),
+}
+
+
+def profile():
+    """Where a span's time goes. A built-in's counts for its caller, and the profiler inflates short calls."""
+    ours()
+    with cProfile.Profile(builtins=False) as profiler:
+        ours()
+    shares = Counter()
+    for (file, _, _), (_, calls, own_s, _, _) in pstats.Stats(profiler).stats.items():
+        if calls >= len(SAMPLES):
+            part = next(
+                (part for part, paths in PARTS.items() if any(map(file.__contains__, paths))), "other"
+            )
+            shares[part] += own_s
+    for part, own_s in shares.most_common():
+        print(f"{part:55} {own_s / shares.total():4.0%}")
+
+
 @contextmanager
 def busy_thread():
     running = [True]
@@ -270,6 +297,7 @@ def memory(total=int(os.getenv("BENCHMARK_SPANS", "10000000"))):  # noqa: B008
 
 CASES = {
     "spans": spans,
+    "profile": profile,
     "contended": contended,
     "start": start,
     "child": child,

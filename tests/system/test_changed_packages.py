@@ -9,6 +9,8 @@ from otel_rl_trace.integrations.signatures import has_parameters
 from support.common import ancestry, ends, name_of, script, tracing_on
 from support.programs import environment_python
 
+THOROUGH_JOBS = {"recover_args added", "_remote by keyword", "_remote added", "serialize added"}
+
 
 def mismatches(done):
     return [line for line in done.stderr.splitlines() if "otel-rl-trace: " in line]

@@ -152,6 +152,7 @@ def test_a_named_module_is_imported_and_run_as_it_would_be(write, start):
     assert start("run", "trainer.judge:score", "-m", "trainer.judge").stdout.split()[2] == "trainer.judge"
 
 
+@pytest.mark.thorough
 def test_ray_workers_warn_once_between_them_and_their_children_not_at_all(write, cluster, tmp_path):
     job = """
         import os, ray

@@ -32,6 +32,7 @@ def test_a_modelexpress_job_is_traced_once_however_it_meets_us(folder, order):
     assert done.stdout.count('MX_REFIT_TIMING {"backend":"rl_generator","version":"v1","rank":3') == 1
 
 
+@pytest.mark.thorough
 def test_a_ray_worker_that_never_imports_us_is_traced(cluster, folder):
     cluster.run("modelexpress_job.py", "worker", folder, executable=environment_python("modelexpress"))
     assert [name_of(line) for line in ends(folder)] == SPANS

@@ -10,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
+
 from otel_rl_trace.analysis import Run
 from support.cluster import ray_cluster, unshare
 from support.common import ROOT, eventually, free_port, lines, python, tracing_on
@@ -25,6 +27,7 @@ def command(cluster, *arguments, env=None, code=0):
     return json.loads(done.stdout[done.stdout.index("{\n") :])
 
 
+@pytest.mark.thorough
 def test_two_nodes_that_cannot_see_each_others_folder_one_of_which_dies(
     folder, tmp_path, receiver, monkeypatch
 ):

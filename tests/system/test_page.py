@@ -43,6 +43,7 @@ def test_each_of_the_demos_faults_is_on_the_first_screen(page, faulty, fault, vi
         page.close()
 
 
+@pytest.mark.thorough
 def test_xtuners_files_under_a_path_prefix_with_every_scope(page):
     with start_trace_viewer(XTUNER_FILES, trace_url="http://127.0.0.1:1/jaeger") as viewer:
         page.goto(viewer.url + "/user/me/proxy")

@@ -11,6 +11,9 @@ def last_json(done):
     )
 
 
+THOROUGH_JOBS = {"shutdown", "silent driver", "out of scope"}
+
+
 @pytest.fixture(scope="module")
 def parents(cluster, tmp_path_factory):
     folder = tmp_path_factory.mktemp("parents") / "with $HOME in it"
@@ -115,6 +118,7 @@ def test_a_job_that_ends_normally_loses_no_otlp_span(cluster, folder, receiver, 
     assert len(receiver.named("work")) == 2 * 3001
 
 
+@pytest.mark.thorough
 def test_a_job_ends_although_its_workers_collector_is_dead(cluster, folder):
     env = tracing_on(folder, otlp_endpoint=f"http://127.0.0.1:{free_port()}", write_mode="direct")
     cluster.run("by_variables.py", 10, "exit", env=env | {"OTEL_EXPORTER_OTLP_TIMEOUT": "3600"})

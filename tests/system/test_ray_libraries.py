@@ -33,6 +33,7 @@ def with_the_jobs_api():
         yield running
 
 
+@pytest.mark.thorough
 def test_submitted_jobs_are_traced_by_variables_alone_and_stay_apart(with_the_jobs_api, tmp_path):
     cluster = with_the_jobs_api
     folder = tmp_path / "with $NOT_SET"
@@ -131,6 +132,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.thorough
 def test_a_train_run_that_fails_once(cluster, folder, cli):
     cluster.run(EXAMPLES / "ray_train.py", folder, env=NO_FLOOR)
     assert attempts(folder) == RETRIED and "not-for-traces" not in everything_in(folder)

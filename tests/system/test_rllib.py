@@ -21,7 +21,7 @@ ENV = {"OTEL_RL_TRACE_MIN_FREE_MB": "0", "OTEL_RL_TRACE_HEARTBEAT_INTERVAL_S": "
 LOCAL = ("--runners=0", "--multi-agent", "--fail=step")
 # On a busy machine one runner really is slower than another.
 OF_THE_MACHINE = {"slow_refit_rank", "slow_worker"}
-THOROUGH_JOBS = {"appo"}
+THOROUGH_JOBS = {"appo", "local"}
 
 
 @dataclass
@@ -301,6 +301,7 @@ def test_an_env_that_raises_fails_its_episode_alone(local):
     assert failed["error_msg"] == "ValueError: the simulator fell over"
 
 
+@pytest.mark.thorough
 def test_the_weights_and_returns_are_the_same_untraced(local, tmp_path):
     plain = run(tmp_path, *LOCAL, traced=False)
     assert not plain.folder.exists()
@@ -308,6 +309,7 @@ def test_the_weights_and_returns_are_the_same_untraced(local, tmp_path):
     assert [each["return"] for each in plain.episodes] == [each["return"] for each in local.episodes]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", ["sync", "async", "vector_entry_point"])
 def test_the_faulty_env_is_found_in_each_kind_of_vector(vectors, kind):
     running, spans = vectors

@@ -2,7 +2,10 @@
 
 import json
 
+import pytest
 
+
+@pytest.mark.thorough
 def test_a_rank_that_stays_in_a_phase_is_listed_and_the_finished_run_gets_no_warning(
     cluster, folder, tmp_path, cli
 ):
