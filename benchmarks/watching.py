@@ -44,8 +44,9 @@ def main(length_s=450, rollouts=8192):
     print(complaints, end="")
     counted = float(metrics['rl_rollouts_total{status="completed"}'])
     print(f"following {EVENTS_A_SECOND:,} events a second: {share:.2f}x one core")
-    first, last = max(memory[: len(memory) // 10]), max(memory[-len(memory) // 10 :])
-    print(f"peak memory: {first:.0f} MB in the first tenth, {last:.0f} MB in the last, {last / first:.2f}x")
+    size = len(memory) // 10
+    peaks = [round(max(memory[tenth * size : (tenth + 1) * size])) for tenth in range(10)]
+    print(f"peak MB in each tenth: {peaks}; the last is {peaks[-1] / peaks[0]:.2f}x the first")
     print(f"counted {counted:,.0f} of {steps * rollouts - 1:,} completed rollouts")
     print("alerts:", ", ".join(f"{notice['code']} {notice['state']}" for notice in notices))
     hang = next(notice for notice in notices if notice["code"] == "slow_but_alive")
