@@ -21,13 +21,17 @@ class Agent:
     def run(self):
         with trace_span(None, "agent"):
             ray.get(tool.remote())
+
+    def pid(self):
         return os.getpid()
 
 
 ray.init(runtime_env=trace_runtime_env() if "--explicit" in sys.argv else None)
 agent = Agent.remote()
 with trace_span({"uid": 1}, "rollout"):
-    first = ray.get(agent.run.remote())
+    ray.get(agent.run.remote())
+    first = ray.get(agent.pid.remote())
     ray.kill(agent, no_restart=False)  # a restarted actor keeps its earlier events
-    while ray.get(agent.run.remote()) == first:
+    while ray.get(agent.pid.remote()) == first:  # the kill takes a moment
         pass
+    ray.get(agent.run.remote())
