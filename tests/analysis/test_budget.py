@@ -202,6 +202,54 @@ def test_calls_over_lists_count_once_and_time_between_steps_is_in_the_runs_budge
     assert budget["output_tokens"] == 1800
 
 
+def outside_steps(process, name, start, end, parent=None):
+    return process.span(name, start, end, parent, subject="other", key=f"{name} {start}")
+
+
+def test_calls_between_steps_are_booked_by_their_roles_and_a_costly_checkpoint_is_named(job):
+    main = outside_steps(job.driver, "train", 0, 200)
+    outside_steps(job.driver, "load_dataset", 1, 90, main)
+    outside_steps(job.driver, "evaluate", 95, 100, main)
+    for number, start in enumerate((100, 132)):
+        end = plain_step(job, number, start)
+        outside_steps(job.driver, "save_checkpoint", end, end + 20 + number, main)
+        outside_steps(job.engine, "save_checkpoint", end, end + 19)
+    outside_steps(job.driver, "log", 130, 132, main)
+    found = answer(job)
+    expected = {"generating": 16, "training": 4, "checkpoint": 41, "validation": 5, "other": 2}
+    assert parts(found["budget"]) == expected
+    costly = by_code(found)["costly_checkpoints"]
+    assert (costly["severity"], costly["culprits"]) == ("warning", [{"stage": "save_checkpoint"}])
+    assert "untraced_time" not in by_code(found)
+    with Run.open(job.folder, steps=(0, 1)) as run:
+        assert run.steps()["budget"]["parts"]["checkpoint"] == pytest.approx(20)
+
+
+def test_a_call_round_the_loop_or_in_the_background_is_not_booked_between_steps(job):
+    outside_steps(job.driver, "train", 0, 60)
+    for number in range(3):
+        end = plain_step(job, number, 20 * number)
+        outside_steps(job.driver, "write_checkpoint", end - 1, end + 9)
+    found = answer(job)
+    assert parts(found["budget"]) == {"generating": 24, "training": 6, "untraced": 20}
+    assert "costly_checkpoints" not in by_code(found)
+
+
+def test_a_first_validation_counts_whole_though_its_rollouts_make_a_step(job):
+    outside_steps(job.driver, "validation", 0, 10)
+    generate(job, 0, 2, [5, 5], attrs={"rl.validation": True})
+    plain_step(job, 1, 10)
+    assert parts(answer(job)["budget"]) == {"validation": 10, "generating": 8, "training": 2}
+
+
+def test_with_no_step_spans_a_named_update_between_the_rollouts_is_training(job):
+    outside_steps(job.driver, "train", 0, 24)
+    for number in range(2):
+        generate(job, number, 12 * number, [8] * 4)
+        outside_steps(job.driver, "update", 12 * number + 8, 12 * number + 12)
+    assert parts(answer(job)["budget"]) == {"generating": 16, "training": 4}
+
+
 def ranks_train(job, loads, *, traced=True, own_launches=False):
     """Each rank has the step, loads a batch for as long as `loads[step][rank]`, and meets the others."""
     ranks = []

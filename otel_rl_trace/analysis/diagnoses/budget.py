@@ -12,6 +12,7 @@ _NOTABLE_SHARE = 0.1
 _WASTEFUL_SHARE = 1 / 3
 _WORTH_FIXING_S = 5.0
 _IDLE_SHARE = 0.5
+_MOSTLY = 0.6  # of two that are alike, one is always a little over half
 
 
 def long_tail(model: TraceModel) -> Iterator[Finding]:
@@ -67,7 +68,7 @@ def _costly(
     worst = max(ended, key=lambda stretch: stretch.budget.parts[part])
     worst_s = worst.budget.parts[part]
     step = worst.after_step if worst.step is None else worst.step
-    if worst_s <= cost_s / 2:
+    if worst_s <= _MOSTLY * cost_s:
         step = None
     if step is not None:
         text += f" {percent(worst_s / cost_s)} of that was at step {step}."

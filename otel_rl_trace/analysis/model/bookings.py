@@ -64,7 +64,8 @@ def windows(model: TraceModel) -> list[Window]:
     spans = "SELECT job, exposed_from_s AS start_s, greatest(end_s, next_start_s) AS end_s FROM step_windows"
     if model.selection.steps is None:
         spans += """ UNION ALL SELECT job, start_s, end_s FROM finishes WHERE train_step IS NULL
-            UNION ALL SELECT job, start_s, end_s FROM phases WHERE subject <> 'step'"""
+            UNION ALL SELECT job, start_s, end_s FROM phases
+            WHERE subject <> 'step' AND (subject <> 'other' OR role IN ('validation', 'checkpoint'))"""
     extents = db.tuples(
         f"""SELECT launch, job, first_s, last_s
         FROM (SELECT job, min(start_s) AS first_s, max(end_s) AS last_s FROM ({spans}) GROUP BY job)

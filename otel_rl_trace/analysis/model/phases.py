@@ -1,4 +1,4 @@
-"""The spans outside rollouts that a step may wait for: its phases, refits, and the phases of a Ray job."""
+"""The spans outside rollouts that a step may wait for: phases, refits, and calls between steps."""
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict

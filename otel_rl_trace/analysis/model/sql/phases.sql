@@ -42,7 +42,26 @@ SELECT *, NOT is_step AND last_end_s - first_end_s < (last_start_s - first_start
     CASE WHEN waited THEN last_to_come ELSE last_to_go END AS span
 FROM summed;
 
--- What a path may run through: one span for each meeting, and the slowest rank of each refit.
+-- Calls that belong to no step, and ran between steps. One that overlaps a step is round the loop, or in
+-- the background; but a validation may hold a step that is no more than its rollouts.
+CREATE TABLE between_steps AS
+WITH calls AS (
+    SELECT launch, job, span, coalesce("within", parent) AS parent, name, subject, start_s, end_s,
+        coalesce(given_role(attrs), role::VARCHAR) AS role, least(0.05, duration_s / 20) AS slack_s
+    FROM by_job('spans_of_any_step') LEFT JOIN name_roles USING (name)
+    -- A script may make millions of quick calls before it trains.
+    WHERE subject = 'other' AND duration_s >= 0.001 AND attr(rare, 'library') IS NULL
+), reached AS (
+    SELECT job, start_s AS began_s, max(end_s) OVER so_far AS any_step_s,
+        max(end_s) FILTER (trace IS NOT NULL) OVER so_far AS declared_step_s
+    FROM step_windows WINDOW so_far AS (PARTITION BY job ORDER BY start_s)
+)
+SELECT calls.* EXCLUDE (slack_s)
+FROM calls ASOF LEFT JOIN reached ON calls.job = reached.job AND end_s - slack_s > began_s
+WHERE calls.job IN (SELECT job FROM step_windows)
+    AND coalesce(CASE role WHEN 'validation' THEN declared_step_s ELSE any_step_s END, 0) <= start_s + slack_s;
+
+-- What a path may run through: those, one span for each meeting, and the slowest rank of each refit.
 CREATE TABLE phases AS
 WITH of_refits AS MATERIALIZED (
     SELECT *, min(start_s) OVER (PARTITION BY trace) AS refit_from_s
@@ -66,6 +85,8 @@ SELECT p.launch, p.job, p.train_step, p.span, above.span AS parent, p.name, p.su
     CASE WHEN m.waited OR p.span IN (FROM fell_behind) THEN m.usual_start_s END AS awaited_from_s
 FROM meetings m JOIN rank_phases p USING (span)
 LEFT JOIN rank_phases up ON up.span = p.parent LEFT JOIN meetings above ON above.meeting = up.meeting
+UNION ALL BY NAME
+SELECT *, false AS open FROM between_steps
 UNION ALL BY NAME
 SELECT launch, job, span, coalesce("within", parent) AS parent, name, subject, 'weight_sync' AS role, start_s,
     coalesce(end_s, until_s, start_s) AS end_s, end_s IS NULL AS open, refit_from_s
