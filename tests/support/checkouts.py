@@ -69,14 +69,19 @@ class Job:
             if each["path"] == path
         ]
 
-    def assert_healthy(self, cli):
+    def assert_healthy(self, cli, but_for=()):
+        """`but_for` has the codes of the warnings that the job has earned."""
         assert [span["name"] for span in self.spans if span["outcome"] != "ok"] == []
         assert [
             line for line in self.log.splitlines() if "is not traced" in line or "failed while" in line
         ] == []
-        for command in ("report", "steps", "refit", "stuck"):
-            findings = cli(command, self.folder, "--json")["diagnoses"]
-            assert [finding for finding in findings if finding["severity"] != "info"] == []
+        warnings = [
+            finding
+            for command in ("report", "steps", "refit", "stuck")
+            for finding in cli(command, self.folder, "--json")["diagnoses"]
+            if finding["severity"] != "info"
+        ]
+        assert [finding["code"] for finding in warnings] == list(but_for), warnings
 
 
 def holds(outer, inner):

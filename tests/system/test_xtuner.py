@@ -112,8 +112,12 @@ def test_the_engine_gets_the_trace_of_each_rollout_and_each_sync(job):
     assert job.traces_sent("/update_weights_from_tensor") == syncs and len(syncs) == 2
 
 
-def test_the_run_reads_as_healthy(job, cli):
-    job.assert_healthy(cli)
+def test_the_run_reads_as_healthy_but_for_its_equal_rewards(job, cli):
+    """The stand-in engine gives all the samples of a prompt the same answer."""
+    samples = trained_on(job)
+    assert len({(sample["group_id"], sample["reward"]) for sample in samples}) == len(samples) / 2
+    job.assert_healthy(cli, but_for=["wasted_equal_rewards"])
+    assert cli("report", job.folder, "--json")["diagnoses"][0]["evidence"]["rollouts"] == len(samples)
 
 
 def test_results_are_the_same_without_our_tracer(job, theirs_alone):
@@ -166,4 +170,4 @@ def test_rollouts_made_ahead_are_stale(disaggregated, cli):
     for sample in trained_on(disaggregated):
         assert roots[f"sums:{sample['rollout_id']}"]["attrs"]["rl.reward"] == sample["reward"]
     assert {span["attrs"]["rl.staleness"] for span in roots.values()} == {0, 1}
-    disaggregated.assert_healthy(cli)
+    disaggregated.assert_healthy(cli, but_for=["wasted_equal_rewards"])
