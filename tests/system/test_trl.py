@@ -95,6 +95,13 @@ def test_each_trainer_also_runs_the_other_way(tmp_path, cli, scenario, ranks):
     job = traced(tmp_path, scenario, [trl] if ranks == 1 else torchrun(trl, ranks))
     test_steps_rewards_and_tokens_are_those_that_trl_logs(job, cli)
     test_a_healthy_run_has_no_warning_and_no_open_span(job, cli)
+    if scenario == "with_a_server":  # only the main rank sends, and is not slow for that
+        refits = cli("refit", job.folder, "--json")
+        assert {row["stage"]: row["cycles"] for row in refits["stages"]} == {
+            "source_preparation": len(refits["versions"]),
+            "wire_transfer": len(refits["versions"]),
+        }
+        assert refits["diagnoses"] == []
 
 
 def test_steps_rewards_and_tokens_are_those_that_trl_logs(job, cli):

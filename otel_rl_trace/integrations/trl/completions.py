@@ -84,8 +84,11 @@ def sync(hook: Hook, arguments: Arguments) -> Block[None]:
     if (batch := _batch.get()) is None:
         return Block()
     mode = arguments["self"].mode
-    stage = "wire_transfer" if mode == "server" else "installation"
     trainer = batch.trainer
+    stage = "installation"
+    if mode == "server":
+        # The other ranks only help to gather, so readers must not hold the sender against them.
+        stage = "wire_transfer" if trainer.accelerator.is_main_process else "source_preparation"
     return RankSync(stage, f"trl.vllm.{mode}", trainer.state.global_step, trainer.accelerator.process_index)
 
 
