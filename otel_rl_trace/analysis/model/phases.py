@@ -1,4 +1,4 @@
-"""The spans outside rollouts that a step may wait for: phases, refits, and calls between steps."""
+"""What a run may wait for beside rollouts: phases of a step or a Ray job, refits, and calls between steps."""
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict

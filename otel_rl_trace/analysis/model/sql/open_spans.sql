@@ -11,7 +11,7 @@ WITH opened AS MATERIALIZED (
         role_of(s.name, s.attrs) AS role, p.last_s AS heard_s, p.unheard_s,
         -- A function of the user's that is traced outside any step is a phase too. Another library's span is not.
         coalesce(s.subject IN ('train', 'trial') AND NOT is_job(s.name)
-            OR s.subject = 'other' AND attr(s.rare, 'library') IS NULL, false) AS is_job_phase,
+            OR is_lone_call(s.subject, s.rare), false) AS is_job_phase,
         coalesce(p.life, 'unknown') AS life, coalesce(p.now_s, moment.now_s) AS now_s
     FROM selected_spans s LEFT JOIN processes p USING (writer), moment
     WHERE duration_s IS NULL

@@ -50,7 +50,7 @@ WITH calls AS (
         coalesce(given_role(attrs), role::VARCHAR) AS role, least(0.05, duration_s / 20) AS slack_s
     FROM by_job('spans_of_any_step') LEFT JOIN name_roles USING (name)
     -- A script may make millions of quick calls before it trains.
-    WHERE subject = 'other' AND duration_s >= 0.001 AND attr(rare, 'library') IS NULL
+    WHERE is_lone_call(subject, rare) AND duration_s >= 0.001
 ), reached AS (
     SELECT job, start_s AS began_s, max(end_s) OVER so_far AS any_step_s,
         max(end_s) FILTER (trace IS NOT NULL) OVER so_far AS declared_step_s

@@ -6,6 +6,9 @@ CREATE VIEW stage_spans AS FROM selected_spans WHERE rollout IS NOT NULL OR call
 -- The spans that Tune's and Train's callbacks make. Others in their traces are the user's phases.
 CREATE MACRO is_job(name) AS name IN ('tune.experiment', 'tune.trial', 'train.run', 'train.attempt');
 
+-- A named function's or a hook's, outside any rollout or step. Other libraries' spans have this subject too.
+CREATE MACRO is_lone_call(subject, rare) AS subject = 'other' AND attr(rare, 'library') IS NULL;
+
 -- Ray's word to a caller that the process it called is dead.
 CREATE MACRO reports_death(error) AS
     coalesce(regexp_matches(error, '^\w*(ActorDied|WorkerCrashed|NodeDied|RayActor|OutOfMemory)'), false);
