@@ -1,15 +1,18 @@
 """Faults and healthy runs in real gloo, TRL, RLlib and Ray jobs. Each imports its framework itself."""
 
 import asyncio
+import datetime
 import itertools
+import logging
 import os
 import signal
 import time
+from contextlib import suppress
 
-from otel_rl_trace import trace_runtime_env, trace_span, trace_step
+from otel_rl_trace import refit, trace_runtime_env, trace_span, trace_step
 
 from .incident import fault, healthy
-from .jobs import Plan, in_process, in_thread, next_line, started, train
+from .jobs import Plan, in_process, in_thread, next_line, started, train, write_for
 
 IN_TORCH = {"heavy": True, "environment": "torch", "timeout_s": 400}
 IN_TRL = IN_TORCH | {"environment": "trl"}
@@ -89,6 +92,120 @@ def gloo_rank_runs_out_of_batches(scene):
                 time.sleep(3600)
 
     gloo_job(scene, 3, run)
+
+
+def absent_from(plan, rank, step, call):
+    """The bad rank hangs where the others make `call`."""
+    with trace_step(step):
+        if (rank, step) == (plan.bad_rank, plan.bad_step):
+            plan.blame_rank(code="rank_never_arrived", says=next_line())
+            time.sleep(3600)
+        call()
+        time.sleep(plan.length_s())
+
+
+@fault(ripe_s=6, **IN_TORCH)
+def collectives_that_return_at_once(scene):
+    """As with NCCL: many are queued, and the ranks wait somewhere else."""
+
+    def run(plan, rank, learn):
+        import torch
+        import torch.distributed as dist
+
+        def queue_and_wait():
+            queued = [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(6)]
+            while not queued[-1].is_completed():
+                time.sleep(0.01)
+
+        for step in itertools.count():
+            absent_from(plan, rank, step, queue_and_wait)
+
+    gloo_job(scene, 2, run)
+
+
+@fault(ripe_s=6, **IN_TORCH)
+def two_worlds_in_one_run(scene):
+    """As an actor's ranks and a critic's. Both have a group 0, and the critic's goes on."""
+    import torch
+    import torch.distributed as dist
+
+    plan = started(scene)
+    plan.ranks = 2
+    plan.bad_rank %= 2
+
+    def run(world, rank):
+        os.environ.update(RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
+        dist.init_process_group("gloo", f"file://{scene.folder}/{world}", rank=rank, world_size=2)
+        for step in itertools.count():
+            with trace_span(None, f"{world}.update", train_step=step):
+                if (world, rank, step) == ("actor", plan.bad_rank, 20):
+                    scene.planted(culprit={"pid": os.getpid()}, code="rank_never_arrived", says=next_line())
+                    time.sleep(3600)
+                dist.all_reduce(torch.ones(1))
+                time.sleep(plan.unit_s)
+
+    for world, rank in itertools.product(("actor", "critic"), range(2)):
+        in_process(run, world, rank)
+        time.sleep(0.2)
+    scene.hold()
+
+
+@fault(ripe_s=6, **IN_TORCH)
+def groups_entered_in_opposite_orders(scene):
+    def run(plan, rank, learn):
+        import torch.distributed as dist
+
+        groups = [dist.new_group(), dist.new_group()]
+        if rank == 1:
+            scene.planted(culprit={}, code="rank_never_arrived", says=["wait in a circle"])
+        with trace_step(0):
+            dist.barrier(groups[rank])
+
+    gloo_job(scene, 2, run)
+
+
+@fault(ripe_s=12, **IN_TORCH)
+def ranks_time_out_waiting_for_one(scene):
+    """By the time that it is asked, the others have died of the timeout."""
+
+    def run(plan, rank, learn):
+        import torch
+        import torch.distributed as dist
+
+        group = dist.new_group(timeout=datetime.timedelta(seconds=7))
+        for step in itertools.count():
+            absent_from(plan, rank, step, lambda: dist.all_reduce(torch.ones(1), group=group))
+
+    gloo_job(scene, 3, run)
+
+
+@fault(command="refit", live=False, **IN_TORCH)
+def slow_rank_before_a_refits_barrier(scene):
+    def run(plan, rank, learn):
+        import torch.distributed as dist
+
+        plan.blame_rank(code="slow_refit_rank")
+        for version in range(8):
+            dist.barrier()
+            cycle = refit.start_cycle(version_id=version, rank=rank)
+            with refit.active(cycle), refit.refit_span("wire_transfer"):
+                time.sleep(0.5 if rank == plan.bad_rank else 0.1)
+                dist.barrier()
+            refit.emit(cycle, logging.getLogger(__name__))
+
+    gloo_job(scene, 3, run)
+
+
+@healthy(fail_after_s=30, **IN_TORCH)
+def gloo_with_untraced_checkpoints_on_rank_0(scene):
+    def run(plan, rank, learn):
+        for step in range(30):
+            with trace_step(step), trace_span(None, plan.collective):
+                learn()
+            if rank == 0 and step % 14 == 13:
+                write_for(7, scene.folder / "weights")
+
+    gloo_job(scene, 2, run)
 
 
 @healthy(fail_after_s=30, **IN_TORCH)
@@ -258,3 +375,107 @@ def ray_actor_dies_and_another_takes_over(scene):
         os.kill(os.getpid(), signal.SIGKILL)
 
     ray_job(scene, die)
+
+
+def on_ray(scene, job, **options):
+    """`job(ray)` runs in the main thread, until the incident has been judged."""
+    from otel_rl_trace.demo.cluster import private_ray
+
+    def interrupt():
+        scene.hold()
+        os.kill(os.getpid(), signal.SIGINT)
+
+    scene.trace()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    runtime_env = trace_runtime_env({"env_vars": {"PYTHONPATH": os.getcwd()}})
+    with suppress(KeyboardInterrupt), private_ray(runtime_env=runtime_env, **options):
+        import ray
+
+        in_thread(interrupt)
+        job(ray)
+
+
+@fault(**ON_RAY)
+def placement_group_that_fits_no_node(scene):
+    def job(ray):
+        group = ray.util.placement_group([{"CPU": 60}])
+        scene.planted(culprit={"pid": os.getpid()}, code="unschedulable", says=["60 CPUs", "has 2 CPUs"])
+        ray.get(group.ready())
+
+    on_ray(scene, job, num_cpus=2)
+
+
+@fault(ripe_s=20, **ON_RAY)
+def actor_for_which_no_cpu_is_left(scene):
+    class Critic:
+        def ready(self):
+            pass
+
+    def job(ray):
+        actors = [ray.remote(num_cpus=1)(Critic).remote() for _ in range(3)]
+        says = ["the actor", "Critic", "0 of 2 CPUs free"]
+        scene.planted(culprit={"pid": os.getpid()}, code="unschedulable", says=says)
+        with trace_span(None, "start_workers"):
+            ray.get([actor.ready.remote() for actor in actors])
+
+    on_ray(scene, job, num_cpus=2)
+
+
+@fault(**ON_RAY)
+def awaited_task_that_asks_for_a_gpu(scene):
+    def judge():
+        pass
+
+    def job(ray):
+        async def rollout():
+            with trace_span({"uid": 1}, "reward"):
+                await ray.remote(num_gpus=1)(judge).remote()
+
+        scene.planted(culprit={"pid": os.getpid()}, code="unschedulable", says=["the task judge", "1 GPU"])
+        asyncio.run(rollout())
+
+    on_ray(scene, job, num_cpus=2)
+
+
+@fault(ripe_s=6, **ON_RAY)
+def actors_that_call_each_other(scene):
+    class Worker:
+        def sync(self, me, other):
+            import ray
+
+            with trace_span(None, "sync_weights"):
+                time.sleep(0.5)
+                ray.get(other.version.remote())
+
+        def version(self):
+            return 0
+
+    def job(ray):
+        one, other = (ray.remote(num_cpus=0)(Worker).remote() for _ in range(2))
+        ray.get([one.version.remote(), other.version.remote()])
+        scene.planted(culprit={"stage": "sync_weights"}, code="circular_wait", says=["Worker.version"])
+        ray.get([one.sync.remote(one, other), other.sync.remote(other, one)])
+
+    on_ray(scene, job)
+
+
+@healthy(fail_after_s=60, **ON_RAY)
+def slow_actor_start_and_tasks_that_queue(scene):
+    from otel_rl_trace.demo.cluster import private_ray
+
+    class Engine:
+        def __init__(self):
+            time.sleep(8)
+
+        def ready(self):
+            pass
+
+    scene.trace()
+    with private_ray(num_cpus=2):
+        import ray
+
+        with trace_span(None, "start_workers"):
+            engine = ray.remote(num_cpus=1)(Engine).remote()
+            ray.get(engine.ready.remote())
+            ray.get([ray.remote(lambda: time.sleep(3)).remote() for _ in range(3)])
+        ray.kill(engine)

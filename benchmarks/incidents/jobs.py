@@ -97,6 +97,14 @@ def next_line():
     return [f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno + 1})"]
 
 
+def write_for(seconds, path):
+    """As a checkpoint does."""
+    until = time.monotonic() + seconds
+    while time.monotonic() < until:
+        path.write_bytes(bytes(2**20))
+        time.sleep(0.1)
+
+
 async def train(plan, rollout, *, size=None, gives_steps=True):
     """Each step gathers its rollouts on one event loop, and then learns."""
     for step in plan.steps():

@@ -95,7 +95,7 @@ def _first_warning(incident, scene, job):
     """The first answer that warns of anything is the one that a person would be woken by."""
     deadline = time.monotonic() + incident.timeout_s
     while not scene.truth_file.exists():
-        if job.poll() or time.monotonic() > deadline:
+        if (job.poll() or time.monotonic() > deadline) and not scene.truth_file.exists():
             raise JobFailed("planted no fault")
         time.sleep(0.1)
     time.sleep(incident.ripe_s)

@@ -3,7 +3,7 @@
 import json
 import time
 
-from . import process_faults, rank_faults, rollout_faults
+from . import crash_faults, process_faults, rank_faults, rollout_faults, wait_faults
 from .incident import Scene, fault, names_the_culprit, warnings_in
 from .jobs import forking
 
@@ -60,3 +60,8 @@ group_and_slot = both(
 producer_and_hang = both(process_faults.producer_thread_crashes, rollout_faults.hung_tool_with_no_steps)
 batch_and_update = both(rollout_faults.hung_reward_in_a_batch, rollout_faults.hung_update_with_episodes_open)
 upload_and_hang = both(rollout_faults.phase_retried_for_ever, rollout_faults.hung_tool)
+crash_and_hang = both(crash_faults.engine_raises_outside_any_span, rollout_faults.hung_tool)
+thread_and_server = both(crash_faults.feeder_thread_dies_outside_any_span, wait_faults.stopped_server)
+locks_and_leak = both(wait_faults.locks_taken_in_opposite_orders, wait_faults.slots_lost_to_an_error)
+child_and_rank = both(wait_faults.child_fills_its_pipe, rank_faults.left_early)
+exit_and_retries = both(crash_faults.thread_holds_the_exit, rollout_faults.retry_loop)

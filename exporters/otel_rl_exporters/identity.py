@@ -1,5 +1,6 @@
 """What tells a process from any other that has, or will have, its pid. It comes from Linux's /proc."""
 
+import itertools
 import os
 from pathlib import Path
 
@@ -22,6 +23,7 @@ class Status(Struct):
     state: str  # a letter, as in `ps`
     cpu_ticks: int
     started: int
+    parent: int
 
 
 def own_identity() -> Identity | None:
@@ -42,4 +44,17 @@ def status_of(process: Path) -> Status:
     """Raises `OSError` if the process or thread is gone."""
     # Its name comes first, in brackets, and may hold anything.
     fields = (process / "stat").read_bytes().rpartition(b")")[2].split()
-    return Status(fields[0].decode(), int(fields[11]) + int(fields[12]), int(fields[19]))
+    return Status(fields[0].decode(), int(fields[11]) + int(fields[12]), int(fields[19]), int(fields[1]))
+
+
+def name_of(pid: int) -> str:
+    """A process's title, or for Python its script or module. Its other arguments may hold secrets."""
+    title = Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
+    if title.startswith(("python", "pt_main_thread")):
+        words = Path(f"/proc/{pid}/cmdline").read_text(errors="replace").split("\0")
+        for before, word in itertools.pairwise(words[:4]):
+            if word == "-c":
+                break
+            if before == "-m" or word.endswith(".py"):
+                return os.path.basename(word)[:64]
+    return title

@@ -68,6 +68,19 @@ def current_owner() -> Owner:
     return Owner(owner.ident, owner.thread, owner.lifetime, here.loop_number, task)
 
 
+def native_id(thread: threading.Thread) -> int:
+    """After a fork, older Pythons leave the parent's in the child's main thread."""
+    return os.getpid() if thread is threading.main_thread() else thread.native_id or 0
+
+
+def working_thread(last: Owner | None) -> Owner:
+    """The thread that began the latest span, or else the main one."""
+    if last is not None and last.lifetime() is not None:
+        return last
+    main = threading.main_thread()
+    return Owner(main.ident or 0, native_id(main), weakref.ref(main))
+
+
 @contextmanager
 def acting_for(owner: Owner) -> Iterator[None]:
     """In a background thread with no event loop, begin spans that belong to another thread."""

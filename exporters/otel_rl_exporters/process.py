@@ -43,10 +43,21 @@ class Bell:
 _residents: "weakref.WeakKeyDictionary[Resident, bool]" = weakref.WeakKeyDictionary()
 _guard = Guard("shutting down or forking")
 _finalizer_pid = 0
+_exiting_pid = 0
 
 
 def adopt(resident: Resident, *, closes_last: bool = False) -> None:
     _residents[resident] = closes_last
+
+
+def note_exit() -> None:
+    """Say that the main thread is done, and only what holds the process up is left."""
+    global _exiting_pid
+    _exiting_pid = os.getpid()
+
+
+def is_exiting() -> bool:
+    return _exiting_pid == os.getpid()
 
 
 def start_thread(name: str, target: Callable[[], None]) -> bool:

@@ -1,10 +1,12 @@
 """Prints the time budget, for `steps` and `report`."""
 
-from otel_rl_trace.analysis.results.budget import PARTS, Budget, RunBudget
+from otel_rl_trace.analysis.results.budget import PARTS, PAUSES, Budget, RunBudget
 from otel_rl_trace.analysis.results.phrases import count_of, hours, joined, percent, seconds, whole
 from otel_rl_trace.cli.output import Column, print_table, say
 
 _VISIBLE_SHARE = 0.0005
+_VISIBLE_PAUSE = 0.05
+_VISIBLE_WAIT = 0.5  # for a core, which on a busy host any process does
 _BAR_WIDTH = 30
 _LEVELS = " .:-=+*#"  # in ASCII, for any terminal
 
@@ -30,6 +32,9 @@ def print_budget(budget: RunBudget) -> None:
         columns.append(Column("GPU-hours", budget.gpu_hours_by_part.get, hours))
     columns.append(Column("", lambda part: "#" * round(_BAR_WIDTH * budget.parts[part] / budget.wall_s)))
     print_table(title, columns, visible_parts(budget))
+    for kind, paused_s in budget.pauses.items():
+        if paused_s >= (_VISIBLE_PAUSE if kind == "gc" else _VISIBLE_WAIT) * budget.wall_s:
+            say(f"Within that, one process stood still for {seconds(paused_s)} {PAUSES[kind]}.")
     if rates := _rates(budget):
         say(f"{rates[0].upper()}{rates[1:]}.")
     if budget.peak_concurrency:

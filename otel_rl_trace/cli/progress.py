@@ -76,6 +76,9 @@ class Progress:
             "names other code."
         )
 
+    def has_traces(self) -> bool:
+        return bool(self._new_files())
+
     def _new_files(self) -> set[Path]:
         return set(self._folder.glob("*.jsonl")) - self._files_before
 

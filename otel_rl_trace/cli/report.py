@@ -15,6 +15,7 @@ from otel_rl_trace.analysis.results.phrases import (
     count_of,
     hours,
     joined,
+    listed,
     percent,
     process_name,
     seconds,
@@ -192,6 +193,9 @@ def compare(
         return print_json(result)
     for finding in result.findings:
         say(f"* {finding}", "bold")
+    for side, commits in (("A", result.commits_a), ("B", result.commits_b)):
+        if names := [each.commit[:12] + " with uncommitted changes" * each.dirty for each in commits]:
+            say(f"{side} ran commit {listed(names)}.")
     columns = [Column("stage", "stage"), Column("change", "change"), Column("ratio", "ratio", times)]
     columns.append(Column("adds to a step", "adds_s", seconds))
     for title, key, number in (

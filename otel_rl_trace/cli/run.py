@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from otel_rl_trace.analysis import InputError
 from otel_rl_trace.cli import tree
 from otel_rl_trace.cli.beside import Beside
+from otel_rl_trace.cli.failure import Failure
 from otel_rl_trace.cli.options import DEFAULT_FOLDER, amount, writable_folder
 from otel_rl_trace.cli.progress import Progress
 from otel_rl_trace.cli.supervisor import Supervisor
@@ -94,6 +95,7 @@ def run(
         watcher,
         agreed_ids=partial(notices.noted_ids, folder, token),
         finish=partial(_upload_the_rest, config, folder),
+        failure=Failure(folder, str(config.run_id), str(config.launch_id), command[0]),
     )
     raise typer.Exit(supervisor.run(command, _variables(config, folder, token)))
 

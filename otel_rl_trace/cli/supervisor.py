@@ -16,6 +16,7 @@ from otel_rl_trace.analysis import InputError
 from otel_rl_trace.analysis.results.phrases import count_of
 from otel_rl_trace.cli import signals, tree
 from otel_rl_trace.cli.beside import TURN_S, Beside
+from otel_rl_trace.cli.failure import Failure
 from otel_rl_trace.cli.progress import Progress
 from otel_rl_trace.watch.options import STUCK
 
@@ -32,11 +33,14 @@ class Supervisor:
         watcher: Beside | None,
         agreed_ids: Callable[[], tuple[str, str] | None],
         finish: Callable[[], None],
+        failure: Failure,
     ) -> None:
         self._progress = progress
         self._watcher = watcher
         self._agreed_ids = agreed_ids
         self._finish = finish
+        self._failure = failure
+        self._code: int | None = None
         self._ids: tuple[str, str] | None = None
         self._is_stuck = False
         self._has_ended = threading.Event()
@@ -53,6 +57,7 @@ class Supervisor:
                 tree.reap_orphans(but=(job.pid, *relay.witness_pids, watcher_pid))
                 time.sleep(_POLL_S)
             relay.close()
+            self._code = None if self._is_stuck else job.poll()
             self._has_ended.set()
             # The signal that ended the job must not cut the last look and upload short. A later one does.
             patient_until_s = time.monotonic() + TURN_S
@@ -76,12 +81,19 @@ class Supervisor:
             self._has_ended.wait(TURN_S)
         self._has_ended.wait()
         with self._going_on():
+            self._join_other_nodes()
+            if self._code and self._progress.has_traces():
+                self._failure.record(pid, self._code)
+        with self._going_on():
             self._close_watcher()
         with self._going_on():
             self._end_if_stuck()
         with self._going_on():
             self._finish()
         self._progress.end("stuck" if self._is_stuck else "report")
+        with self._going_on():
+            for line in [] if self._is_stuck else self._failure.cause():
+                self._progress.tell(line)
 
     def _take_turn(self, pid: int) -> None:
         self._join_other_nodes()
@@ -89,17 +101,18 @@ class Supervisor:
             self._watcher.take_turn(job_is_running=not tree.is_stopped(pid))
             self._is_stuck = self._watcher.finds_it_stuck
         self._progress.look()
+        self._failure.look()
 
     def _join_other_nodes(self) -> None:
         ids = self._agreed_ids()
         if ids is not None and ids != self._ids:
             self._ids = ids
             self._progress.join(ids[0])
+            self._failure.join(*ids)
             if self._watcher is not None:
                 self._watcher.join(*ids)
 
     def _close_watcher(self) -> None:
-        self._join_other_nodes()
         if self._watcher is not None:
             self._watcher.close()
             # Our part of the job may have failed because another node has ended its own.

@@ -32,8 +32,8 @@ def import_(
     logs: Annotated[
         list[Path],
         typer.Argument(
-            help="Logs with MX_REFIT_TIMING lines, Ray Train's export events, or OTLP JSON, "
-            "indented or in lines, such as XTuner's traces.jsonl."
+            help="Logs with MX_REFIT_TIMING lines, Ray Train's export events, OTLP JSON, "
+            "indented or in lines, such as XTuner's traces.jsonl; or Flight Recorder dumps, or their folder."
         ),
     ],
     output_dir: Annotated[Path, typer.Option(help="The trace folder to add to.")] = DEFAULT_FOLDER,
@@ -48,7 +48,12 @@ def import_(
         return print_json(result)
     if result.spans.read:
         _say_of_spans(result.spans, output_dir)
-    if result.read or not result.spans.read:
+    if result.dumps.read:
+        say(
+            f"Read {count_of(result.dumps.read, 'Flight Recorder dump')}: {result.dumps.added:,} added. "
+            f"See who waits for whom with: otel-rl-trace stuck {shlex.quote(str(output_dir))}"
+        )
+    if result.read or not (result.spans.read or result.dumps.read):
         say(
             f"Read {count_of(result.read, 'record')}: {result.added:,} added to {output_dir}, "
             f"{result.already_there:,} already there. Skipped {result.skipped:,}."

@@ -82,6 +82,8 @@ class TraceConfig(BaseModel):
     propagate_ray: bool = True
     propagate_threads: bool = True
     collectives: bool = True
+    track_exits: bool = True
+    track_locks: bool = True
 
     functions: str | None = None
     functions_file: str | Path | None = None

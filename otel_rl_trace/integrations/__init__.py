@@ -28,7 +28,7 @@ else:
 
 def register() -> None:
     """Have the integrations come and go with tracing. Called once, as the package is imported."""
-    hooks.on_start += [ray.start, lambda pipeline: _install(pipeline.config)]
+    hooks.on_start += [ray.start, _start]
     hooks.on_stop += [_uninstall, ray.stop]
     hooks.agree_on_ids.append(ray.job.agree_on_ids)
     hooks.resource_attributes.append(ray.job.attributes)
@@ -44,6 +44,12 @@ def _install(config: TraceConfig) -> None:
     from otel_rl_trace.integrations import registry
 
     registry.install(config)
+
+
+def _start(pipeline: Pipeline) -> None:
+    from otel_rl_trace.integrations import registry
+
+    registry.start(pipeline)
 
 
 def _uninstall(pipeline: Pipeline) -> None:

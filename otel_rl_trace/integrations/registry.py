@@ -14,13 +14,35 @@ from otel_rl_exporters.guard import Guard
 from otel_rl_exporters.interruptions import raise_interruption
 from otel_rl_trace.config import environment, notices
 from otel_rl_trace.config.settings import TraceConfig
-from otel_rl_trace.integrations import collectives, functions, http, signatures, threads, torchrun
+from otel_rl_trace.integrations import (
+    children,
+    collectives,
+    crashes,
+    functions,
+    http,
+    signatures,
+    slots,
+    threads,
+    torchrun,
+)
 from otel_rl_trace.integrations.functions import lookup, script, warn_of_missing
 from otel_rl_trace.integrations.patch import Patches
 from otel_rl_trace.integrations.ray import table as ray_table
+from otel_rl_trace.integrations.ray import waits as ray_waits
 from otel_rl_trace.integrations.table import Integration
+from otel_rl_trace.tracing.pipeline import Pipeline
 
-__all__ = ["add", "entry_points", "imported", "install", "load", "uninstall", "warn_of_missing", "watch"]
+__all__ = [
+    "add",
+    "entry_points",
+    "imported",
+    "install",
+    "load",
+    "start",
+    "uninstall",
+    "warn_of_missing",
+    "watch",
+]
 
 # otel_rl_trace_startup.py reads both. An entry point's name is the module to wait for.
 GROUP = "otel_rl_trace.integrations"
@@ -28,6 +50,8 @@ _AWAITED_VARIABLE = "OTEL_RL_TRACE_JOB_FRAMEWORKS"
 
 _integrations = [
     *threads.INTEGRATIONS,
+    *crashes.INTEGRATIONS,
+    *children.INTEGRATIONS,
     *ray_table.INTEGRATIONS,
     *http.INTEGRATIONS,
     collectives.INTEGRATION,
@@ -53,6 +77,10 @@ def install(config: TraceConfig) -> None:
     _config = config
     _plan(config)
     collectives.report_in_heartbeats(config.collectives)
+    ray_waits.install()
+    if config.track_exits:
+        crashes.install()
+        children.install()
     # So that the job's children need not look through every installed package.
     names = ",".join(sorted({entry.name for entry in entry_points()}))
     _exported = environment.Exported({_AWAITED_VARIABLE: f"{names};{sys.prefix}"})
@@ -60,6 +88,13 @@ def install(config: TraceConfig) -> None:
         _awaited.add(name)
         wrapt.register_post_import_hook(partial(_first_imported, name), name)
     functions.attach_in_the_script(_patches)
+
+
+def start(pipeline: Pipeline) -> None:
+    """Install what a pipeline's config asks for, and have its writer gather what we know how to."""
+    install(pipeline.config)
+    for part in (crashes, children, collectives):
+        part.start(pipeline)
 
 
 def uninstall() -> None:
@@ -71,6 +106,7 @@ def uninstall() -> None:
     _exported = environment.Exported({})
     _patches.undo()
     functions.forget()
+    slots.forget()
     collectives.report_in_heartbeats(False)
 
 
@@ -111,6 +147,8 @@ def _plan(config: TraceConfig) -> None:
     for integration in _integrations:
         if integration.module is not None and integration.wanted(config):
             _add_step(integration.module, _wrap, integration)
+    for name in slots.METHODS if config.track_locks else ():
+        _add_step(name, slots.attach, name, _patches)
     for entry in entry_points():
         if entry not in _tried:
             _add_step(entry.name, _load_and_install, entry)

@@ -104,8 +104,8 @@ class Pipeline:
 
             uploads = Uploads(folder, config)
             writer.upload_interval_s = config.archive_interval_s
-            writer.on_check = uploads.tend
-            writer.on_close = uploads.finish
+            writer.on_check.append(uploads.tend)
+            writer.on_close.append(uploads.finish)
         return writer
 
     def _make_sender(self) -> OtlpSender | None:

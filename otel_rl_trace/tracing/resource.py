@@ -1,5 +1,7 @@
 """What a process says about itself on its spans."""
 
+import re
+import sys
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
@@ -10,12 +12,13 @@ from otel_rl_exporters.format import attributes as names
 from otel_rl_exporters.format.values import Attributes, clean_attributes
 from otel_rl_exporters.guard import Guard
 from otel_rl_exporters.jsonl.processor import process_attributes
-from otel_rl_trace.tracing import rank
+from otel_rl_trace.tracing import git, rank
 
 DEFAULT_SERVICE_NAME = "otel-rl-trace"
 
 resource_attributes: list[Callable[[], Mapping[str, Any]]] = []
 
+_NUMBERED = re.compile(r"(\w*Process-[\d:]+)?")
 _guard = Guard("describing this process")
 
 
@@ -39,10 +42,18 @@ class ProcessDescription:
 
     def __call__(self) -> Attributes:
         found = self._fixed | process_attributes()
-        for more in (rank.attributes, *resource_attributes):
+        parts: list[Callable[[], Mapping[str, Any]]] = [rank.attributes, git.attributes, _title]
+        for more in parts + resource_attributes:
             with _guard:
                 found.update(more())
         return clean_attributes(found)
+
+
+def _title() -> dict[str, Any]:
+    """The name of a child of `multiprocessing`, unless that only numbers it."""
+    process = sys.modules.get("multiprocessing.process")
+    name = str(process.current_process().name) if process and process.parent_process() else ""
+    return {} if _NUMBERED.fullmatch(name) else {names.PROCESS_TITLE: name}
 
 
 @lru_cache(maxsize=1)

@@ -12,7 +12,7 @@ from otel_rl_exporters import guard
 from otel_rl_exporters.guard import Guard
 from otel_rl_trace.config import environment, folders, notices
 from otel_rl_trace.config.settings import TraceConfig
-from otel_rl_trace.tracing import hooks, ids, slurm
+from otel_rl_trace.tracing import git, hooks, ids, slurm
 from otel_rl_trace.tracing.listeners import Forwarder
 from otel_rl_trace.tracing.pipeline import Pipeline
 from otel_rl_trace.tracing.sdk import processors_of
@@ -172,6 +172,9 @@ def _start(config: TraceConfig, provider: TracerProvider | None, *, overrule: bo
             with _guard:
                 folders.keep_out_of_uploads(Path(config.output_dir))
         pipeline = Pipeline(_with_ids(config, overrule))
+        source: dict[str, str] = {}
+        with _guard:
+            source = git.variables()
         for make_sink in hooks.sinks:
             with _guard:
                 if (sink := make_sink(pipeline)) is not None:
@@ -179,7 +182,7 @@ def _start(config: TraceConfig, provider: TracerProvider | None, *, overrule: bo
         if provider is not None or config.forward_to_global_provider:
             pipeline.listeners.add(Forwarder(provider))
         _asked_for = (config, provider)
-        _exported = environment.Exported(environment.variables(pipeline.config) | notices.marks())
+        _exported = environment.Exported(environment.variables(pipeline.config) | notices.marks() | source)
         notices.tracing_began()
         return swap(pipeline)
     finally:

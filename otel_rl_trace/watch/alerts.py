@@ -17,6 +17,7 @@ FIRST_HOLD_S = 10.0
 _LONGEST_HOLD_S = 3600.0
 _HOLD_GROWTH = 6  # at each relapse, so that a finding that comes and goes soon stays on
 _MOST_CULPRITS = 200
+_OF_A_DEATH = ("process_dead", "rank_failed", "wait_cannot_end")
 
 
 class Alert(Struct, kw_only=True):
@@ -105,7 +106,16 @@ class Alerts:
 
 
 def _has_a_culprit_of(alert: Alert, finding: Finding) -> bool:
-    """The verdict on a hung rollout changes while a heartbeat is late, and it is still the same hang."""
+    """The verdict on a hung rollout changes while a heartbeat is late, and it is still the same hang.
+
+    Likewise a process is first seen to fail, and then to die.
+    """
+    if alert.code in _OF_A_DEATH and finding.code == "process_dead" and finding.culprits:
+        first = finding.culprits[0]
+        if first.pid is not None and any(
+            name.endswith(f"{first.host!r}, {first.pid})") for name in alert.culprits
+        ):
+            return True
     return any(
         _name(culprit) in alert.culprits
         and (alert.code == finding.code or (alert.pace == "often" and culprit.rollout is not None))

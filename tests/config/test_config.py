@@ -50,6 +50,8 @@ def test_every_setting_reaches_another_process_by_variable(folder):
         "propagate_ray": False,
         "propagate_threads": False,
         "collectives": False,
+        "track_exits": False,
+        "track_locks": False,
         "functions": "colorsys:rgb_to_hls=convert",
         "functions_file": ROOT / "examples" / "functions.toml",
         "configure_workers": False,

@@ -136,7 +136,9 @@ class Looks:
 
     def __init__(self, writer):
         self.records = []
-        self.recorder = stacks.StackRecorder(writer, lambda kind, data: self.records.append((kind, data)))
+        self.recorder = stacks.StackRecorder(
+            writer, lambda kind, data: self.records.append((kind, data)), lambda *stay: None
+        )
 
     def spans(self):
         seen = [data["stacks"].values() for kind, data in self.records if kind == "seen"]

@@ -51,6 +51,10 @@ def place_of(frame: FrameType) -> Place:
     return code.co_filename, frame.f_lineno or 0, code.co_name
 
 
+def is_users(frame: FrameType) -> bool:
+    return _owner_of(frame.f_code.co_filename) == "user"
+
+
 def frames_of(places: Iterable[Place], most: int = MOST_FRAMES) -> list[Frame]:
     """Given places from the innermost out, the first `most` and then as many of the user's, without ours."""
     frames: list[Frame] = []

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from otel_rl_exporters.format.frames import frames_of
-from otel_rl_exporters.jsonl.walking import Walker
 from otel_rl_exporters.owners import Owner, WatchedLoop, watched_loops
+from otel_rl_exporters.walking import Walker
 
 BLOCKED_AFTER_S = 0.5
 _FRAMES_AS_TEXT = 3
@@ -42,7 +42,7 @@ def _describe(
 ) -> dict[str, Any]:
     running = sys.modules["asyncio"].current_task(loop)
     spans = dict(open_spans)
-    frames = frames_of(Walker().of_thread(watched.thread))
+    frames = frames_of(Walker().at_thread(watched.thread).places)
     its_own = [
         span
         for span, owner in spans.items()

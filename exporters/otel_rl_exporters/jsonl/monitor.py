@@ -3,19 +3,23 @@
 import os
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
-from otel_rl_exporters import process
+from otel_rl_exporters import cgroup, process
 from otel_rl_exporters.guard import Guard, warn_once
 from otel_rl_exporters.jsonl.gaps import GapClock
 from otel_rl_exporters.jsonl.loops import blocked_loops
 from otel_rl_exporters.jsonl.memory import MemoryGauge
 from otel_rl_exporters.jsonl.modes import ModeChooser
 from otel_rl_exporters.jsonl.output import Output
+from otel_rl_exporters.jsonl.pauses import PauseGauge
 from otel_rl_exporters.jsonl.shards import Shards
 from otel_rl_exporters.jsonl.stacks import StackRecorder
+from otel_rl_exporters.owners import working_thread
+from otel_rl_exporters.waits.recorder import WaitRecorder
 
 PAUSE_FILE = "PAUSE"
 _DRAIN_INTERVAL_S = 0.05
@@ -23,7 +27,7 @@ _CLOSE_TIMEOUT_S = 2.0
 _CLOCK_INTERVAL_S = 60.0
 _CLOCK_STEP_S = 0.5  # a smaller change is not worth a record
 _MAX_LISTED = 200_000
-_OWN_KEYS = ("events", "open", "removed", "dropped", "blocked", "memory")
+_OWN_KEYS = ("events", "open", "removed", "dropped", "blocked", "memory", "work", "pauses")
 
 _guard = Guard("writing trace files")
 _entry_guard = Guard("adding to a heartbeat")
@@ -43,7 +47,12 @@ class Monitor:
         self._last_beat = 0.0
         self._was_blocked = False
         self.memory = MemoryGauge()
-        self._stacks = StackRecorder(writer, writer.queue_record)
+        self._pauses = PauseGauge()
+        self._oom_kills: int | None = None
+        self._waits = WaitRecorder(writer.open_spans, lambda span: self._stacks.stands_since(span))
+        self._stacks: StackRecorder = StackRecorder(writer, writer.queue_record, self._waits.offer)
+        self._is_lingering = self._has_lingered = False
+        self._exited = process.Bell()
         self._stacks_are_in: object = None
         self._ahead_of_disk_s: float | None = None
         self._next_clock_reading = 0.0
@@ -60,6 +69,33 @@ class Monitor:
         if not self._has_thread:
             self._writer.mode = ModeChooser("direct", network_disk=False)
             self._writer.record_mode()
+        for callback in self._writer.on_start:
+            with _guard:
+                callback()
+
+    def linger(self, record: Callable[[str, dict[str, Any]], None]) -> None:
+        """Look in a new thread, and repeat what it finds in place of heartbeats."""
+
+        def look() -> None:
+            data: dict[str, Any] = {}
+            due = 0.0
+            while not self._exited.wait(1):
+                with _stack_guard:
+                    news = self._waits.look()
+                    if self._is_lingering and (news is not None or (data and time.monotonic() >= due)):
+                        self._has_lingered = True
+                        data = data if news is None else news
+                        due = time.monotonic() + self._writer.heartbeat_interval_s
+                        record("waits", data)
+
+        if not self._is_lingering:
+            self._is_lingering = process.start_thread("otel-rl-trace-exit", look)
+
+    def stop_lingering(self) -> bool:
+        """True if it has said that the process is held."""
+        self._is_lingering = False
+        self._exited.ring()
+        return self._has_lingered
 
     def stop(self) -> None:
         """Once the writer is closed, wait a while for the closing record."""
@@ -73,10 +109,11 @@ class Monitor:
         """Write what is left and a closing record, and give the descriptors back."""
         writer = self._writer
         self._inspect()
+        self._count_oom_kills()
         writer.drain()
         writer.for_each_series(Shards.inspect)  # so that the record counts what the server refuses late
         writer.retry_now()
-        self._writer.queue_record("close", self._counts())
+        self._writer.queue_record("close", self._counts() | self._load(is_last=True))
         writer.drain()
         self._list_open_spans_after_drops()
         writer.for_each_series(Shards.release)
@@ -88,6 +125,7 @@ class Monitor:
         next_check = self._last_beat = time.monotonic()
         check_interval_s = min(1.0, writer.heartbeat_interval_s)
         clock = GapClock(check_interval_s)
+        self._load()
         while not writer.closed:
             with _guard:
                 if gap := clock.gap():
@@ -100,7 +138,9 @@ class Monitor:
                     self._look_at_stacks()
                     self._beat_if_due(now)
                     self._describe_self(now)
-                    writer.on_check()
+                    self._count_oom_kills()
+                    for callback in writer.on_check:
+                        callback()
                 writer.drain()
                 self._list_open_spans_after_drops()
             if writer.mode.direct:
@@ -119,8 +159,24 @@ class Monitor:
         if files != self._stacks_are_in:
             self._stacks_are_in = files
             self._stacks.forget()
+            self._waits.forget()
         with _stack_guard:
             self._stacks.look()
+        with _stack_guard:
+            if (waits := self._waits.look()) is not None:
+                writer.queue_record("waits", waits)
+
+    def _load(self, *, is_last: bool = False) -> dict[str, Any]:
+        with _entry_guard:
+            return self._pauses.report(None if is_last else working_thread(self._writer.last_owner).thread)
+        return {}
+
+    def _count_oom_kills(self) -> None:
+        before = self._oom_kills
+        self._oom_kills = kills = cgroup.oom_kills()
+        if before is not None and kills is not None and kills > before:
+            data = {"kills": kills - before, "limit_bytes": cgroup.memory_limit_bytes()}
+            self._writer.queue_record("oom", data)
 
     def _describe_self(self, now: float) -> None:
         """Tell readers which thread to watch for a frozen GIL, and how this host's clock stands."""
@@ -142,13 +198,14 @@ class Monitor:
         with _stack_guard:
             blocked = blocked_loops(self._writer.open_spans)
         self.memory.measure()
+        self._pauses.measure()
         # News does not wait for the next beat.
         is_news = bool(blocked) != self._was_blocked or self.memory.has_leapt
         if not is_news and now - self._last_beat < self._writer.heartbeat_interval_s:
             return
         self._last_beat = now
         self._was_blocked = bool(blocked)
-        data = self._counts()
+        data = self._counts() | self._load()
         if blocked:
             data["blocked"] = blocked
         if memory := self.memory.report():

@@ -65,8 +65,9 @@ class Output(ABC):
         self.closed = False
         # The owner may set these. The last three are asked again at each heartbeat.
         self.upload_interval_s: float | None = None
-        self.on_check: Callable[[], None] = lambda: None  # about once a second, in the writer's thread
-        self.on_close: Callable[[], None] = lambda: None  # once the closing record is written
+        self.on_start: list[Callable[[], None]] = []  # at its first line
+        self.on_check: list[Callable[[], None]] = []  # about once a second, in the writer's thread
+        self.on_close: list[Callable[[], None]] = []  # once the closing record is written
         self.on_pause: Callable[[bool], None] | None = None
         self.resource: Callable[[], Mapping[str, Any]] = dict
         self.other_drops: Callable[[], Mapping[str, int]] = dict

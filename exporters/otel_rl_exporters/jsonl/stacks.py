@@ -1,7 +1,6 @@
 """Records where the spans that stay open stand, within a budget of time and one of bytes."""
 
 import hashlib
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -11,8 +10,8 @@ import msgspec
 
 from otel_rl_exporters.format.frames import Place, frames_of
 from otel_rl_exporters.jsonl.output import Output
-from otel_rl_exporters.jsonl.walking import Walker
-from otel_rl_exporters.owners import Owner
+from otel_rl_exporters.owners import working_thread
+from otel_rl_exporters.walking import Walker
 
 PROCESS = "process"  # stands for a span's id: the thread that began the latest span, or else the main one
 REUSED_FOR_S = 300.0  # after this a stack is written out again, so that readers can skip what is older
@@ -29,6 +28,7 @@ class _Sighting(msgspec.Struct, gc=False):
     """What is known of one span. Stacks are known by their hashes."""
 
     last: int = 0
+    since: float = 0.0  # the first look that found it at `last`
     recorded: int = 0
     recorded_at: float = 0.0
     wait_s: float = 0.0  # until a stack that keeps changing is recorded again
@@ -41,9 +41,16 @@ class StackRecorder:
     is recorded less and less often.
     """
 
-    def __init__(self, writer: Output, record: Callable[[str, dict[str, Any]], None]) -> None:
+    def __init__(
+        self,
+        writer: Output,
+        record: Callable[[str, dict[str, Any]], None],
+        on_stay: Callable[[str, int, float], None],
+    ) -> None:
+        """`on_stay` is told of a span that is still at a stack: its id, the stack's hash, and since when."""
         self._writer = writer
         self._record = record
+        self._on_stay = on_stay
         self._sightings: dict[Any, _Sighting | None] = {}
         self._round: Iterator[Any] = iter(())
         self._written: dict[int, tuple[str, float]] = {}  # each stack's id in the files, and since when
@@ -72,6 +79,11 @@ class StackRecorder:
             if seen:
                 self._record("seen", {"stacks": seen})
 
+    def stands_since(self, span: str) -> float | None:
+        """When an open span came to its stack, on the monotonic clock."""
+        sighting = self._sightings.get(span)
+        return sighting.since if sighting and span in self._writer.open_spans else None
+
     def forget(self) -> None:
         """Record everything afresh, since earlier records may be lost."""
         self._written.clear()
@@ -87,13 +99,13 @@ class StackRecorder:
         self, span: str, walker: Walker, walked: dict[object, tuple[Place, ...]]
     ) -> tuple[Place, ...]:
         if span == PROCESS:
-            return tuple(walker.of_thread(_thread_to_show(self._writer.last_owner)))
+            return walker.at_thread(working_thread(self._writer.last_owner).ident).places
         owner = self._writer.open_spans.get(span)
         if owner is None:
             return ()
         key = (id(owner.task), id(owner.lifetime))
         if key not in walked:
-            walked[key] = tuple(walker.of_owner(owner))
+            walked[key] = walker.at_owner(owner).places
         return walked[key]
 
     def _consider(self, span: str, places: tuple[Place, ...], seen: dict[str, list[str]]) -> None:
@@ -103,6 +115,10 @@ class StackRecorder:
         key = hash(places)
         has_stayed = key == sighting.last
         sighting.last = key
+        if not has_stayed:
+            sighting.since = self._looked_at
+        elif span != PROCESS:
+            self._on_stay(span, key, sighting.since)
         is_due = self._looked_at - sighting.recorded_at >= sighting.wait_s
         if key == sighting.recorded or not (has_stayed or is_due):
             return
@@ -126,9 +142,3 @@ class StackRecorder:
         self._written[key] = (name, self._looked_at)
         self._allowance -= len(encoded)
         return name
-
-
-def _thread_to_show(last_owner: Owner | None) -> int:
-    if last_owner is not None and last_owner.lifetime() is not None:
-        return last_owner.ident
-    return threading.main_thread().ident or 0

@@ -8,8 +8,11 @@ from otel_rl_exporters.format.schema import Line
 from otel_rl_exporters.jsonl.modes import STALLED_WRITE_S
 from otel_rl_exporters.jsonl.monitor import Monitor
 from otel_rl_exporters.jsonl.output import Output
+from otel_rl_exporters.jsonl.shards import Shards
 from otel_rl_exporters.owners import Owner
 from otel_rl_exporters.sinks import EncodedLine, encode
+
+_LAST_WRITE_S = 1.0
 
 
 class JsonlWriter(Output):
@@ -37,6 +40,24 @@ class JsonlWriter(Output):
             self.queue_record(kind, data)
             self.write_pending()
 
+    def record_last(self, kind: str, data: dict[str, Any]) -> None:
+        """The same for a process that is ending: written at once in any mode, and after the close too."""
+        if not self.closed:
+            self.start()
+        if self.started:
+            self.queue_record(kind, data)
+            if self.write_pending(_LAST_WRITE_S) and self.closed:
+                self.for_each_series(Shards.release)
+
+    def linger(self) -> None:
+        """Once it is closed, go on saying what keeps the process from exiting."""
+        if self.closed and self.started:
+            self._monitor.linger(self.record_last)
+
+    def stop_lingering(self) -> None:
+        if self._monitor.stop_lingering():
+            self.record_last("waits", {})
+
     def flush(self, timeout_s: float) -> bool:
         """Wait for the events taken so far. False if they are late, or the disk is refusing them."""
         deadline = time.monotonic() + timeout_s
@@ -56,7 +77,8 @@ class JsonlWriter(Output):
             self.retry_now()
             self._monitor.stop()
             if self.started:
-                self.on_close()
+                for callback in self.on_close:
+                    callback()
         return self.pending == 0 and not self.refused and dropped == sum(self.dropped.values())
 
     def after_fork(self) -> None:

@@ -10,6 +10,7 @@ from otel_rl_trace.analysis.diagnoses import (
     failures,
     memory,
     open_work,
+    pauses,
     ranks,
     refits,
     stages,
@@ -24,6 +25,7 @@ from otel_rl_trace.analysis.diagnoses import (
 from otel_rl_trace.analysis.results.finding import Diagnosed, Finding, by_importance
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.calls import wall_s
+from otel_rl_trace.analysis.tables.cascades import all_follow_a_crash
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
 
 # `report` asks about all but "steps". `stuck` asks about "open", and `steps` and `refit` about their own.
@@ -56,6 +58,7 @@ DIAGNOSES = [
     Diagnosis(workers.slow_workers, "stages"),
     Diagnosis(changes.slower_stage, "stages"),
     Diagnosis(stalls.stalled_calls, "stages"),
+    Diagnosis(pauses.paused_processes, "stages"),
     Diagnosis(memory.growing_memory, "stages"),
     Diagnosis(staleness.stale_rollouts, "stages"),
     Diagnosis(waste.wasted_rollouts, "stages"),
@@ -78,12 +81,20 @@ DIAGNOSES = [
 ]
 
 
+# Where nothing failed before a crash, these only count what it brought down.
+_FAILURES = ("commonest_error", "errors_began", "refit_failed", "rollouts_unfinished", "run_silent")
+
+
 def diagnose(model: TraceModel, *topics: Topic) -> Diagnosed:
     """Run the diagnoses of these topics, and rank what they find."""
     asked = [(each, list(each.find(model))) for each in DIAGNOSES if each.topic in topics]
     for diagnosis, found in asked:
         for finding in found:
             _weigh(model, finding, diagnosis.topic)
+    if any(each.code in _FAILURES for _, found in asked for each in found) and all_follow_a_crash(model):
+        for finding in (each for _, found in asked for each in found if each.code in _FAILURES):
+            finding.severity = "info"
+            finding.impact = "none"
     causes = {finding.code for _, found in asked for finding in found if finding.severity != "info"}
     unsaid: set[int] = set()
     for diagnosis, found in asked:

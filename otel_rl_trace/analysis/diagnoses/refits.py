@@ -30,6 +30,7 @@ class Cycle(NamedTuple):
     duration_s: float
     stages: dict[str, float]
     span: int
+    waited_s: float = 0  # for other ranks, which its duration and its stages leave out
 
 
 class Delay(NamedTuple):
@@ -55,14 +56,22 @@ def _backends(model: TraceModel) -> dict[str | None, list[list[Cycle]]]:
         """SELECT backend, rank, host, pid, span, stages, hex_trace(trace), version,
             cold_warm = 'cold' OR cold_warm <> 'warm'
                 AND row_number() OVER (PARTITION BY backend, rank, host, pid ORDER BY start_s) = 1,
-            start_s, duration_s
+            start_s, duration_s, waits, waited_s, min(waited_s) OVER (PARTITION BY trace, backend)
         FROM cycles WHERE outcome = 'ok' AND duration_s >= 0 ORDER BY start_s, rank"""
     )
     found: dict[str | None, list[Cycle]] = {}
-    for backend, rank, host, pid, span, measured, trace, version, cold, start_s, took_s in rows:
-        stages = {stage: max(stage_s or 0, 0) for stage, stage_s in (measured or {}).items()}
+    for backend, rank, host, pid, span, measured, trace, version, cold, start_s, took_s, *waited in rows:
+        waits, all_s, least_s = waited
+        # The last to come spends in a collective only what that takes, and so does the rest of it for all.
+        share = 1 - least_s / all_s if all_s else 0
+        stages = {
+            name: max((its_s or 0) - share * waits[name], 0) for name, its_s in (measured or {}).items()
+        }
+        took_s = max(took_s - share * all_s, 0)
         stages[_UNATTRIBUTED] = max(took_s - sum(stages.values()), 0)
-        cycle = Cycle(Worker(rank, None, host, pid), trace, version, cold, start_s, took_s, stages, span)
+        cycle = Cycle(
+            Worker(rank, None, host, pid), trace, version, cold, start_s, took_s, stages, span, share * all_s
+        )
         found.setdefault(backend, []).append(cycle)
     return {name: list(grouped(its, lambda cycle: cycle.trace).values()) for name, its in found.items()}
 
@@ -119,6 +128,7 @@ def _cost_s(model: TraceModel, delays: list[Delay]) -> float:
         worst = max(of_version, key=lambda delay: delay.excess_s)
         for peer in worst.peers:
             waited_s = max(took_s - worst.cycle.stages.get(name, 0) for name, took_s in peer.stages.items())
+            waited_s = max(waited_s, peer.waited_s)
             if waited_s >= worst.excess_s / 2:
                 shorter_s[peer.span] = min(waited_s, worst.excess_s)
     for span, its in grouped(delays, lambda delay: delay.cycle.span).items():

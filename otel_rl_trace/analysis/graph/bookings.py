@@ -26,6 +26,7 @@ PART_OF = {
 }
 # Whatever happens inside a phase with one of these roles is a part of it.
 _ENCLOSING = ("validation", "checkpoint", "weight_sync")
+_WAIT_FOR_RANKS = "train.wait_for_ranks"
 # A phase that is booked to one of these may be no more than a wait for rollouts.
 _OF_ROLLOUTS = ("generating", "queued", "tools", "reward", "untraced")
 
@@ -139,6 +140,8 @@ def _part(its_lineage: list[PathSpan], has_children: bool) -> str:
     for role in reversed(roles):
         if role in _ENCLOSING:
             return PART_OF[role]
+    if span.name == _WAIT_FOR_RANKS:
+        return "other_ranks"
     if "training" in roles and roles[0] == "queue":
         return "training"
     if roles:
@@ -153,7 +156,7 @@ def _yields(window: Window, part: str, span: PathSpan, at_s: float) -> bool:
     """Whether the rollouts, and not this phase, are what the run was waiting for."""
     if part in ("weight_sync", "validation"):
         return False
-    if part in _OF_ROLLOUTS:
+    if part in (*_OF_ROLLOUTS, "other_ranks"):
         return True
     if part == "other":
         return window.ready_s is None or at_s < window.ready_s

@@ -15,6 +15,7 @@ from otel_rl_trace.analysis.graph.activity import Activity, activity
 from otel_rl_trace.analysis.graph.bookings import Booking, Window, booked_windows
 from otel_rl_trace.analysis.results.budget import PARTS, Budget, Concurrency, RunBudget
 from otel_rl_trace.analysis.stats import thresholds
+from otel_rl_trace.analysis.tables.pauses import paused_s
 from otel_rl_trace.analysis.tables.trace_model import TraceModel, once
 
 _SLICES = 60  # of the run, for its concurrency over time
@@ -96,6 +97,7 @@ class _Ledger:
             generator_idle_share=None,
             trainer_idle_share=None,
             training_alone_s=self.training_alone_s,
+            pauses={},
         )
         if not self.wall_s:
             return found
@@ -215,12 +217,15 @@ def _budgets(model: TraceModel) -> tuple[list[Stretch], RunBudget, float]:
     for tile, ledger, saves in zip(tiles, ledgers, _saves(model), strict=True):
         its_tokens = None if tile.step is None else tokens.get((tile.job, tile.step))
         budget = ledger.budget(its_tokens, workforce)
+        budget.pauses = paused_s(model, tile.from_s, tile.to_s)
         found.append(Stretch(tile.launch, tile.step, tile.after_step, tile.open, budget, ledger.late, saves))
     concurrency = [
         Concurrency(start_s, end_s, each.rollout_s / (end_s - start_s), each.request_s / (end_s - start_s))
         for each, (start_s, end_s) in zip(slices, pairwise(edges), strict=True)
     ]
     whole = run.budget(sum(tokens.values()) if tokens else None, workforce)
+    if tiles:
+        whole.pauses = paused_s(model, edges[0], edges[-1])
     launches = len({tile.job for tile in tiles})
     return found, RunBudget(**asdict(whole), concurrency=concurrency, launches=launches), _elapsed_s(tiles)
 

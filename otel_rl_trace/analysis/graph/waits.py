@@ -23,21 +23,33 @@ class Kind(str, Enum):
 
     PROCESS = "process"
     EVENT_LOOP = "event loop"
+    SCHEDULER = "Ray's scheduler"
     PRODUCER = "producer"
     REPEAT = "repeat"
     COLLECTIVE = "collective"
     FAILURE = "failure"
     SHARED_CALL = "shared call"
     LOCK = "lock or pool"
+    THREAD = "thread"
     CALL = "call"
     GROUP = "group"
     PAUSE = "pause"
     STEP = "step"
     COUNTERPART = "counterpart"
+    CHANNEL = "socket, pipe or child"
 
 
 # A healthy job is full of these, so they matter only behind something that has stalled.
-ROUTINE_KINDS = (Kind.SHARED_CALL, Kind.LOCK, Kind.CALL, Kind.GROUP, Kind.PAUSE, Kind.STEP)
+ROUTINE_KINDS = (
+    Kind.SHARED_CALL,
+    Kind.LOCK,
+    Kind.THREAD,
+    Kind.CALL,
+    Kind.GROUP,
+    Kind.PAUSE,
+    Kind.STEP,
+    Kind.CHANNEL,
+)
 _STRENGTH = {kind: -place for place, kind in enumerate(Kind)}
 
 

@@ -68,7 +68,7 @@ class Loader:
         db.execute(f"INSERT INTO records SELECT row_id, writer, seq, kind, at_s, rare {new} AND name IS NULL")
         db.execute(
             f"""INSERT INTO activity SELECT writer, min(at_s), max(at_s)
-            {new} AND kind IS DISTINCT FROM 'clock' GROUP BY writer"""
+            {new} AND coalesce(kind NOT IN ('clock', 'command'), true) GROUP BY writer"""
         )
         if first_row:
             db.execute(f"DELETE FROM unanswered WHERE span IN (SELECT span {new} AND kind = 'end')")

@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from otel_rl_trace.analysis.graph.costs import saved_s
-from otel_rl_trace.analysis.results.compare import Comparison, StageChange
+from otel_rl_trace.analysis.results.compare import Commit, Comparison, StageChange
 from otel_rl_trace.analysis.results.phrases import listed, seconds, times
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.stats.peers import log_time, outliers
@@ -76,7 +76,7 @@ def compare(a: TraceModel, b: TraceModel) -> Comparison:
         _stage_change(name, before.profiles.get(name, _Profile()), after.profiles.get(name, _Profile()), risk)
         for name in names
     ]
-    result = Comparison([], stages)
+    result = Comparison([], stages, commits_a=_commits(a), commits_b=_commits(b))
     if before.steps and after.steps:
         result.step_a_s = fmean(before.steps)
         result.step_b_s = fmean(after.steps)
@@ -87,6 +87,17 @@ def compare(a: TraceModel, b: TraceModel) -> Comparison:
     changed = [_stage_sentence(stage) for stage in stages if stage.change in ("slower", "faster")]
     result.findings += changed[:_MOST_NAMED] or ["No stage changed by more than its own noise."]
     return result
+
+
+def _commits(model: TraceModel) -> list[Commit]:
+    return model.db.fetch(
+        Commit,
+        """SELECT attr(attrs, 'vcs.ref.head.revision') AS "commit",
+            attr(attrs, 'rl.git.dirty') IS NOT DISTINCT FROM 'true' AS dirty
+        FROM selected_writers WHERE "commit" NOT NULL AND launch IN (
+            SELECT launch FROM writers SEMI JOIN selected_events USING (writer))
+        GROUP BY ALL ORDER BY min(first_s)""",
+    )
 
 
 def verdict(a: list[float], b: list[float], risk: float) -> str:

@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+PAUSES = {"gc": "collecting garbage", "throttled": "at its CPU limit", "starved": "waiting for a core"}
+
 # Each part's key, and its name for people.
 PARTS = {
     "generating": "generating",
@@ -32,6 +34,7 @@ class Budget(Struct):
     generator_idle_share: float | None
     trainer_idle_share: float | None
     training_alone_s: float  # the training during which nothing was generated
+    pauses: dict[str, float]  # within the parts: the longest that one process stood still, by the cause
 
 
 class Concurrency(Struct):

@@ -22,9 +22,18 @@ class StageChange(Struct):
     adds_s: float | None = None  # to a step in B, for the stages that moved most
 
 
+class Commit(Struct):
+    """What a launch was started from."""
+
+    commit: str
+    dirty: bool  # a tracked file differed from it
+
+
 class Comparison(Struct):
     findings: list[str]
     stages: list[StageChange]
     step_a_s: float | None = None  # the mean of the steps that have ended
     step_b_s: float | None = None
     step_change: str | None = None  # slower, faster, same or too few
+    commits_a: list[Commit] = []  # of its launches, the earliest first
+    commits_b: list[Commit] = []

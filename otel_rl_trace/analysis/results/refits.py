@@ -47,6 +47,7 @@ class RefitCycle(Struct):
     unattributed_s: float | None
     wire_gb_per_s: float | None
     stages: dict[str, float] | None
+    waited_s: float  # of its duration, in a barrier, an all-reduce or an all-gather
 
 
 class RefitStage(Struct):

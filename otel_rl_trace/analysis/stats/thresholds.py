@@ -142,6 +142,13 @@ SURE_WAIT_S = 3.0
 MIN_OVERDUE_S = 2.0
 # With nothing to compare with: longer than loading a model usually takes, and NCCL's own time limit.
 NO_BASELINE_LIMIT_S = 600.0
+# Ray, or a process on its way out, takes less than this to hand over what it holds.
+HANDOVER_LIMIT_S = 20.0
+# Failures this close are one. A launcher kills after 30 s those that it has asked to end.
+CASCADE_S = 60.0
+# A thread is at work if it uses this share of a core, or reads and writes so many bytes a second.
+WORKING_CPU_SHARE = 0.05
+WORKING_BYTES_A_SECOND = 1e5
 # Fewer ended spans have no median worth the name.
 MIN_BASELINE = 3
 # Among so many tasks, a new one is likely to be like one of the others.

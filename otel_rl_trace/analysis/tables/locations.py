@@ -18,6 +18,7 @@ class Process(NamedTuple):
     unheard_s: float  # up to the moment that ages count to
     beat_s: float  # it may have lived for so much longer than it was heard
     has_stopped: bool  # it is dead or frozen, and the job went on
+    title: str | None  # the name that `multiprocessing` was given for it
 
     @property
     def is_running(self) -> bool:
@@ -43,7 +44,8 @@ def processes(model: TraceModel) -> dict[str | None, Process]:
         Process,
         """SELECT writer, actor, host, pid, process_rank AS rank, life, now_s - last_s AS unheard_s,
             coalesce(beat_s, 0) AS beat_s,
-            list_contains($halts, life) AND writer NOT IN (FROM killed_with_job) AS has_stopped
+            list_contains($halts, life) AND writer NOT IN (FROM killed_with_job) AS has_stopped,
+            attr(attrs, 'process.title') AS title
         FROM processes""",
         halts=[*DEAD_LIVES, *FROZEN_LIVES],
     )
@@ -63,11 +65,11 @@ def place_of(model: TraceModel, span: int | None) -> Place | None:
     return next(iter(found), None)
 
 
-def quiet_s(model: TraceModel, writer: str, rank: int | None) -> float:
-    """How long ago a process, or one rank in it, last began or ended a span."""
+def quiet_s(model: TraceModel, writer: str | None, rank: int | None) -> float:
+    """How long ago a process, one rank in it, or with None any process last began or ended a span."""
     found = model.need("ranks").value(
         """SELECT min(now_s - coalesce(end_s, start_s)) FROM member_spans JOIN processes USING (writer)
-        WHERE writer = $writer AND coalesce(rank = $rank, true)""",
+        WHERE coalesce(writer = $writer, true) AND coalesce(rank = $rank, true)""",
         writer=writer,
         rank=rank,
     )

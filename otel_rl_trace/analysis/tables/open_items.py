@@ -3,10 +3,13 @@
 from typing import NamedTuple
 
 from otel_rl_trace.analysis.results.stuck import OpenItem, OpenStage
+from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.calls import grouped
+from otel_rl_trace.analysis.tables.deadlocks import blocked, is_unschedulable
 from otel_rl_trace.analysis.tables.producers import waits_for_rollouts
 from otel_rl_trace.analysis.tables.queues import writers_of
 from otel_rl_trace.analysis.tables.trace_model import TraceModel, once
+from otel_rl_trace.analysis.tables.waits import recorded_waits
 
 WORKING_ROLES = ("training", "checkpoint", "weight_sync")  # of phases that do not wait for rollouts
 
@@ -46,11 +49,26 @@ def open_items(model: TraceModel) -> list[OpenItem]:
                 ELSE now_s - heard_s END AS unheard_s
         FROM open_work ORDER BY blamed DESC, overdue DESC, idle_s DESC, rollout, rank""",
     )
+    _mark_the_endless(model, items)
     refitting = {item.run for item in items if item.kind == "refit" and item.blamed}
     for item in items:
         if item.explained and item.run not in refitting and _does_its_own_work(model, item):
             item.explained = False
     return items
+
+
+def cannot_end(model: TraceModel, item: OpenItem) -> bool:
+    """Whether what its process has recorded shows that."""
+    strand = recorded_waits(model).by_span.get(item.span)
+    is_blocked = strand in blocked(model).strands or (item.host, item.pid) in blocked(model).processes
+    return is_blocked and item.idle_s >= thresholds.SURE_WAIT_S
+
+
+def _mark_the_endless(model: TraceModel, items: list[OpenItem]) -> None:
+    by_span = recorded_waits(model).by_span
+    for item in items if by_span else ():
+        if cannot_end(model, item) or (item.span in by_span and is_unschedulable(by_span[item.span])):
+            item.overdue = item.unusual = True
 
 
 def _does_its_own_work(model: TraceModel, phase: OpenItem) -> bool:

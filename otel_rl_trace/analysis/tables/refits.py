@@ -24,15 +24,16 @@ def versions(model: TraceModel) -> list[RefitVersion]:
             ) USING (span)
         ), ranked AS MATERIALIZED (
             SELECT *,
-                row_number() OVER (PARTITION BY trace, backend ORDER BY duration_s DESC NULLS LAST, rank)
-                    AS slowness,
+                row_number() OVER (PARTITION BY trace, backend
+                    ORDER BY duration_s - waited_s DESC NULLS LAST, rank) AS slowness,
                 -- A rank that is sent one version twice is not compared with itself.
                 row_number() OVER (PARTITION BY trace, backend, member ORDER BY duration_s DESC) = 1
                     AS its_longest
             FROM so_far
         ), against_peers AS (
             SELECT trace, backend, stage, max(s.duration_s) FILTER (slowness = 1) AS took_s,
-                took_s - median(s.duration_s) FILTER (slowness > 1) AS excess_s
+                max(s.duration_s - s.waited_s) FILTER (slowness = 1)
+                    - median(s.duration_s - s.waited_s) FILTER (slowness > 1) AS excess_s
             FROM refit_stages s JOIN ranked ON s.cycle = ranked.span GROUP BY trace, backend, stage
         ), behind AS (
             SELECT trace, backend, arg_max({name: stage, took_s: took_s}, excess_s) AS stage,
@@ -53,7 +54,7 @@ def versions(model: TraceModel) -> list[RefitVersion]:
                 CASE WHEN count(DISTINCT cold_warm) = 1 THEN min(cold_warm) ELSE 'mixed' END AS cold_warm,
                 min(start_s) AS start_s, max(end_s) AS end_s,
                 max(train_step) AS train_step, sum(bytes) AS bytes,
-                median(duration_s) FILTER (slowness > 1 AND its_longest) AS others_p50_s,
+                median(duration_s - waited_s) FILTER (slowness > 1 AND its_longest) AS others_p50_s,
                 median(wire_gb_per_s) AS wire_gb_per_s,
                 1 - sum(unattributed_s) / nullif(sum(duration_s) FILTER (unattributed_s IS NOT NULL), 0)
                     AS attributed_share
@@ -82,7 +83,7 @@ def versions(model: TraceModel) -> list[RefitVersion]:
 def _unname_within_noise(model: TraceModel, of_backend: list[RefitVersion]) -> None:
     """Some rank is always the slowest. It keeps its name only if it stands out, is open, or is alone."""
     rows = model.db.tuples(
-        """SELECT hex_trace(trace), rank, host, pid, duration_s FROM cycles
+        """SELECT hex_trace(trace), rank, host, pid, greatest(duration_s - waited_s, 0) FROM cycles
         WHERE backend IS NOT DISTINCT FROM $backend AND duration_s IS NOT NULL ORDER BY duration_s""",
         backend=of_backend[0].backend,
     )
@@ -99,9 +100,10 @@ def cycles(model: TraceModel, version: RefitVersion, limit: int) -> list[RefitCy
     """The cycles of one version, slowest first."""
     return model.need("refits").fetch(
         RefitCycle,
-        """SELECT rank, host, pid, attempt, outcome, duration_s, unattributed_s, wire_gb_per_s, stages
+        """SELECT rank, host, pid, attempt, outcome, duration_s, unattributed_s, wire_gb_per_s, stages,
+            waited_s
         FROM cycles WHERE hex_trace(trace) = $trace AND backend IS NOT DISTINCT FROM $backend
-        ORDER BY duration_s DESC NULLS FIRST, rank LIMIT $limit""",
+        ORDER BY duration_s - waited_s DESC NULLS FIRST, rank LIMIT $limit""",
         trace=version.trace_id,
         backend=version.backend,
         limit=limit,

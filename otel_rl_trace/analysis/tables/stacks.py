@@ -113,10 +113,14 @@ def raised_in(model: TraceModel, spans: Iterable[int]) -> dict[int, Raised]:
     )
     found = {}
     for span, text in rows:
-        if raised := _decoded(text, frames.Raised):
-            cause_stack = Stack(tuple(raised.cause_frames)) if raised.cause_frames else None
-            found[span] = Raised(Stack(tuple(raised.frames)), raised.cause, cause_stack)
+        if raised := decoded(text, frames.Raised):
+            found[span] = as_raised(raised)
     return found
+
+
+def as_raised(recorded: frames.Raised) -> Raised:
+    cause_stack = Stack(tuple(recorded.cause_frames)) if recorded.cause_frames else None
+    return Raised(Stack(tuple(recorded.frames)), recorded.cause, cause_stack)
 
 
 @once
@@ -199,11 +203,11 @@ def _dumps(model: TraceModel) -> dict[str, tuple[list[spy.SpiedThread], str | No
 
 
 def _stack(text: str | None) -> Stack | None:
-    found = _decoded(text, tuple[Frame, ...])
+    found = decoded(text, tuple[Frame, ...])
     return Stack(found) if found else None
 
 
-def _decoded(text: str | None, kind: type[T]) -> T | None:
+def decoded(text: str | None, kind: type[T]) -> T | None:
     """Evidence that is damaged is no evidence."""
     with suppress(*BAD_JSON):
         return msgspec.json.decode(text or "", type=kind)

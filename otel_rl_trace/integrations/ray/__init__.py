@@ -6,7 +6,7 @@ This module follows the process as it joins and leaves a job.
 from collections.abc import Callable
 from typing import Any
 
-from otel_rl_trace.integrations.ray import drain, gpus, job, nsight, private
+from otel_rl_trace.integrations.ray import drain, gpus, job, nsight, private, waits
 from otel_rl_trace.tracing.pipeline import Pipeline
 
 __all__ = ["job", "start", "stop"]
@@ -36,6 +36,7 @@ def stop(pipeline: Pipeline) -> None:
 def connect(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Wraps the function by which a process joins a job."""
     result = original(*args, **kwargs)
+    waits.joined()
     if _pipeline is not None:
         gpus.start()
         job.publish_ids(_pipeline)
@@ -44,6 +45,7 @@ def connect(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 def disconnect(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Wraps the function by which it leaves, also where a driver has made no span and so has no pipeline."""
+    waits.leaving()
     gpus.stop()
     drain.wait_for_workers(_pipeline)
     return original(*args, **kwargs)

@@ -1,7 +1,7 @@
 """What we wrap in Ray. Each feature stands alone, so a changed Ray costs only those that it touches."""
 
 from otel_rl_trace.integrations import ray
-from otel_rl_trace.integrations.ray import deaths, marker, parent, private, trials, workers
+from otel_rl_trace.integrations.ray import deaths, marker, parent, private, trials, waits, workers
 from otel_rl_trace.integrations.table import Integration, Known
 
 INTEGRATIONS = (
@@ -43,6 +43,13 @@ INTEGRATIONS = (
         module="ray",
         wrappers={deaths.ACTOR_DIED: deaths.made, deaths.OUT_OF_MEMORY: deaths.made},
         without=deaths.WITHOUT,
+    ),
+    Integration(
+        "Ray",
+        private.VERSIONS,
+        module="ray",
+        wrappers=dict.fromkeys(private.SUBMISSIONS, waits.submitted),
+        without=waits.WITHOUT,
     ),
     Integration(
         "Ray Tune",

@@ -26,7 +26,7 @@ def _of_a_trainer(name: str) -> tuple[rows.Row, ...]:
         # With its tool calls. It is one span only if the job's `rollout_func` does it.
         rows.Generate(
             f"{name}._generate",
-            around=completions.note_statuses,
+            around=completions.Generating,
             when="batch.has_rollout_func",
             sample=lambda batch: batch.samples,
             after=completions.tokens_of_rollout_func,
@@ -68,8 +68,25 @@ _ROWS = (
     rows.Row(f"{_BASE}.train", "train.step", keep={"training": training.start}, around="training"),
     rows.Wait(f"{_BASE}.get_batch_samples", "train.load_batch", before=training.begin_step),
     rows.Row(f"{_BASE}._maybe_log_save_evaluate", "train.step", around=training.StepEnd),
-    rows.Phase("accelerate.accelerator:Accelerator.backward", "train.backward", when=_IS_TRAINING),
-    rows.Phase("accelerate.optimizer:AcceleratedOptimizer.step", "train.update", when=_IS_TRAINING),
+    rows.Row(f"{_BASE}.training_step", "train.backward", before=training.end_backward),
+    rows.Row(
+        "accelerate.accelerator:Accelerator.backward",
+        "train.backward",
+        role="training",
+        before=training.begin_backward,
+    ),
+    rows.Phase(
+        "accelerate.optimizer:AcceleratedOptimizer.step",
+        "train.update",
+        when=_IS_TRAINING,
+        before=training.end_backward,
+    ),
+    rows.Row(
+        "accelerate.utils.operations:_gpu_gather",
+        "train.wait_for_ranks",
+        role="queue",
+        before=completions.begin_wait,
+    ),
     rows.Validation(f"{_BASE}.evaluate", when=training.generates, always=True),
     rows.Checkpoint(f"{_BASE}._save_checkpoint", when=training.generates, always=True),
 )

@@ -9,11 +9,14 @@ from itertools import count
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from otel_rl_trace.integrations.functions.hook import After, Hook
+from otel_rl_exporters.format.attributes import ROLE
+from otel_rl_trace.integrations.functions.hook import Hook
 from otel_rl_trace.integrations.parts import scopes
 from otel_rl_trace.integrations.parts.rollouts import Sample, status_of, token_counts
+from otel_rl_trace.tracing.activation import Current
 from otel_rl_trace.tracing.block import Block
 from otel_rl_trace.tracing.held import HeldSpan
+from otel_rl_trace.tracing.scope import current_enclosing_span, current_scope
 
 Tokens = Sequence[Sequence[int]]  # for each row
 
@@ -32,6 +35,7 @@ class Batch:
         self.outcomes: list[dict[str, Any]] = [{} for _ in self.samples]
         self.histories: tuple[Tokens, Tokens] | None = None  # prompts and completions, while tools are used
         self.rewarding: WeakKeyDictionary[Any, HeldSpan] | None = None  # by TRL's timer, while scoring
+        self.waiting: HeldSpan | None = None  # where a gather may begin a wait for the other ranks
 
     @property
     def has_turns(self) -> bool:
@@ -50,17 +54,48 @@ class Batch:
         return asking
 
 
-def note_statuses(batch: Batch) -> After:
+class Generating(Block[None]):
+    """All turns of a batch, and the counts that the ranks then gather."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+
+    def open(self) -> None:
+        self._batch.waiting = HeldSpan()
+
+    def close(self, error: BaseException | None) -> None:
+        _end_wait(self._batch, error)
+        if error is None:
+            _note_statuses(self._batch, self.result[1])
+
+
+def begin_wait(hook: Hook, batch: Batch) -> None:
+    """On a GPU a gather returns at once, and the rank waits where it reads the result.
+
+    So the span lasts from a call's first gather to that call's end.
+    """
+    scope = current_scope()
+    around = None if scope is None else scope.first()
+    # A reward function, a tool or an engine may gather too, as a part of its own work.
+    is_between_stages = around is not None and ROLE not in around.attrs and current_enclosing_span()
+    if is_between_stages and batch.waiting is not None and not batch.waiting.is_open:
+        with Current(current_enclosing_span()):  # it is the step's wait, and not each rollout's
+            batch.waiting.start(None, hook.stage, **hook.keywords)
+
+
+def _end_wait(batch: Batch, error: BaseException | None) -> None:
+    if batch.waiting is not None:
+        batch.waiting.end(error)
+    batch.waiting = None
+
+
+def _note_statuses(batch: Batch, completions: Tokens) -> None:
     """As TRL does for `completions/clipped_ratio`."""
-
-    def note(result: Any) -> None:
-        processor = batch.trainer.processing_class
-        tokenizer = getattr(processor, "tokenizer", processor)
-        ends = {*getattr(batch.trainer, "eos_token_ids", ()), tokenizer.eos_token_id, tokenizer.pad_token_id}
-        for outcome, completion in zip(batch.outcomes, result[1], strict=True):
-            outcome["status"] = status_of(completion[-1] not in ends)
-
-    return After(note)
+    processor = batch.trainer.processing_class
+    tokenizer = getattr(processor, "tokenizer", processor)
+    ends = {*getattr(batch.trainer, "eos_token_ids", ()), tokenizer.eos_token_id, tokenizer.pad_token_id}
+    for outcome, completion in zip(batch.outcomes, completions, strict=True):
+        outcome["status"] = status_of(completion[-1] not in ends)
 
 
 def tokens_of_rollout_func(trainer: Any, /, result: Any) -> list[dict[str, int]] | None:
@@ -120,13 +155,17 @@ class Scoring(Block[None]):
 
     def open(self) -> None:
         self._batch.rewarding = WeakKeyDictionary()
+        self._batch.waiting = HeldSpan()
 
     def close(self, error: BaseException | None) -> None:
         for span in list((self._batch.rewarding or {}).values()):
             span.end(error)  # only if the row that ends it was lost or interrupted
         self._batch.rewarding = None
-        if error is None:
-            _note_rewards(self._batch, self.result)
+        try:
+            if error is None:
+                _note_rewards(self._batch, self.result)
+        finally:
+            _end_wait(self._batch, error)
 
 
 def begin_reward(timer: Any, /, hook: Hook, batch: Batch) -> None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from otel_rl_trace.integrations.functions.hook import Hook
 from otel_rl_trace.tracing.block import Block
 from otel_rl_trace.tracing.held import HeldSpan
 
@@ -13,8 +14,10 @@ class Training(Block[None]):
         self.trainer = trainer
         self.step = HeldSpan()
         self.number = 0
+        self.backward = HeldSpan()
 
     def close(self, error: BaseException | None) -> None:
+        self.backward.end(error)
         self.step.end(error)
 
 
@@ -23,6 +26,9 @@ class StepEnd(Block[None]):
 
     def __init__(self, training: Training) -> None:
         self._training = training
+
+    def open(self) -> None:
+        self._training.backward.end()  # if the optimizer is not accelerate's
 
     def close(self, error: BaseException | None) -> None:
         if error is not None or self._training.trainer.state.global_step >= self._training.number:
@@ -38,8 +44,23 @@ def start(trainer: Any, /) -> Training | None:
     return Training(trainer) if generates(trainer) else None
 
 
+def begin_backward(hook: Hook, training: Training) -> None:
+    """On a GPU the call only queues the work, and the trainer waits for it later, when it checks the loss.
+
+    So the span lasts until the next batch or the update begins.
+    """
+    if training.trainer.model.training:
+        training.backward.start(None, hook.stage, **hook.keywords)
+        training.backward.stay_current()
+
+
+def end_backward(training: Training) -> None:
+    training.backward.end()
+
+
 def begin_step(training: Training) -> None:
     """Begin the next, unless it is open still, as when the last epoch ran dry."""
+    training.backward.end()
     number = training.trainer.state.global_step + 1  # TRL logs a step once it has counted it
     if not (training.step.is_open and number == training.number):
         training.number = number

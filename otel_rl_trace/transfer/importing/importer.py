@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from otel_rl_exporters.format import attributes as names
 from otel_rl_exporters.format.values import clean_attributes
 from otel_rl_trace.analysis.errors import InputError
 from otel_rl_trace.analysis.ingest.selection import Selection
@@ -17,6 +18,7 @@ from otel_rl_trace.config import environment
 from otel_rl_trace.config.settings import TraceConfig
 from otel_rl_trace.refit.stages import MX_REFIT_TIMING_PREFIX
 from otel_rl_trace.tracing.pipeline import Pipeline
+from otel_rl_trace.transfer.importing import dumps
 from otel_rl_trace.transfer.importing.logs import read_once
 from otel_rl_trace.transfer.importing.otlp_json import OtlpFiles
 from otel_rl_trace.transfer.importing.otlp_spans import ImportedSpans, Process, Translator
@@ -24,6 +26,7 @@ from otel_rl_trace.transfer.importing.refit_logs import RefitLog, new_cycles, wr
 from otel_rl_trace.transfer.importing.train_events import TrainEvents, write_train_spans
 
 DEFAULT_RUN_ID = "imported"
+_DUMP = "rl.imported.dump"
 
 
 class ImportedTrain(Struct):
@@ -32,8 +35,15 @@ class ImportedTrain(Struct):
     never_ended: int
 
 
+class ImportedDumps(Struct):
+    """Of PyTorch's Flight Recorder, one for each rank."""
+
+    read: int
+    added: int
+
+
 class Imported(Struct):
-    """The counts outside `train` and `spans` are of refit records, but for `skipped`, which is of all."""
+    """The counts outside `train`, `spans` and `dumps` are of refit records. `skipped` is of all."""
 
     train: ImportedTrain
     read: int
@@ -44,6 +54,7 @@ class Imported(Struct):
     hidden_by_ray: int
     time_estimated: int
     spans: ImportedSpans
+    dumps: ImportedDumps
 
 
 def import_logs(paths: Sequence[Path], folder: Path, run_id: str | None = None) -> Imported:
@@ -54,12 +65,16 @@ def import_logs(paths: Sequence[Path], folder: Path, run_id: str | None = None) 
     refits = RefitLog()
     train = TrainEvents()
     otlp = OtlpFiles()
-    read_once(paths, otlp, refits, train)
+    dump_files, logs = dumps.part(paths)
+    ranks = list(dumps.read(dump_files))
+    read_once(logs, otlp, refits, train)
     cycles = refits.cycles
     problems = refits.problems + train.problems + otlp.problems
-    if not cycles and not train.read and not otlp.spans:
+    if not cycles and not train.read and not otlp.spans and not ranks:
         why = f" ({problems[0].file}, line {problems[0].line}: {problems[0].reason})" if problems else ""
-        wanted = f"{MX_REFIT_TIMING_PREFIX} records, Ray Train events or OTLP JSON spans"
+        wanted = (
+            f"{MX_REFIT_TIMING_PREFIX} records, Ray Train events, OTLP JSON spans or Flight Recorder dumps"
+        )
         raise InputError(f"no {wanted} in {', '.join(map(str, paths))}{why}")
     with closing(Source(LocalFiles(folder))) as source:
         source.read_new()
@@ -72,6 +87,7 @@ def import_logs(paths: Sequence[Path], folder: Path, run_id: str | None = None) 
             FROM selected_spans WHERE name IN ('train.run', 'train.attempt') GROUP BY 1"""
         )
         translator = Translator(db, otlp)
+        dumped = set(db.column(f"SELECT attr(attrs, '{_DUMP}') FROM writers"))
     added = list(new_cycles(cycles, known))
     with _writing(folder, DEFAULT_RUN_ID if run_id is None else run_id) as pipeline:
         for cycle in added:
@@ -79,6 +95,9 @@ def import_logs(paths: Sequence[Path], folder: Path, run_id: str | None = None) 
         train_spans = write_train_spans(pipeline, train, dict(ended))
     for process in translator.processes(run_id, DEFAULT_RUN_ID):
         _write_process(folder, process)
+    new_ranks = [each for each in ranks if each.digest not in dumped]
+    for each in new_ranks:
+        _write_dump(folder, DEFAULT_RUN_ID if run_id is None else run_id, each)
     return Imported(
         train=ImportedTrain(train.read, train_spans, train.never_ended()),
         read=len(cycles),
@@ -89,6 +108,7 @@ def import_logs(paths: Sequence[Path], folder: Path, run_id: str | None = None) 
         hidden_by_ray=sum(cycle.hidden for cycle in cycles),
         time_estimated=sum(cycle.estimated for cycle in added),
         spans=translator.counts,
+        dumps=ImportedDumps(len(ranks), len(new_ranks)),
     )
 
 
@@ -99,6 +119,15 @@ def _write_process(folder: Path, process: Process) -> None:
         pipeline.writer.resource = lambda: clean_attributes(process.resource)
         for line in process.lines:
             pipeline.emit(line)
+
+
+def _write_dump(folder: Path, run_id: str, dump: dumps.RankDump) -> None:
+    """As the last heartbeat of that rank."""
+    with _writing(folder, run_id) as pipeline:
+        assert pipeline.writer is not None
+        ids = {names.RUN_ID: run_id, names.LAUNCH_ID: pipeline.launch_id}
+        pipeline.writer.resource = lambda: ids | {names.PROCESS_RANK: dump.rank, _DUMP: dump.digest}
+        pipeline.writer.record("heartbeat", {"collectives": dump.groups})
 
 
 @contextmanager

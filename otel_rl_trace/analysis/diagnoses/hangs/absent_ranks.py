@@ -9,16 +9,19 @@ from otel_rl_trace.analysis.graph.edges.collectives import (
     Member,
     Mismatch,
     Surplus,
+    Unheard,
     collective_of,
     is_in_a_collective,
 )
 from otel_rl_trace.analysis.graph.waits import Edge, Failed, Node, Work
 from otel_rl_trace.analysis.results.finding import Culprit
 from otel_rl_trace.analysis.results.phrases import count_of, joined, labelled, seconds
+from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.locations import processes, quiet_s
 from otel_rl_trace.analysis.tables.ranks import GroupRank
 from otel_rl_trace.analysis.tables.stacks import process_stacks
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
+from otel_rl_trace.analysis.tables.untraced_work import sign_of_work
 
 _EVEN_THEM = "Give every rank the same number of batches, by padding or dropping the rest."
 
@@ -64,9 +67,17 @@ def absent(found: Causes, ends: list[Node]) -> Cause:
             f" left {first.peer.left_stage}{_in_round(collective)} after {first.peer.done:,} of "
             f"{collective.stage}, not {collective.visits:,}."
         )
+    elif collective.is_dumped:
+        who = wording.ranks(sorted(collective.absent[end][1] or 0 for end in ends))
+        cause.text = f"{wording.capitalised(who)} never entered {collective.place}."
+        cause.advice = "Read the log of each, and its host's kernel log. The other ranks only wait."
     else:
         _say_where_it_is(model, cause, collective, first)
-    if others := [collective.absent[end][1] for end in ends[1:]]:
+    if (further := found.graph.edge_of.get(first)) and isinstance(further.evidence, Collective):
+        cause.text += f" It waits in {further.evidence.place} of another group: the ranks wait in a circle."
+        cause.advice = "Have every rank call the collectives of its groups in the same order."
+        cause.severity = "warning" if edge.observed and further.observed else cause.severity
+    if not collective.is_dumped and (others := [collective.absent[end][1] for end in ends[1:]]):
         cause.text += f" {wording.capitalised(wording.ranks(others))} did not arrive either."
     return cause
 
@@ -93,6 +104,11 @@ def _say_where_it_is(model: TraceModel, cause: Cause, collective: Collective, en
     else:
         cause.stack = process_stacks(model).get(writer)
         cause.text += f"it is outside any span{wording.at(cause.stack)}."
+    is_untraced = item is None or item.between_stages or item.stage == "train.step"
+    if is_untraced and not waits_elsewhere and collective.waited_s < thresholds.NO_BASELINE_LIMIT_S:
+        sign = sign_of_work(model, writer, cause.stack)
+        cause.text += f" It is at work there: {sign}." if sign else ""
+        is_busy |= sign is not None
     idle_s = quiet_s(model, writer, rank)
     if is_busy or idle_s < collective.waited_s / 2:
         cause.severity = "info"
@@ -105,6 +121,24 @@ def _say_where_it_is(model: TraceModel, cause: Cause, collective: Collective, en
         else "Take that rank's stack with `py-spy dump`."
     )
     cause.advice = f"{look} The others need no look: they only wait."
+
+
+def unheard(found: Causes, ends: list[Unheard]) -> Cause:
+    (end,) = ends
+    collective = collective_of(found.edges_into(end)[0])
+    name = wording.ranks([*end.ranks])
+    lack = "no dump" if collective.is_dumped else "no trace"
+    return Cause(
+        code="rank_never_arrived",
+        severity="warning",
+        name=name,
+        text=f"{wording.capitalised(name)} probably never entered {collective.place}: every other rank of "
+        f"the group has, and there is {lack} of {'it' if len(end.ranks) == 1 else 'them'}.",
+        advice="See whether those processes run, and read their logs.",
+        culprits=[Culprit(rank=rank) for rank in end.ranks],
+        stalled_s=collective.waited_s,
+        certain=False,
+    )
 
 
 def surplus(found: Causes, ends: list[Surplus]) -> Cause:
@@ -147,8 +181,8 @@ def mismatch(found: Causes, ends: list[Mismatch]) -> Cause:
         severity="critical",
         name=name,
         text=f"{wording.capitalised(name)} waits in {_op(end.sides[0])}{wording.at(stack)}, but {others}. "
-        f"Each is the group's collective number {first.seq:,}, "
-        f"and they have waited for {seconds(end.stood_s)}.",
+        f"Each is the group's collective number {first.seq:,}"
+        f"{'' if first.is_dumped else f', and they have waited for {seconds(end.stood_s)}'}.",
         advice="Have every rank call the same collectives in the same order. Look for a skipped batch, or a "
         "branch that only some ranks take.",
         culprits=[culprit_process(known[rank.writer], rank.rank) for rank in blamed],

@@ -20,6 +20,7 @@ class Cause:
     culprits: list[Culprit]
     stalled_s: float | None  # how long it has held the run up. None if it no longer does
     certain: bool = True
+    aftermath: str = ""  # follows its text, and who waits for it
     verdict: str | None = None  # on its own items, if they would not have the right one anyway
     stack: Stack | None = None
     stops_process: bool = False  # then `stack` is newer than that of its own items

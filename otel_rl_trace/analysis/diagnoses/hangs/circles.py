@@ -1,46 +1,107 @@
-"""Work that waits, through other work, for itself."""
+"""Work, threads and processes that wait, through each other, for themselves."""
 
-from otel_rl_trace.analysis.diagnoses.hangs import wording
-from otel_rl_trace.analysis.diagnoses.hangs.cause import Cause, culprit_work
+from otel_rl_trace.analysis.diagnoses.hangs import awaited, wording
+from otel_rl_trace.analysis.diagnoses.hangs.cause import Cause, culprit_process, culprit_work
 from otel_rl_trace.analysis.graph.causes import Causes
-from otel_rl_trace.analysis.graph.waits import Kind, Work
+from otel_rl_trace.analysis.graph.edges.recorded import Outsider, Thread, strand_of
+from otel_rl_trace.analysis.graph.waits import Kind, Node, Work
+from otel_rl_trace.analysis.results.finding import Culprit
 from otel_rl_trace.analysis.results.phrases import count_of, joined, listed, seconds
+from otel_rl_trace.analysis.tables.deadlocks import blocked
+
+_MAX_TOLD = 4
 
 
-def circle(found: Causes, ends: list[Work]) -> Cause:
+def circle(found: Causes, ends: list[Node]) -> Cause:
     """It is told from its narrowest point."""
     first = ends[0]
     path = found.path_from(first)
-    links = [[work for work in edge.targets if isinstance(work, Work)] for edge in path.edges]
-    links = [link for link in links if link and first not in link]
-    names = [_named(link) for link in (ends, *links)]
+    members = dict.fromkeys([*ends, *(node for edge in path.edges for node in edge.targets)])
+    alike: dict[object, list[Node]] = {}
+    for node in members:
+        alike.setdefault((node.item.stage, node.stack) if isinstance(node, Work) else node, []).append(node)
+    links = list(alike.values())
+    names = [_named(link) for link in links]
     text = "A deadlock" if path.observed else "Probably a deadlock"
-    text += f": {listed(names)} {'wait for each other' if links else 'waits for itself'}."
-    if path.edges[0].kind is Kind.CALL:
+    text += f": {listed(names)} {'wait for each other' if len(members) > 1 else 'waits for itself'}."
+    if isinstance(first, Work) and path.edges[0].kind is Kind.CALL and first.item.queued_for:
         text += f" The call to {first.item.queued_for} cannot begin behind them."
     text += f" It has lasted {seconds(first.stood_s)}."
-    for link in (ends, *links):
-        text += f" {link[0].item.stage} is on {wording.process_of(link[0].item)}{wording.at(link[0].stack)}."
-    others = [work for link in links for work in link]
+    text = joined(" ", text, *(_alone_in_a_refit(found, link[0]) for link in links[:_MAX_TOLD]))
+    text = joined(" ", text, *(_where(found, link[0]) for link in links[:_MAX_TOLD]))
+    strands = [node.strand for node in members if isinstance(node, Thread)]
+    is_proven = not blocked(found.graph.model).strands.isdisjoint(strands)
+    is_overdue = any(node.item.overdue for node in members if isinstance(node, Work))
+    has_locks = any(edge.kind is Kind.LOCK and edge.observed for edge in path.edges)
+    advice = (
+        "Let one side go on without the other. See at those lines what each expects, and give a call that "
+    )
+    advice += "resumes others a thread of its own."
     return Cause(
         code="circular_wait",
-        severity="warning" if any(work.item.overdue for work in ends + others) else "info",
+        severity="warning" if is_proven or is_overdue else "info",
         name=names[0],
         text=text,
-        advice="Let one side go on without the other. See at those lines what each expects, and give a call "
-        "that resumes others a thread of its own.",
+        advice="Take locks in one order, and never wait for a slot while you hold one."
+        if has_locks
+        else advice,
         # Rollouts in it are as a rule many, and only pile up.
-        culprits=[culprit_work(work) for work in ends + [work for work in others if not work.item.rollout]],
+        culprits=[
+            _culprit(node)
+            for node in members
+            if node in ends or has_locks or not (isinstance(node, Work) and node.item.rollout)
+        ],
         stalled_s=first.stood_s,
         certain=path.observed,
         verdict="in a deadlock",
-        stack=first.stack,
+        stack=first.stack if isinstance(first, Work) else awaited.stack_of(strands[0]) if strands else None,
     )
 
 
-def _named(alike: list[Work]) -> str:
-    item = alike[0].item
-    name = None if item.kind == "other" else wording.name_of_all(alike[0].items)
+def _named(alike: list[Node]) -> str:
+    first = alike[0]
+    if isinstance(first, Thread):
+        return f"{awaited.strand_name(first.strand)} of {wording.described(first.strand.process)}"
+    if isinstance(first, Outsider):
+        return awaited.peer_name(first.peer)
+    if not isinstance(first, Work):
+        return "another rank"
+    name = None if first.item.kind == "other" else wording.name_of_all(first.items)
     if len(alike) > 1:
-        name = count_of(len(alike), "rollout" if item.rollout else "span")
-    return joined(" in ", name, item.stage)
+        name = count_of(len(alike), "rollout" if first.item.rollout else "span")
+    return joined(" in ", name, first.item.stage)
+
+
+def _where(found: Causes, node: Node) -> str:
+    model = found.graph.model
+    if isinstance(node, Outsider) and node.peer.seen is not None:
+        waits = [awaited.object_of(model, node.peer.pid[0], wait) for wait in node.peer.seen.waits]
+        return f"{wording.capitalised(_named([node]))} waits for {listed(waits)}."
+    if isinstance(node, Thread):
+        return f"{wording.capitalised(_named([node]))}{awaited.doing(model, node.strand).removeprefix('it')}."
+    if not isinstance(node, Work):
+        return ""
+    strand = strand_of(found.graph, node)
+    what = awaited.object_of(model, node.item.host, strand.wait) if strand and strand.wait else ""
+    text = f"{node.item.stage} is on {wording.process_of(node.item)}{wording.at(node.stack)}"
+    return f"{text}, waiting for {what}." if what else f"{text}."
+
+
+def _alone_in_a_refit(found: Causes, node: Node) -> str:
+    """A transfer needs a sender and a receiver."""
+    if not isinstance(node, Work) or node.item.kind != "refit" or node.item.rank is None:
+        return ""
+    others = found.graph.model.need("refits").value(
+        "SELECT count(*) FROM cycles WHERE version = $version AND pid <> $pid",
+        version=node.item.version,
+        pid=node.item.pid,
+    )
+    return "" if others else f"No other process has begun its part in refit {node.item.version}."
+
+
+def _culprit(node: Node) -> Culprit:
+    if isinstance(node, Work):
+        return culprit_work(node)
+    if isinstance(node, Thread):
+        return culprit_process(node.strand.process)
+    return Culprit(host=node.peer.pid[0], pid=node.peer.pid[1]) if isinstance(node, Outsider) else Culprit()

@@ -12,6 +12,7 @@ from otel_rl_trace.analysis.graph.waits import Edge, Halt, Work
 from otel_rl_trace.analysis.results.phrases import count_of, joined, seconds
 from otel_rl_trace.analysis.results.stuck import OpenItem
 from otel_rl_trace.analysis.tables.calls import grouped
+from otel_rl_trace.analysis.tables.cascades import Cascade, cascades
 from otel_rl_trace.analysis.tables.locations import DEAD_LIVES, FROZEN_LIVES, place_of
 from otel_rl_trace.analysis.tables.open_items import open_items
 from otel_rl_trace.analysis.tables.process_states import lives
@@ -51,6 +52,8 @@ def halted(found: Causes, halts: list[Halt]) -> Cause:
 def without_a_wait(model: TraceModel, causes: list[Cause], explained: Container[str]) -> list[Cause]:
     """The deaths that nothing waits for: that of the whole job, and those that the run has got over."""
     items = [item for item in open_items(model) if not item.explained and item.span_id not in explained]
+    told = {writer for cascade in cascades(model) for writer in cascade.writers if _is_told(cascade, causes)}
+    items = [item for item in items if item.writer not in told]
     found = []
     killed = sorted((item for item in items if item.with_job and item.blamed), key=lambda item: -item.idle_s)
     grown = {writer for writer, life in lives(model).items() if life.growth} if killed else set()
@@ -69,6 +72,11 @@ def without_a_wait(model: TraceModel, causes: list[Cause], explained: Container[
         lost.sort(key=lambda item: item.unheard_s or 0)
         found.append(_died_together(model, lost, "died before it"))
     return found
+
+
+def _is_told(cascade: Cascade, causes: list[Cause]) -> bool:
+    named = {(culprit.host, culprit.pid) for cause in causes for culprit in cause.culprits}
+    return (cascade.first.host, cascade.first.pid) in named or cascade.ended_the_job
 
 
 def _died_at_work(model: TraceModel, items: list[OpenItem]) -> Cause:

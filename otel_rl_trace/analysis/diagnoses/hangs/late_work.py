@@ -2,23 +2,31 @@
 
 from collections.abc import Hashable
 
-from otel_rl_trace.analysis.diagnoses.hangs import wording
+from msgspec.structs import replace
+
+from otel_rl_trace.analysis.diagnoses.hangs import awaited, wording
 from otel_rl_trace.analysis.diagnoses.hangs.cause import Cause, culprit_process, culprit_work
 from otel_rl_trace.analysis.diagnoses.hangs.verdicts import UNDECIDED, to_decide, verdict_on
 from otel_rl_trace.analysis.graph.causes import Causes
 from otel_rl_trace.analysis.graph.edges.locks import LeakedPool
+from otel_rl_trace.analysis.graph.edges.recorded import strand_of
 from otel_rl_trace.analysis.graph.waits import Kind, Node, Work
-from otel_rl_trace.analysis.results.finding import Culprit
+from otel_rl_trace.analysis.results.finding import MOST_NAMED, Culprit
 from otel_rl_trace.analysis.results.phrases import joined, seconds
+from otel_rl_trace.analysis.results.stuck import OpenItem
 from otel_rl_trace.analysis.tables.calls import grouped
+from otel_rl_trace.analysis.tables.deadlocks import blocked
 from otel_rl_trace.analysis.tables.locations import processes
-from otel_rl_trace.analysis.tables.open_items import OpenSpan, enclosing_spans
+from otel_rl_trace.analysis.tables.open_items import OpenSpan, cannot_end, enclosing_spans
 from otel_rl_trace.analysis.tables.stacks import open_stacks
+from otel_rl_trace.analysis.tables.waits import Strand, recorded_waits
 
 
-def likeness(work: Work) -> Hashable:
-    """Those with equal stacks are one finding."""
-    return verdict_on(work.item), work.item.stage, work.stack, work.item.overdue
+def likeness(found: Causes, work: Work) -> Hashable:
+    """Those with equal stacks are one finding, unless they wait for different servers."""
+    strand = strand_of(found.graph, work)
+    server = strand.wait.name if strand and strand.wait and strand.wait.kind == "socket" else None
+    return verdict_on(work.item), work.item.stage, work.stack, work.item.overdue, server
 
 
 def late(found: Causes, alike: list[Work]) -> Cause:
@@ -45,11 +53,48 @@ def late(found: Causes, alike: list[Work]) -> Cause:
         certain=first.life not in UNDECIDED,
         stack=stack,
     )
+    strand = next(filter(None, (strand_of(found.graph, work) for work in alike)), None)
+    if strand is not None and first.overdue and not first.lost:
+        _say_what_it_waits_for(found, cause, strand, items)
+    _say_what_it_holds(found, cause, alike[0])
     # A call that has not begun is held up by whatever should run it.
     if first.rollout is not None and first.queued_for is not None:
         cause.culprits = [Culprit(stage=first.queued_for)]
         cause.stranded = items
     return cause
+
+
+def _say_what_it_waits_for(found: Causes, cause: Cause, strand: Strand, items: list[OpenItem]) -> None:
+    model = found.graph.model
+    first = items[0]
+    note = awaited.holders_note(model, strand)
+    if silence := awaited.silence_of(model, strand, seconds(first.idle_s)):
+        cause.code = "no_answer"
+        cause.verdict = "no answer"
+        cause.text = f"{silence.strip()} {wording.standing(items, 'it waits for that', cause.stack)}"
+        cause.advice = "Look at that side and its log, and give the call a time limit."
+        peers = recorded_waits(model).peers(first.host, strand.wait)
+        cause.evidence["peers"] = [peer.seen for peer in peers if peer.seen][:MOST_NAMED]
+    elif cannot_end(model, first):
+        cause.code = "wait_cannot_end"
+        cause.verdict = "cannot end"
+        why = "Every thread that could end this wait is waiting too, with no time limit."
+        cause.text = joined(" ", wording.standing(items, "its wait cannot end", cause.stack), note, why)
+        cause.advice = (
+            "See who was meant to end the wait at that line, and why it has stopped or never began."
+        )
+        cause.certain &= blocked(model).is_sure
+    else:
+        cause.text = joined(" ", cause.text, note)
+    cause.evidence["wait"] = strand.wait and replace(strand.wait, held=[])
+
+
+def _say_what_it_holds(found: Causes, cause: Cause, work: Work) -> None:
+    for edge in found.edges_into(work):
+        if edge.kind is Kind.LOCK and isinstance(edge.evidence, Strand) and edge.evidence.wait is not None:
+            held = awaited.object_of(found.graph.model, None, edge.evidence.wait)
+            cause.text += f" It {'holds' if edge.observed else 'probably holds'} {held}."
+            return
 
 
 def crowd_of(found: Causes, work: Work) -> list[OpenSpan]:

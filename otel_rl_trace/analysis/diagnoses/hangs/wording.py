@@ -71,7 +71,7 @@ def described(process: Process, rank: int | None = None) -> str:
         rank = process.rank
     name = process_name(process.actor, process.host, process.pid, rank)
     if process.actor is None and rank is None:
-        return f"the process ({name})"
+        return joined(" ", "the process", process.title, f"({name})")
     return name
 
 
@@ -112,7 +112,7 @@ def failure(model: TraceModel, span: int | None, error: str | None) -> str:
     return text
 
 
-def ranks(numbers: list[int | None]) -> str:
+def ranks(numbers: Sequence[int | None]) -> str:
     if None in numbers:
         return count_of(len(numbers), "other process", "other processes")
     return f"{'rank' if len(numbers) == 1 else 'ranks'} {listed([str(number) for number in numbers])}"

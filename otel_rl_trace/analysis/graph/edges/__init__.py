@@ -1,12 +1,15 @@
 """A module for each kind of evidence that one thing waits for another."""
 
 from otel_rl_trace.analysis.graph.edges import (
+    aftermath,
     collectives,
     counterparts,
+    crashes,
     event_loops,
     groups,
     halts,
     locks,
+    recorded,
     repeats,
     starvation,
     step_work,
@@ -14,8 +17,9 @@ from otel_rl_trace.analysis.graph.edges import (
 from otel_rl_trace.analysis.graph.waits import WaitGraph
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
 
-# The last three look at what the others have left unexplained.
-SOURCES = [halts, event_loops, repeats, collectives, groups, locks, step_work, starvation, counterparts]
+# What was recorded comes before what is inferred. The last four look at what the others have left.
+SOURCES = [crashes, halts, event_loops, recorded, repeats, collectives, groups, locks]
+SOURCES += [step_work, starvation, counterparts, aftermath]
 
 
 def wait_graph(model: TraceModel) -> WaitGraph:

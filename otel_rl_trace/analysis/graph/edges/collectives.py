@@ -11,6 +11,7 @@ from otel_rl_trace.analysis.results.stacks import Stack
 from otel_rl_trace.analysis.results.stuck import OpenItem
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.calls import grouped
+from otel_rl_trace.analysis.tables.cascades import cascades
 from otel_rl_trace.analysis.tables.locations import processes
 from otel_rl_trace.analysis.tables.producers import gave_up_waiting, origin_of
 from otel_rl_trace.analysis.tables.ranks import GroupRank, Peer, peers, process_groups
@@ -31,11 +32,26 @@ class Collective:
     overdue: bool
     visits: int = 0  # that each waiter has begun, where spans are counted
     absent: dict[Node, Member] = field(default_factory=dict)
+    purpose: str | None = None  # of its group
+    is_dumped: bool = False  # then it is not known for how long they had waited
+
+    @property
+    def place(self) -> str:
+        return self.stage if self.purpose is None else f"{self.stage} of {self.purpose}"
 
 
 @dataclass(eq=False, kw_only=True)
 class Rank(Node):
     """One that is in no span."""
+
+    writer: str
+
+
+@dataclass(eq=False, kw_only=True)
+class Unheard(Node):
+    """The ranks of a group of which there is no record, while all the others wait."""
+
+    ranks: list[int]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -66,7 +82,9 @@ class Mismatch(Node):
 
 def add_edges(graph: WaitGraph) -> None:
     """A node keeps its first edge of a kind, and visits say more of a missing rank than counts do."""
-    groups = [] if graph.model.liveness.state == "ended" else process_groups(graph.model)
+    groups = process_groups(graph.model)
+    if graph.model.liveness.state == "ended" and not cascades(graph.model):
+        groups = [group for group in groups if group[0].is_dumped]
     for group in groups:
         _add_mismatch(graph, group)
     counted = [edge for group in groups for edge in _by_counts(graph, group)]
@@ -79,6 +97,10 @@ def add_edges(graph: WaitGraph) -> None:
             graph.add(edge)
     for edge in counted:
         graph.add(edge)
+    for group in groups:
+        _add_transfers(graph, group)
+    for group in groups:
+        _add_queued(graph, group, has_a_cause=bool(counted))
 
 
 def collective_of(edge: Edge) -> Collective:
@@ -138,7 +160,7 @@ def _node_of(graph: WaitGraph, absent: Peer | GroupRank) -> Node:
 
 
 def _outside(graph: WaitGraph, member: Member) -> Node:
-    return graph.node(member, lambda: Rank(stood_s=0))
+    return graph.node(member, lambda: Rank(stood_s=0, writer=member[0]))
 
 
 def _by_visits(graph: WaitGraph, alike: list[Work]) -> Iterator[Edge]:
@@ -239,11 +261,12 @@ def _by_counts(graph: WaitGraph, group: list[GroupRank]) -> Iterator[Edge]:
     # Counts differ in a healthy pipeline too, so one that hangs in a tool may well be ahead.
     late = [work for work in standing(ahead) if work.is_stalled and _may_wait_for_ranks(work.item)]
     waited_s = max([work.stood_s for work in late] + [rank.inside_s or 0 for rank in ahead])
-    if least == most or (not late and waited_s < thresholds.SURE_WAIT_S):
+    is_dumped = ahead[0].is_dumped and ahead[0].op is not None
+    if least == most or (not late and not is_dumped and waited_s < thresholds.SURE_WAIT_S):
         return
     # A count from before the wait began says nothing, unless no later one can come.
     known = processes(graph.model)
-    if any(rank.heard_ago_s > waited_s and known[rank.writer].is_running for rank in group):
+    if not is_dumped and any(rank.heard_ago_s > waited_s and known[rank.writer].is_running for rank in group):
         return
     # Those that wait in an earlier collective are ahead of another in their turn.
     waiters = [rank for rank in group if rank.seq > least]
@@ -253,14 +276,64 @@ def _by_counts(graph: WaitGraph, group: list[GroupRank]) -> Iterator[Edge]:
         waiters=[(rank.writer, rank.rank) for rank in waiters],
         work=standing(waiters),
         waited_s=waited_s,
-        overdue=any(work.item.overdue for work in inside) or waited_s > thresholds.NO_BASELINE_LIMIT_S,
+        overdue=is_dumped or _is_overdue(inside, waited_s),
+        purpose=ahead[0].purpose,
+        is_dumped=is_dumped,
     )
     yield _edge(graph, found, [rank for rank in group if rank.seq == least], True)
+
+
+def _is_overdue(inside: list[Work], waited_s: float) -> bool:
+    return any(work.item.overdue for work in inside) or waited_s > thresholds.NO_BASELINE_LIMIT_S
+
+
+def _waiting_in(graph: WaitGraph, op: str, ranks: list[GroupRank]) -> Collective:
+    work = [work for rank in ranks for work in graph.work_by_writer.get(rank.writer, [])]
+    work = [each for each in work if each.stood_s > thresholds.NOTICEABLE_S and not each.item.explained]
+    waited_s = max([each.stood_s for each in work] + [rank.inside_s or 0 for rank in ranks])
+    members = [(rank.writer, rank.rank) for rank in ranks]
+    first = ranks[0]
+    overdue = first.is_dumped or _is_overdue(work, waited_s)
+    return Collective(op, members, work, waited_s, overdue, purpose=first.purpose, is_dumped=first.is_dumped)
+
+
+def _add_transfers(graph: WaitGraph, group: list[GroupRank]) -> None:
+    """A rank waits for one with which it has begun more sends and receives than that one has with it."""
+    for rank in [rank for rank in group if rank.transfers]:
+        behind = [
+            other
+            for other in group
+            if rank.transfers.get(str(other.place), 0) > other.transfers.get(str(rank.place), 0)
+        ]
+        found = _waiting_in(graph, "a send or a receive", [rank])
+        if found.overdue:
+            graph.add(_edge(graph, found, behind, True))
+
+
+def _add_queued(graph: WaitGraph, group: list[GroupRank], *, has_a_cause: bool) -> None:
+    """All have entered it. On a GPU it may still be queued behind another, which some of them wait in."""
+    if any(rank.op is None for rank in group) or len({rank.seq for rank in group}) > 1:
+        return
+    found = _waiting_in(graph, str(group[0].op), group)
+    if not found.overdue:
+        return
+    nodes = [_node_of(graph, rank) for rank in group]
+    held = [node for node in nodes if node in graph.edge_of]
+    awaited = {node for edge in graph.edge_of.values() for node in edge.targets}
+    free = [node for node in nodes if node not in graph.edge_of and node not in awaited]
+    unheard = sorted({*(group[0].ranks or ())} - {rank.rank for rank in group})
+    if held:
+        graph.add(Edge(Kind.COLLECTIVE, free, held, observed=False, blames=False))
+    elif unheard and not has_a_cause:
+        node = graph.node(tuple(unheard), lambda: Unheard(stood_s=found.waited_s, ranks=unheard))
+        graph.add(Edge(Kind.COLLECTIVE, nodes, [node], observed=False, blames=False, evidence=found))
 
 
 def _add_mismatch(graph: WaitGraph, group: list[GroupRank]) -> None:
     by_op = grouped(group, lambda rank: rank.latest_op)
     if len(by_op) < 2 or len({rank.seq for rank in group}) > 1:
+        return
+    if any(rank.knows_all and rank.op is None for rank in group):
         return
     # Sends and receives are counted too, so equal counts mean little unless every rank waits.
     waits = [_waited_s(rank, graph.work_by_writer.get(rank.writer, [])) for rank in group]
@@ -275,6 +348,8 @@ def _add_mismatch(graph: WaitGraph, group: list[GroupRank]) -> None:
 
 def _waited_s(rank: GroupRank, its_work: list[Work]) -> float:
     """How long it has waited in its latest collective. 0 if nothing shows that it does."""
+    if rank.is_dumped:
+        return thresholds.SURE_WAIT_S
     if rank.op is not None:
         return rank.inside_s if rank.inside_s and rank.inside_s > thresholds.SURE_WAIT_S else 0
     late = [work.stood_s for work in its_work if work.item.overdue and _may_wait_for_ranks(work.item)]

@@ -12,7 +12,7 @@ WITH placed AS NOT MATERIALIZED (
     UNION ALL SELECT arg_max(row_id, seq), 'pin' FROM records GROUP BY writer, kind
     UNION ALL SELECT arg_max(row_id, at_s), 'pin' FROM records WHERE kind = 'clock' GROUP BY attr(data, 'node_id')
     UNION ALL SELECT arg_max(row_id, at_s), 'pin' FROM good_lines GROUP BY writer
-    UNION ALL SELECT row_id, 'pin' FROM records WHERE kind = 'death'
+    UNION ALL SELECT row_id, 'pin' FROM records WHERE kind IN ('death', 'crash', 'exit', 'command', 'oom')
     -- Tune's and Train's own spans, which are few and belong to no step.
     UNION ALL SELECT row_id, 'pin' FROM good_lines WHERE subject IN ('trial', 'train')
         AND name IN ('tune.trial', 'train.run', 'train.attempt')

@@ -6,9 +6,12 @@ WITH said AS (
         arg_max(data, seq) FILTER (kind IN ('heartbeat', 'close')) AS counts,
         arg_max(data, seq) FILTER (kind = 'mode') AS mode,
         arg_max(data, seq) FILTER (kind = 'monitor') AS monitor,
-        min(at_s) FILTER (kind = 'close') AS closed_s
+        -- One that is still held up after its close has not closed after all.
+        CASE WHEN coalesce(max(seq) FILTER (kind = 'close')
+            > max(seq) FILTER (kind = 'waits' AND contains(data, '"exiting"')), true)
+            THEN min(at_s) FILTER (kind = 'close') END AS closed_s
     FROM records WHERE kind IN ('resource', 'close', 'mode', 'monitor') OR row_id IN (
-        SELECT arg_max(row_id, seq) FROM records WHERE kind = 'heartbeat' GROUP BY writer)
+        SELECT arg_max(row_id, seq) FROM records WHERE kind IN ('heartbeat', 'waits') GROUP BY writer, kind)
     GROUP BY writer
 ), clocks AS (
     -- As `collect` measured them. An offset within its own error is left alone.

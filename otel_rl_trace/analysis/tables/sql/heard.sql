@@ -18,7 +18,7 @@ WITH timed AS (
         first_s = min(first_s) OVER of_launch AS is_first
     FROM timed WINDOW of_launch AS (PARTITION BY launch)
 )
-SELECT * EXCLUDE (own_key, parent_key, outlived_s, is_parent, is_child, has_siblings, is_first),
+SELECT * EXCLUDE (own_key, parent_key, outlived_s, is_parent, has_siblings, is_first),
     NOT closed AND coalesce(clock_s - last_s > patience(beat_s), false) AS has_stopped,
     -- A neighbour that was heard long after it shows that neither their clock nor their files are to blame.
     host_last_s - last_s <= patience(beat_s) OR attr(mode, 'reason') IS NOT DISTINCT FROM 'network disk'

@@ -2,6 +2,7 @@
 CREATE VIEW refit_stages AS
     SELECT parent AS cycle, attr(attrs, 'rl.refit.stage') AS stage,
         sum(coalesce(number(attrs, 'rl.refit.duration_s'), duration_s)) AS duration_s,
+        coalesce(sum(number(attrs, 'rl.refit.waited_s')), 0) AS waited_s,
         bool_or(outcome IN ('error', 'cancelled')) AS failed
     FROM selected_spans WHERE subject = 'refit' AND attr(attrs, 'rl.refit.stage') IS NOT NULL AND end_s IS NOT NULL
     GROUP BY ALL;
@@ -21,6 +22,7 @@ CREATE VIEW cycles AS
             number(attrs, 'rl.refit.wire_gb_per_s') AS wire_gb_per_s,
             number(attrs, 'rl.refit.unattributed_s') AS unattributed_s,
             number(attrs, 'rl.refit.paused_s') AS paused_s,
+            coalesce(number(attrs, 'rl.refit.waited_s'), 0) AS waited_between_s,
             coalesce(number(attrs, 'rl.refit.hidden_repeats'), 0)::BIGINT AS hidden_repeats,
             attr(attrs, 'rl.refit.time_estimated') IS NOT NULL AS time_estimated,
             attr(attrs, 'rl.refit.digest') AS digest, imported
@@ -31,9 +33,12 @@ CREATE VIEW cycles AS
         SELECT *, hash(host, rank, CASE WHEN pid IS NULL AND outcome = 'ok' THEN span END, pid) AS member
         FROM found
     )
-    SELECT *, row_number() OVER (PARTITION BY trace, backend, member ORDER BY start_s) AS attempt
+    -- Time in a collective that no rank leaves before the last has come is not a rank's own.
+    SELECT *, row_number() OVER (PARTITION BY trace, backend, member ORDER BY start_s) AS attempt,
+        waited_between_s + coalesce(waited_inside_s, 0) AS waited_s
     FROM placed LEFT JOIN (
         SELECT cycle AS span, arg_max(stage, duration_s) AS slowest_stage, max(duration_s) AS slowest_stage_s,
-            map(list(stage), list(duration_s)) AS stages
+            map(list(stage), list(duration_s)) AS stages, sum(waited_s) AS waited_inside_s,
+            map(list(stage), list(waited_s)) AS waits
         FROM refit_stages GROUP BY cycle
     ) USING (span);

@@ -1,4 +1,33 @@
 -- Needs: open_spans
+-- Rollouts that were between two stages when their process died: they lack a stage that is usual for their task.
+CREATE TABLE cut_short AS
+WITH crashed AS (
+    SELECT writer, launch FROM records JOIN processes USING (writer)
+    WHERE kind = 'crash' AND attr(data, 'thread') IS NULL AND NOT starts_with(attr(data, 'error'), 'KeyboardInterrupt')
+), dead AS MATERIALIZED (
+    SELECT writer, launch, last_s - patience(beat_s) AS lately_s FROM processes
+    WHERE writer IN (SELECT writer FROM crashed) OR NOT closed AND (life IN ('reported', 'restarted')
+        OR CASE WHEN has_ended THEN launch IN (SELECT launch FROM crashed) ELSE life IN ('gone', 'silent') END)
+), ended AS MATERIALIZED (
+    SELECT rollout_key, any_value(task) AS task, list(DISTINCT name) AS stages, max(train_step) AS step,
+        arg_max(writer, end_s) AS writer, max(end_s) AS end_s, arg_max(fate_of(status), end_s) AS fate
+    FROM selected_spans SEMI JOIN dead USING (launch) WHERE rollout IS NOT NULL AND end_s IS NOT NULL GROUP BY rollout_key
+), placed AS MATERIALIZED (
+    SELECT ended.*, dead.writer IS NOT NULL AND coalesce(step = max(step) OVER (PARTITION BY ended.writer), end_s > lately_s)
+        AS is_last
+    FROM ended LEFT JOIN dead USING (writer)
+), examples AS (
+    -- In a first step, those that got furthest.
+    SELECT task, stages, count(*) OVER (PARTITION BY task) AS cases FROM (
+        FROM placed WINDOW of_task AS (PARTITION BY task)
+        QUALIFY NOT is_last OR bool_and(is_last) OVER of_task AND len(stages) = max(len(stages)) OVER of_task)
+), usual AS (
+    SELECT task, stage FROM (SELECT task, cases, unnest(stages) AS stage FROM examples)
+    GROUP BY ALL HAVING count(*) >= ${USUAL_SHARE} * any_value(cases)
+)
+SELECT DISTINCT rollout_key FROM placed JOIN usual ON placed.task IS NOT DISTINCT FROM usual.task
+WHERE is_last AND NOT list_contains(stages, stage) AND fate IS DISTINCT FROM 'completed'::fate;
+
 -- One row for each rollout, with how it stands. A span over a whole list says little of one sample's fate.
 CREATE VIEW rollouts AS
 WITH seen AS (
@@ -20,6 +49,7 @@ SELECT seen.rollout_key, seen.start_s, end_s, seen.train_step, staleness, last_r
         WHEN rollout_key IN (SELECT rollout_key FROM open_spans WHERE abandoned) THEN 'cancelled'
         WHEN last_fate IN ('aborted', 'failed') THEN last_fate::VARCHAR
         WHEN cancelled_s >= greatest(coalesce(ok_s, 0), error_s) THEN 'cancelled'
+        WHEN error_s IS NULL AND rollout_key IN (FROM cut_short) THEN 'lost'
         WHEN error_s IS NULL THEN 'completed'
         -- An error was caught only if something has said since that the sample came through.
         WHEN last_fate = 'completed' AND greatest(ok_s, completed_s) > error_s THEN 'completed'

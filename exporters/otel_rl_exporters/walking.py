@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
-from typing import Any
+from typing import Any, NamedTuple
 
 from otel_rl_exporters.format.frames import Place, place_of
 from otel_rl_exporters.owners import Owner
@@ -27,19 +27,50 @@ _SUSPENDED = {
 _OPAQUE = {"coroutine_wrapper", "async_generator_asend", "async_generator_athrow", "anext_awaitable"}
 
 
+class Position(NamedTuple):
+    """Where a thread stands, or a task with those that it awaits."""
+
+    frames: list[FrameType]  # innermost first. Empty if it has ended
+    thread: int | None = None  # the `ident` of the thread that runs the innermost, unless that is suspended
+    awaited: Any = None  # the future at which it is suspended
+
+    @property
+    def places(self) -> tuple[Place, ...]:
+        return tuple(map(place_of, self.frames))
+
+
 class Walker:
     """A look at the process at one moment. Let go of it soon, since it holds every thread's frame."""
 
-    def of_owner(self, owner: Owner) -> list[Place]:
-        """Innermost first. Empty if the task or the thread has ended."""
+    def at_owner(self, owner: Owner) -> Position:
         if owner.task is not None:
-            return self._of_task(owner.task(), owner.ident)
+            return self.at_task(owner.task(), owner.ident)
         if owner.lifetime() is None:
-            return []
-        return self.of_thread(owner.ident)
+            return Position([])
+        return self.at_thread(owner.ident)
 
-    def of_thread(self, ident: int) -> list[Place]:
-        return [place_of(frame) for frame in _outwards(self._threads.get(ident))]
+    def at_thread(self, ident: int) -> Position:
+        return Position(list(_outwards(self._threads.get(ident))), ident)
+
+    def at_task(self, task: Any, ident: int) -> Position:
+        """`ident` is the thread of its event loop."""
+        outer: list[FrameType] = []
+        for _ in range(_MOST_FOLLOWED):
+            if task is None or task.done():
+                break
+            if not hasattr(task, "get_coro"):
+                if running := self.in_pools.get(id(source_of(task))):
+                    return Position(running.frames + outer, running.thread)
+                return Position(outer, awaited=task)
+            coroutine = task.get_coro()
+            if type(coroutine) is CoroutineType and coroutine.cr_running:
+                return Position(self._down_to(coroutine.cr_frame, ident) + outer, ident)
+            if _is_compiled(coroutine) and coroutine.cr_running:
+                return Position(self.at_thread(ident).frames + outer, ident)
+            frames = list(awaiting(coroutine))
+            outer = frames[::-1] + outer
+            task = _awaited(task, frames[-1]) if frames else None
+        return Position(outer)
 
     @cached_property
     def _threads(self) -> dict[int, FrameType]:
@@ -55,52 +86,36 @@ class Walker:
         return frames  # type: ignore[no-any-return, return-value, unused-ignore]
 
     @cached_property
-    def _pool_work(self) -> dict[int, list[Place]]:
+    def in_pools(self) -> dict[int, Position]:
         """Where each call that a thread pool is running stands, by the id of its future."""
         found = {}
-        for innermost in self._threads.values():
-            places: list[Place] = []
+        for ident, innermost in self._threads.items():
+            frames: list[FrameType] = []
             for frame in _outwards(innermost):
-                if frame.f_code.co_name == "run" and _module_of(frame) == "concurrent.futures.thread":
-                    found[id(getattr(frame.f_locals.get("self"), "future", frame))] = places
+                if frame.f_code.co_name == "run" and module_of(frame) == "concurrent.futures.thread":
+                    found[id(getattr(frame.f_locals.get("self"), "future", frame))] = Position(frames, ident)
                     break
-                places.append(place_of(frame))
+                frames.append(frame)
         return found
 
-    def _of_task(self, task: Any, ident: int) -> list[Place]:
-        places: list[Place] = []
-        for _ in range(_MOST_FOLLOWED):
-            if task is None or task.done():
-                break
-            if not hasattr(task, "get_coro"):
-                return self._in_pool(task) + places
-            coroutine = task.get_coro()
-            if type(coroutine) is CoroutineType and coroutine.cr_running:
-                return self._down_to(coroutine.cr_frame, ident) + places
-            if _is_compiled(coroutine) and coroutine.cr_running:
-                return self.of_thread(ident) + places
-            frames = list(_awaiting(coroutine))
-            places = [place_of(frame) for frame in reversed(frames)] + places
-            task = _awaited(task, frames[-1]) if frames else None
-        return places
-
-    def _down_to(self, outermost: FrameType | None, ident: int) -> list[Place]:
+    def _down_to(self, outermost: FrameType | None, ident: int) -> list[FrameType]:
         """A running task's part of its thread's stack. Empty if it has only just begun to run."""
-        places = []
+        frames = []
         for frame in _outwards(self._threads.get(ident)):
-            places.append(place_of(frame))
+            frames.append(frame)
             if frame is outermost:
-                return places
+                return frames
         return []
 
-    def _in_pool(self, future: Any) -> list[Place]:
-        """A future from `to_thread` or `run_in_executor` knows the pool's only through a callback."""
-        for callback, _ in getattr(future, "_callbacks", None) or ():
-            if getattr(callback, "__module__", None) == "asyncio.futures":
-                for cell in callback.__closure__ or ():
-                    if places := self._pool_work.get(id(cell.cell_contents)):
-                        return places
-        return []
+
+def source_of(future: Any) -> Any:
+    """The concurrent future behind one from `to_thread` or `wrap_future`, which only a callback knows."""
+    for callback, _ in getattr(future, "_callbacks", None) or ():
+        if getattr(callback, "__module__", None) == "asyncio.futures":
+            for cell in callback.__closure__ or ():
+                if hasattr(type(cell.cell_contents), "set_running_or_notify_cancel"):
+                    return cell.cell_contents
+    return None
 
 
 def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
@@ -111,7 +126,7 @@ def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _awaiting(call: Any) -> Iterator[FrameType]:
+def awaiting(call: Any) -> Iterator[FrameType]:
     """The frames of a suspended call and of those that it awaits, outermost first."""
     for _ in range(_DEEPEST):
         if type(call).__name__ in _OPAQUE:
@@ -135,25 +150,25 @@ def _is_compiled(call: Any) -> bool:
 def _awaited(task: Any, innermost: FrameType) -> Any:
     """The task or future that a suspended task waits for; of several, one that is not done."""
     waited = getattr(task, "_fut_waiter", None)
-    if _module_of(innermost) in ("asyncio.tasks", "asyncio.taskgroups"):
+    if module_of(innermost) in ("asyncio.tasks", "asyncio.taskgroups"):
         function = innermost.f_code.co_name
         if function == "wait_for":
             waited = innermost.f_locals.get("fut")
         elif function == "_wait":
-            waited = _first_pending(innermost.f_locals.get("fs"))
+            waited = first_pending(innermost.f_locals.get("fs"))
         elif function in ("__aexit__", "_aexit"):
-            waited = _first_pending(getattr(innermost.f_locals.get("self"), "_tasks", None))
+            waited = first_pending(getattr(innermost.f_locals.get("self"), "_tasks", None))
     while type(waited).__name__ == "_GatheringFuture":
-        waited = _first_pending(waited._children)  # type: ignore[union-attr]
+        waited = first_pending(waited._children)  # type: ignore[union-attr]
     return waited if sys.modules["asyncio"].isfuture(waited) else None
 
 
-def _first_pending(futures: Any) -> Any:
+def first_pending(futures: Any) -> Any:
     for future in list(islice(futures or (), _MOST_SIBLINGS)):
         if not future.done():
             return future
     return None
 
 
-def _module_of(frame: FrameType) -> object:
+def module_of(frame: FrameType) -> object:
     return frame.f_globals.get("__name__")

@@ -1,0 +1,1 @@
+"""Looks up what an overdue thread or task waits for. Only `ledger.py` runs in the job's threads."""

@@ -1,0 +1,243 @@
+"""What died first, how, and what fell with it."""
+
+import signal
+from contextlib import suppress
+
+from otel_rl_trace.analysis.diagnoses.hangs import wording
+from otel_rl_trace.analysis.diagnoses.hangs.cause import Cause, culprit_process
+from otel_rl_trace.analysis.graph.causes import Causes
+from otel_rl_trace.analysis.graph.edges.aftermath import DeadThread
+from otel_rl_trace.analysis.graph.edges.crashes import Crashed, is_settled
+from otel_rl_trace.analysis.graph.waits import Node, Work
+from otel_rl_trace.analysis.results.finding import MOST_NAMED, Culprit, Severity
+from otel_rl_trace.analysis.results.phrases import brief, count_of, joined, labelled, listed, seconds, size
+from otel_rl_trace.analysis.results.stacks import Stack
+from otel_rl_trace.analysis.tables.calls import grouped
+from otel_rl_trace.analysis.tables.cascades import Cascade, Manner, manner_of
+from otel_rl_trace.analysis.tables.endings import Ending
+from otel_rl_trace.analysis.tables.locations import processes
+from otel_rl_trace.analysis.tables.open_items import open_items
+from otel_rl_trace.analysis.tables.process_states import lives
+from otel_rl_trace.analysis.tables.producers import Failure
+from otel_rl_trace.analysis.tables.stacks import open_stacks
+from otel_rl_trace.analysis.tables.trace_model import TraceModel
+
+
+def crashed(found: Causes, nodes: list[Crashed]) -> Cause:
+    """The latest of those that are alike speaks for them."""
+    model = found.graph.model
+    node = min(nodes, key=lambda each: each.stood_s)
+    cascade = node.cascade
+    first = cascade.first
+    lost = [item for item in open_items(model) if item.writer == first.writer and not item.explained]
+    stack = (first.raised and first.raised.stack) or first.stack
+    text = f"{headline(model, cascade)}."
+    if first.reason:
+        text += f" Ray says: {brief(first.reason, 300).rstrip('.')}."
+    if lost:
+        stack = stack or open_stacks(model).get(lost[0].span)
+        who = (
+            wording.name_of(lost[0])
+            if len(lost) == 1
+            else count_of(len(lost), "rollout" if lost[0].rollout else "span")
+        )
+        stages = listed(list(dict.fromkeys(item.stage for item in lost)))
+        last_seen = "" if first.raised or first.stack else wording.at(stack)
+        text += f" {wording.capitalised(who)} {'was' if len(lost) == 1 else 'were'} in {stages}{last_seen}."
+    text = joined(" ", text, _consequences(model, cascade), _outcome(cascade))
+    if len(nodes) > 1:
+        text += f" {count_of(len(nodes) - 1, 'other process', 'other processes')} died before it."
+    waiters = _waiting(found, node)
+    if phases := [
+        work for work in waiters if not work.item.rollout and work.item.writer not in cascade.writers
+    ]:
+        text += _phase_waits(found, phases[0]) * (not cascade.ended_the_job)
+    is_present = not cascade.went_on and (cascade.ended_the_job or bool(waiters))
+    severity: Severity = "critical" if is_present else "warning"
+    return Cause(
+        code="process_dead",
+        severity="info" if cascade.is_past or not is_settled(node) else severity,
+        name=_name(model, first),
+        text=text,
+        advice=_advice(first)
+        + " The failures after it follow from it." * bool(_consequences(model, cascade)),
+        culprits=[_culprit(model, each.cascade) for each in [node, *(set(nodes) - {node})][:MOST_NAMED]],
+        stalled_s=node.stood_s if is_present else None,
+        certain=not first.vanished,
+        verdict="process dead",
+        stack=stack,
+        evidence={
+            "process": lives(model).get(first.writer or ""),
+            "error": first.error,
+            "exit_code": first.code,
+            "signal": first.signal,
+            "out_of_memory": first.out_of_memory,
+            "consequences": [f"{_name(model, each)} {_how(each)}" for each in cascade.later[:MOST_NAMED]],
+        },
+    )
+
+
+def headline(model: TraceModel, cascade: Cascade) -> str:
+    """Who died, of what and where, with no full stop."""
+    first = cascade.first
+    origin = cascade.origin
+    name = _name(model, first)
+    if origin is not None and origin.writer != first.writer and origin.writer in processes(model):
+        source = wording.capitalised(wording.described(processes(model)[origin.writer], origin.rank))
+        error = wording.failure(model, origin.span, origin.error)
+        return f"{source} raised {error}{_during(origin)}. Nothing caught it, and it ended {name}"
+    life = lives(model).get(first.writer or "")
+    growth = life.growth if life and first.error is None else None
+    return joined(" ", wording.capitalised(name), _how(first), growth) + _place(first) + _during(origin)
+
+
+def _name(model: TraceModel, ending: Ending) -> str:
+    process = processes(model).get(ending.writer) if ending.writer else None
+    if process is not None and (
+        process.actor or process.title or process.rank is not None or not ending.name
+    ):
+        return wording.described(process)
+    where = joined(", ", ending.host, labelled("pid", ending.pid))
+    return joined(" ", "the process", ending.name, f"({where})")
+
+
+def _signal_name(number: int) -> str:
+    with suppress(ValueError):
+        return signal.Signals(number).name
+    return f"signal {number}"
+
+
+def _how(ending: Ending) -> str:
+    if ending.out_of_memory:
+        limit = f" (its limit is {size(ending.limit_bytes)})" if ending.limit_bytes else ""
+        return f"was {'probably ' * ending.vanished}killed by the kernel for lack of memory{limit}"
+    if ending.error is not None:
+        return f"died of {brief(ending.error).rstrip('.')}"
+    if ending.signal is not None:
+        verb = "was killed by" if ending.signal == signal.SIGKILL else "crashed with"
+        return (
+            f"{'was ended by' if manner_of(ending) is Manner.ASKED else verb} {_signal_name(ending.signal)}"
+        )
+    if ending.code is not None:
+        return f"exited with code {ending.code}"
+    return "died" if ending.reason else "disappeared, and was probably killed"
+
+
+def _place(ending: Ending) -> str:
+    raised = ending.raised
+    if raised is None:
+        return wording.at(ending.stack)
+    cause = (
+        f", caused by {brief(raised.cause).rstrip('.')}{wording.at(raised.cause_stack)}"
+        if raised.cause
+        else ""
+    )
+    return wording.at(raised.stack) + cause
+
+
+def _during(origin: Failure | None) -> str:
+    if origin is None:
+        return ""
+    return f", in {joined(' of ', origin.stage, labelled('step', origin.train_step))}"
+
+
+def _consequences(model: TraceModel, cascade: Cascade) -> str:
+    first = cascade.first
+
+    def fate(ending: Ending) -> str:
+        manner = manner_of(ending)
+        if manner is Manner.OWN and ending.error and _place(ending) == _place(first):
+            return "failed in the same way"
+        if manner in (Manner.LOST_A_PEER, Manner.TIMED_OUT) and ending.error:
+            return f"failed with {ending.error.partition(':')[0]}"
+        return "ended" if manner is Manner.VANISHED else _how(ending)
+
+    later = [each for each in cascade.later if manner_of(each) is not Manner.FOLLOWED]
+    parts = []
+    for words, alike in grouped(later, fate).items():
+        who = _name(model, alike[0]) if len(alike) == 1 else f"{len(alike):,} processes"
+        parts.append(f"{who} {words if len(alike) == 1 else words.replace('was ', 'were ')}")
+    return f"After that, {listed(parts)}." if parts else ""
+
+
+def _outcome(cascade: Cascade) -> str:
+    if cascade.is_past:
+        return "The job has been launched again since."
+    if cascade.went_on:
+        return "The run went on without it."
+    return "The job has ended." if cascade.ended_the_job else ""
+
+
+def _advice(first: Ending) -> str:
+    if first.out_of_memory:
+        return "Find what grows in that process, or give it more memory. Its children count too."
+    if manner_of(first) is Manner.LOST_A_PEER:
+        return "Something that it talks to has gone, and is not traced. Read that one's log."
+    if manner_of(first) is Manner.TIMED_OUT:
+        return "See what it waited for at that line. A longer limit helps only if that was at work."
+    if first.error is not None:
+        return "Fix this error."
+    if first.signal not in (None, signal.SIGKILL):
+        return (
+            "Native code failed. Look at the library that is called at that line, and at that process's log."
+        )
+    return "Read that process's log, and its host's kernel log for an out-of-memory kill."
+
+
+def _culprit(model: TraceModel, cascade: Cascade) -> Culprit:
+    origin = cascade.origin
+    process = processes(model).get((origin and origin.writer) or cascade.first.writer or "")
+    if process is None:
+        return Culprit(host=cascade.first.host, pid=cascade.first.pid)
+    ranks = {item.rank for item in open_items(model) if item.writer == process.writer}
+    culprit = culprit_process(process, origin.rank if origin else ranks.pop() if len(ranks) == 1 else None)
+    if origin is not None:
+        culprit.stage, culprit.step = origin.stage, origin.train_step
+    return culprit
+
+
+def _waiting(found: Causes, node: Node) -> list[Work]:
+    return [
+        work
+        for work in found.graph.work
+        if work in found.graph.edge_of and node in found.path_from(work).ends
+    ]
+
+
+def _phase_waits(found: Causes, work: Work) -> str:
+    if work.item.explained:
+        return ""
+    how = "" if found.path_from(work).observed else ", probably for it"
+    name = wording.capitalised(wording.name_of(work.item))
+    return f" {name} has waited in {work.item.stage} for {seconds(work.stood_s)}{how}."
+
+
+def dead_thread(found: Causes, nodes: list[DeadThread]) -> Cause:
+    model = found.graph.model
+    node = nodes[0]
+    last = node.alike[-1]
+    process = processes(model)[last.writer]
+    kind, _, title = str(last.thread).partition(" ")
+    name = f'the {kind} "{title}" of {wording.described(process)}'
+    text = f"{wording.capitalised(name)} {_how(last)}{_place(last)}{_during(node.origin)}."
+    if others := sum(len(each.alike) for each in nodes) - 1:
+        text += f" So did {count_of(others, 'other')}."
+    waiters = _waiting(found, node)
+    for work in [work for work in waiters if not work.item.rollout][:1]:
+        text += _phase_waits(found, work)
+    stack: Stack | None = last.raised.stack if last.raised else None
+    culprit = culprit_process(process)
+    culprit.stage = node.origin and node.origin.stage
+    return Cause(
+        code="thread_dead",
+        severity="warning" if waiters else "info",
+        name=name,
+        text=text,
+        advice=f"Fix this error. Have a {kind} that fails end the job, or tell those that wait for it.",
+        culprits=[culprit],
+        stalled_s=max(work.stood_s for work in waiters) if waiters else None,
+        certain=all(found.path_from(work).observed for work in waiters),
+        verdict="waits for the dead",
+        stack=stack,
+        evidence={"error": last.error, "count": others + 1},
+    )

@@ -1,0 +1,84 @@
+"""A process that stands still as a whole: to collect garbage, or for want of a core."""
+
+from collections.abc import Iterator
+
+from otel_rl_trace.analysis.diagnoses.hangs.wording import capitalised, described
+from otel_rl_trace.analysis.graph.costs import saved_s
+from otel_rl_trace.analysis.results.finding import MOST_NAMED, Culprit, Finding
+from otel_rl_trace.analysis.results.phrases import count_of, seconds
+from otel_rl_trace.analysis.stats import thresholds
+from otel_rl_trace.analysis.tables.calls import grouped, wall_s
+from otel_rl_trace.analysis.tables.locations import processes
+from otel_rl_trace.analysis.tables.pauses import Pause, pauses
+from otel_rl_trace.analysis.tables.trace_model import TraceModel
+
+# The innermost spans that a pause met, and how much of it they show against those that met none.
+_DELAYS = """
+WITH leaves AS MATERIALIZED (
+    SELECT span, name, writer, start_s, end_s, duration_s FROM selected_spans
+    WHERE duration_s NOT NULL AND list_contains($writers::VARCHAR[], writer)
+        AND span NOT IN (SELECT coalesce("within", parent) FROM selected_spans WHERE parent NOT NULL)
+        AND (subject IS DISTINCT FROM 'step' OR parent NOT NULL OR name <> 'train.step')
+), met AS MATERIALIZED (
+    SELECT span, name, duration_s,
+        sum((least(s.end_s, p.end_s) - greatest(s.start_s, p.start_s)) * share) AS by_s
+    FROM leaves s JOIN (FROM pauses WHERE kind = $kind) p
+        ON s.writer = p.writer AND s.start_s < p.end_s AND s.end_s > p.start_s
+    GROUP BY ALL
+), spared AS (
+    SELECT name, median(duration_s) AS usual_s FROM leaves ANTI JOIN met USING (span) GROUP BY name
+)
+SELECT span, least(by_s, greatest(duration_s - coalesce(usual_s, 0), 0))
+FROM met LEFT JOIN spared USING (name)"""
+
+_CODES = {"gc": "gc_pauses", "throttled": "cpu_throttled", "starved": "cpu_starved"}
+_ADVICE = {
+    "gc": "Call gc.freeze() once it has loaded, keep fewer long lists, or collect by hand between steps.",
+    "throttled": "Raise its container's CPU limit, or give it fewer threads, as with OMP_NUM_THREADS.",
+    "starved": "Run fewer processes or threads on that host, or give this one cores of its own.",
+}
+
+
+def paused_processes(model: TraceModel) -> Iterator[Finding]:
+    run_s = wall_s(model) if pauses(model) else 0
+    for kind, its in grouped(pauses(model), lambda pause: pause.kind).items():
+        # Any busy host keeps a process waiting now and then.
+        least_share = thresholds.NOTABLE_RUN_SHARE if kind == "gc" else thresholds.WASTEFUL_SHARE
+        least_s = max(least_share * run_s, thresholds.MIN_WAIT_S if kind == "gc" else thresholds.WASTEFUL_S)
+        by_writer = sorted(grouped(its, lambda pause: pause.writer).values(), key=_total_s, reverse=True)
+        if _total_s(its) < least_s:
+            continue
+        worst = [each for each in by_writer if _total_s(each) >= _total_s(by_writer[0]) / 2]
+        writers = [each[0].writer for each in worst]
+        cost_s = saved_s(model, dict(model.db.tuples(_DELAYS, writers=writers, kind=kind)))
+        if cost_s >= least_s:
+            yield _finding(model, kind, worst, cost_s, run_s)
+
+
+def _total_s(its: list[Pause]) -> float:
+    return sum((pause.end_s - pause.start_s) * pause.share for pause in its)
+
+
+def _finding(model: TraceModel, kind: str, worst: list[list[Pause]], cost_s: float, run_s: float) -> Finding:
+    its = worst[0]
+    paused = [processes(model)[each[0].writer] for each in worst]
+    longest = max(its, key=lambda pause: pause.end_s - pause.start_s)
+    what = {
+        "gc": f"stood still {count_of(len(its), 'time')} for Python's garbage collection (generation "
+        f"{longest.generation}), up to {seconds(longest.end_s - longest.start_s)} at a time",
+        "throttled": f"was held back for {seconds(_total_s(its))} by its control group's CPU limit",
+        "starved": f"waited {seconds(_total_s(its))} for a free core",
+    }[kind]
+    text = f"{capitalised(described(paused[0]))} {what}."
+    if len(paused) > 1:
+        text += f" The same goes for {count_of(len(paused) - 1, 'other process', 'other processes')}."
+    is_warning = len(its) > 1 if kind == "gc" else kind == "throttled" or cost_s >= thresholds.MOSTLY * run_s
+    return Finding(
+        code=_CODES[kind],
+        severity="warning" if is_warning else "info",
+        text=text,
+        advice=_ADVICE[kind],
+        seconds=cost_s,
+        evidence={"paused_s": _total_s(its), "processes": len(paused)},
+        culprits=[Culprit(rank=each.rank, host=each.host, pid=each.pid) for each in paused[:MOST_NAMED]],
+    )
