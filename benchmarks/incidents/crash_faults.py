@@ -25,7 +25,7 @@ def alone(answer, truth):
 
 
 def launched_ranks(plan, misbehave):
-    """As under torchrun: ranks pass messages round a ring, and their launcher ends all once one has failed."""
+    """As under torchrun: ranks pass messages round a ring, and their launcher ends all once one fails."""
     pipes = [forking.Pipe(duplex=False) for _ in range(plan.ranks)]
 
     def run(rank):

@@ -170,5 +170,10 @@ def first_pending(futures: Any) -> Any:
     return None
 
 
+def name_of_task(task: Any) -> str:
+    """By its function, since few tasks are given names."""
+    return str(getattr(task.get_coro(), "__qualname__", None) or task.get_name()).rpartition("<locals>.")[2]
+
+
 def module_of(frame: FrameType) -> object:
     return frame.f_globals.get("__name__")

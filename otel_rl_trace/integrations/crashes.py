@@ -1,5 +1,6 @@
 """Records the exceptions that nothing caught, and a process that does not exit."""
 
+import os
 import sys
 import threading
 import time
@@ -16,6 +17,7 @@ from otel_rl_exporters.format.values import MAX_NAME_BYTES, clean_text, describe
 from otel_rl_exporters.guard import Guard
 from otel_rl_exporters.jsonl import faults
 from otel_rl_exporters.waits import recorder
+from otel_rl_exporters.walking import name_of_task
 from otel_rl_trace.integrations.patch import Patch, Patches
 from otel_rl_trace.integrations.table import Integration, Known
 from otel_rl_trace.tracing import runtime
@@ -50,6 +52,9 @@ def start(pipeline: Pipeline) -> None:
         folder = pipeline.writer.folder
         pipeline.writer.on_start.append(partial(faults.begin, folder))
         pipeline.writer.on_close.append(partial(faults.end, folder))
+        # Loading a model comes before the first span. A pool's worker may never make one.
+        if not _is_a_child() and os.path.isdir(folder):
+            faults.begin(folder)
     _finalize_in_a_child()
 
 
@@ -103,9 +108,13 @@ def _shutdown(original: Callable[[], None]) -> None:
 
 def _begin_exit() -> None:
     process.note_exit()
-    children = getattr(sys.modules.get("multiprocessing.process"), "_children", None)
-    if _latest is not None and _latest.writer is not None and (children or threading.active_count() > 1):
-        _latest.writer.linger()
+    children = getattr(sys.modules.get("multiprocessing.process"), "_children", ())
+    writer = _latest and _latest.writer
+    if writer and (children or threading.active_count() > 1):
+        # A launcher has no span, and only its closing record tells its workers' end from a kill.
+        if not writer.closed and any(faults.is_kept_by(writer.folder, each.pid) for each in list(children)):
+            writer.start()
+        writer.linger()
 
 
 def _exit(original: Callable[..., None], /, *args: Any) -> None:
@@ -150,7 +159,7 @@ def _look_for_failed_tasks() -> None:
 
 
 def _name_of(task: Any) -> str:
-    return f"task {getattr(task.get_coro(), '__qualname__', None) or task.get_name()}"
+    return f"task {name_of_task(task)}"
 
 
 def _bootstrap(original: Callable[..., int], child: Any, /, *args: Any, **kwargs: Any) -> int:
@@ -176,10 +185,13 @@ def _run(run: Callable[[], object], is_a_tools: bool) -> object:
             _at_child_exit(notes_error=False)
 
 
-def _finalize_in_a_child() -> None:
+def _is_a_child() -> bool:
     multiprocessing = sys.modules.get("multiprocessing")
-    is_child = multiprocessing and multiprocessing.parent_process()
-    if multiprocessing and is_child and "run" not in vars(multiprocessing.current_process()):
+    return bool(multiprocessing and multiprocessing.parent_process())
+
+
+def _finalize_in_a_child() -> None:
+    if _is_a_child() and "run" not in vars(sys.modules["multiprocessing"].current_process()):
         _at_child_exit(notes_error=True)
 
 

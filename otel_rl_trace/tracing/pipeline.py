@@ -105,7 +105,7 @@ class Pipeline:
             uploads = Uploads(folder, config)
             writer.upload_interval_s = config.archive_interval_s
             writer.on_check.append(uploads.tend)
-            writer.on_close.append(uploads.finish)
+            writer.on_close.append(lambda: uploads.finish() if writer.started else None)
         return writer
 
     def _make_sender(self) -> OtlpSender | None:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from otel_rl_exporters.format.frames import Frame, frames_of
 from otel_rl_exporters.interruptions import ignoring
 from otel_rl_exporters.jsonl.descriptor import Descriptor
+from otel_rl_exporters.jsonl.folders import make_folder
 
 _PREFIX = ".fault-"
 _SIGNALS = {
@@ -61,6 +62,7 @@ def begin(folder: Path) -> None:
     if outlet is None and (_outlet is not None or faulthandler.is_enabled() or _are_handled()):
         return
     with ignoring(OSError):
+        make_folder(folder)
         _made = _path(folder, socket.gethostname(), os.getpid())
         if outlet is not None:
             outlet.lead_to(_made)
@@ -95,6 +97,11 @@ def pids_in(folder: Path) -> list[int]:
     start = _path(folder, socket.gethostname(), 0).name[:-1]
     ends = [name.removeprefix(start) for name in os.listdir(folder) if name.startswith(start)]
     return [int(end) for end in ends if end.isdecimal()]
+
+
+def is_kept_by(folder: Path, pid: int) -> bool:
+    """So that process is traced, and has not closed its trace."""
+    return os.path.exists(_path(folder, socket.gethostname(), pid))
 
 
 def discard(folder: Path, pid: int) -> None:

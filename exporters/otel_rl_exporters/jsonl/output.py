@@ -67,7 +67,7 @@ class Output(ABC):
         self.upload_interval_s: float | None = None
         self.on_start: list[Callable[[], None]] = []  # at its first line
         self.on_check: list[Callable[[], None]] = []  # about once a second, in the writer's thread
-        self.on_close: list[Callable[[], None]] = []  # once the closing record is written
+        self.on_close: list[Callable[[], None]] = []  # after any closing record
         self.on_pause: Callable[[bool], None] | None = None
         self.resource: Callable[[], Mapping[str, Any]] = dict
         self.other_drops: Callable[[], Mapping[str, int]] = dict

@@ -76,9 +76,8 @@ class JsonlWriter(Output):
             self.closed = True
             self.retry_now()
             self._monitor.stop()
-            if self.started:
-                for callback in self.on_close:
-                    callback()
+            for callback in self.on_close:
+                callback()
         return self.pending == 0 and not self.refused and dropped == sum(self.dropped.values())
 
     def after_fork(self) -> None:

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Hashable, Iterable
 from functools import lru_cache
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 from otel_rl_exporters.interruptions import ignoring
@@ -38,7 +38,7 @@ def holds(frames: Iterable[FrameType], key: Hashable, expression: str) -> bool:
     name = expression.removesuffix("[...]").rpartition(".")[2]
     for frame in frames:
         code = frame.f_code
-        if not (name in code.co_names or name in code.co_varnames or name in code.co_freevars):
+        if name not in code.co_names and not _is_local(code, name):
             continue
         for section in _sections(code.co_filename):
             is_inside = code.co_firstlineno <= section.line < (frame.f_lineno or 0) <= section.last_line
@@ -47,10 +47,13 @@ def holds(frames: Iterable[FrameType], key: Hashable, expression: str) -> bool:
     return False
 
 
+def _is_local(code: CodeType, name: str) -> bool:
+    return name in code.co_varnames or name in code.co_freevars or name in code.co_cellvars
+
+
 def _key(frame: FrameType, expression: str) -> Hashable:
     code = frame.f_code
-    is_local = expression in code.co_varnames or expression in code.co_freevars
-    value = None if is_local else frame.f_globals.get(expression)
+    value = None if _is_local(code, expression) else frame.f_globals.get(expression)
     return id(value) if type(value) in _LOCKS else (code.co_filename, expression)
 
 

@@ -21,7 +21,7 @@ from otel_rl_exporters.waits.kernel import call_of, thread_cpu_ns
 from otel_rl_exporters.waits.ledger import Holder
 from otel_rl_exporters.waits.targets import Target, Targets
 from otel_rl_exporters.waits.usual import STANDING_S
-from otel_rl_exporters.walking import Position, Walker, module_of
+from otel_rl_exporters.walking import Position, Walker, module_of, name_of_task
 
 MAX_WAITERS = 256
 _MAX_SLOTS = 256
@@ -108,7 +108,7 @@ class Snapshot:
         else:
             task = holder()
             position = self.walker.at_task(task, getattr(task.get_loop(), "_thread_id", None) or 0)
-            name = getattr(task.get_coro(), "__qualname__", None) or task.get_name()
+            name = name_of_task(task)
         target = self._targets.of(position, asks_kernel=False)
         asleep = self._is_asleep(identity, position, target)
         if target is None and (asleep or not only_asleep):

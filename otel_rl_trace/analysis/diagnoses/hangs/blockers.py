@@ -83,11 +83,8 @@ def lost_slots(found: Causes, pools: list[LostSlots]) -> Cause:
     takers = "tasks or threads"
     if rollouts:
         takers = f"rollout {rollouts[0]}" if len(rollouts) == 1 else count_of(len(rollouts), "rollout")
-    slots = (
-        "the lock"
-        if wait.kind == "lock"
-        else f"{count:,} of the {wait.slots or count:,} slots of a {wait.kind}"
-    )
+    slots = f"{count:,} of the {wait.slots:,} slots" if count < (wait.slots or 0) else "every slot"
+    slots = "the lock" if wait.kind == "lock" else f"{slots} of a {wait.kind}"
     text = (
         f"{wording.capitalised(takers)} {'' if is_seen else 'probably '}took {slots} in "
         f"{wording.described(strand.process)}, and ended without giving {it} back."

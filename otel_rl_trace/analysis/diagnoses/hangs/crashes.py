@@ -1,5 +1,6 @@
 """What died first, how, and what fell with it."""
 
+import re
 import signal
 from contextlib import suppress
 
@@ -21,6 +22,8 @@ from otel_rl_trace.analysis.tables.process_states import lives
 from otel_rl_trace.analysis.tables.producers import Failure
 from otel_rl_trace.analysis.tables.stacks import open_stacks
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
+
+_DEFAULT_NAME = re.compile(r"(Fork|ForkServer|Spawn)?Process-[\d:]+|python[\d.]*")
 
 
 def crashed(found: Causes, nodes: list[Crashed]) -> Cause:
@@ -93,12 +96,11 @@ def headline(model: TraceModel, cascade: Cascade) -> str:
 
 def _name(model: TraceModel, ending: Ending) -> str:
     process = processes(model).get(ending.writer) if ending.writer else None
-    if process is not None and (
-        process.actor or process.title or process.rank is not None or not ending.name
-    ):
+    name = None if _DEFAULT_NAME.fullmatch(ending.name or "") else ending.name
+    if process is not None and (process.actor or process.title or process.rank is not None or not name):
         return wording.described(process)
     where = joined(", ", ending.host, labelled("pid", ending.pid))
-    return joined(" ", "the process", ending.name, f"({where})")
+    return joined(" ", "the process", name, f"({where})")
 
 
 def _signal_name(number: int) -> str:

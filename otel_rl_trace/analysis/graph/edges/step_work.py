@@ -1,10 +1,12 @@
 """A phase waits for the work that it oversees, and rollouts for a phase that has paused them."""
 
+from otel_rl_trace.analysis.graph.edges.locks import waits_for_a_turn
 from otel_rl_trace.analysis.graph.edges.repeats import Endless
 from otel_rl_trace.analysis.graph.waits import Kind, Node, WaitGraph, Work
 from otel_rl_trace.analysis.results.stuck import OpenItem
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.calls import grouped
+from otel_rl_trace.analysis.tables.open_items import WORKING_ROLES
 from otel_rl_trace.analysis.tables.producers import waits_for_rollouts
 
 _WAITS_OF_A_REFIT = ("drain", "pause", "abort", "wait")
@@ -23,6 +25,7 @@ def add_edges(graph: WaitGraph) -> None:
         for waiters in grouped(standing, lambda work: _place(work.item)).values():
             _add_oversight(graph, waiters, [*rollouts, *looping], working)
         _add_pauses(graph, rollouts, [work for work in working if work.is_stalled])
+        _add_gates(graph, rollouts, [work for work in working if work.item.role in WORKING_ROLES])
 
 
 def is_fed_by_rollouts(graph: WaitGraph, phase: OpenItem) -> bool:
@@ -77,6 +80,13 @@ def _oversees(phase: OpenItem, writers: set[str | None], other: OpenItem) -> boo
         return phase.explained
     is_elsewhere = other.writer not in writers or other.rank != phase.rank
     return other.train_step == phase.train_step and is_elsewhere and _detail(other) > _detail(phase)
+
+
+def _add_gates(graph: WaitGraph, rollouts: list[Work], training: list[Work]) -> None:
+    """A trainer that bounds staleness gives the slots back itself, and its first update has no baseline."""
+    gated = [work for work in rollouts if work not in graph.edge_of and waits_for_a_turn(work)]
+    for writer, waiters in grouped(gated, lambda work: work.item.writer).items():
+        graph.infer(Kind.PAUSE, waiters, [work for work in training if work.item.writer == writer])
 
 
 def _add_pauses(graph: WaitGraph, rollouts: list[Work], stalled: list[Work]) -> None:
