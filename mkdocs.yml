@@ -41,6 +41,7 @@ nav:
       - AReaL: areal.md
       - Tune, Train and Nsight: ray-libraries.md
   - How it judges:
+      - The evidence: evidence.md
       - What is stuck: stuck.md
       - Reports: analysis.md
       - The time budget: budget.md

@@ -69,7 +69,7 @@ def print_stuck(result: Stuck) -> None:
             f"{counts.open:,} open: {counts.overdue:,} overdue, {counts.waiting:,} only waiting "
             f"for another, {counts.lost:,} lost."
         )
-    else:
+    elif all(finding.severity == "info" for finding in result.diagnoses):
         say("Nothing is open.")
     shown: dict[tuple[Frame, ...], str] = {}
     for item in result.stuck:

@@ -41,8 +41,9 @@ class ProcessDescription:
         self._fixed[names.LAUNCH_ID] = launch_id
 
     def __call__(self) -> Attributes:
+        self._fixed |= git.attributes()  # its variable is gone before the closing record
         found = self._fixed | process_attributes()
-        parts: list[Callable[[], Mapping[str, Any]]] = [rank.attributes, git.attributes, _title]
+        parts: list[Callable[[], Mapping[str, Any]]] = [rank.attributes, _title]
         for more in parts + resource_attributes:
             with _guard:
                 found.update(more())

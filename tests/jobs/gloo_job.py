@@ -48,7 +48,9 @@ with rl.trace_step(0):
     if rank == 1:
         wait_for_a_heartbeat(is_in_the_barrier)
         wait_for_a_heartbeat(
-            lambda groups: any(group["rank"] == 1 and group["seq"] >= 10 for group in groups)
+            lambda groups: any(
+                group["rank"] == 1 and group["seq"] >= 10 and group["last"] for group in groups
+            )
         )
     dist.barrier(pair)
 dist.destroy_process_group()

@@ -88,7 +88,9 @@ def reward(completions, **columns):
 
 
 def patient_reward(completion_ids, trainer_state, **columns):
-    """On the rank that TRL_HUNG_RANK names, it never returns from the sixth step."""
+    """In the sixth step it never returns on the rank TRL_HUNG_RANK, and raises on TRL_FAILING_RANK."""
+    if trainer_state.global_step == 5 and os.getenv("TRL_FAILING_RANK") == os.environ["RANK"]:
+        return columns["ground_truth"]
     hangs = trainer_state.global_step == 5 and os.getenv("TRL_HUNG_RANK") == os.environ["RANK"]
     time.sleep(1000 if hangs else 0.5)
     return [ids[0] / 10 + random.random() for ids in completion_ids]

@@ -9,9 +9,7 @@ def problems(folder, monkeypatch, wanted):
     monkeypatch.syspath_prepend(ROOT)
     from benchmarks.incidents import incident, runner
 
-    ours = [
-        each for each in incident.all_incidents() if each.name.startswith(("costly_faults.", "sound_jobs."))
-    ]
+    ours = [each for each in incident.all_incidents() if each.command != "stuck"]
     outcomes = list(runner.run_all(list(filter(wanted, ours)), [1], folder, 3))
     assert outcomes
     return {each.incident.name: each.problem for each in outcomes if each.problem}

@@ -216,7 +216,9 @@ def test_each_rank_has_its_share_and_its_collectives(two_ranks, cli):
     groups = [
         beat["collectives"][0] for beat in records(two_ranks.folder, "heartbeat") if "collectives" in beat
     ]
-    assert {group["rank"] for group in groups if group["last"]} == {0, 1}
+    assert {group["rank"] for group in groups if group["seq"]} == {0, 1}
+    waits = two_ranks.spans("train.wait_for_ranks", step=1)
+    assert len({line["otel"]["writer"] for line in waits}) == 2 and len(waits) == 4
     assert len(two_ranks.spans("train.log_probs")) == 2 * 24  # the old policy and the reference
 
 

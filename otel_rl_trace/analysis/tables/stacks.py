@@ -91,9 +91,11 @@ def loop_blocks(model: TraceModel) -> list[LoopBlock]:
     rows = model.db.dicts(
         """SELECT writer, try_cast(number(block, 'loop') AS BIGINT) AS loop, at_s,
             number(block, 'lag_s') AS lag_s, try_cast('0x' || attr(block, 'spans/0') AS UBIGINT) AS span,
-            json_extract(block, '/frames') AS stack, current
+            json_extract(block, '/frames') AS stack,
+            -- The call may have returned since that heartbeat.
+            is_latest AND coalesce(span NOT IN (SELECT span FROM all_spans WHERE end_s NOT NULL), true) AS current
         FROM (
-            SELECT writer, at_s - ahead_s AS at_s, coalesce(data = counts, false) AS current,
+            SELECT writer, at_s - ahead_s AS at_s, coalesce(data = counts, false) AS is_latest,
                 unnest(json_extract(data, '$.blocked[*]')) AS block
             FROM records JOIN selected_writers USING (writer)
             WHERE kind = 'heartbeat' AND contains(data, '"blocked"')

@@ -23,7 +23,7 @@ _JSON = re.compile(
     rb'(\xef\xbb\xbf)?\s*\{.*"(collective_seq_id|pg_config|nccl_comm_state|comm_lib_version)"', re.S
 )
 _OF_A_DAMAGED_PICKLE = (AttributeError, LookupError, MemoryError, OverflowError, RecursionError, TypeError)
-_RANK = re.compile(r"(.*?)(\d{1,9})((?:\.[A-Za-z]+)*)")
+_RANK = re.compile(r"^(.*?)(\d{1,9})((?:\.[A-Za-z]+)*)$")
 
 
 class RankDump(NamedTuple):
@@ -42,7 +42,7 @@ def part(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
     dumps: list[Path] = []
     others = []
     for path in paths:
-        inside = sorted(filter(_is_dump, path.iterdir())) if path.is_dir() else []
+        inside = _dumps_in(path) if path.is_dir() else []
         if inside or _is_dump(path):
             dumps += inside or [path]
         else:
@@ -87,6 +87,13 @@ def read(paths: Sequence[Path]) -> Iterator[RankDump]:
                     group |= {"backend": backend, "world": world, "dumped": True}
                     groups.append(group | its.get((name, backend), {"last": []}))
             yield RankDump(rank, f"{rank}-{digest}", groups)
+
+
+def _dumps_in(folder: Path) -> list[Path]:
+    """With those that are named like one, or a damaged dump would pass for a rank that left none."""
+    files = {path: _RANK.sub(r"\1/\3", path.name) for path in folder.iterdir() if path.is_file()}
+    patterns = {pattern for path, pattern in files.items() if _is_dump(path)}
+    return sorted(path for path, pattern in files.items() if pattern in patterns)
 
 
 def _is_dump(path: Path) -> bool:

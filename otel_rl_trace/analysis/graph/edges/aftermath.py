@@ -31,9 +31,10 @@ def add_edges(graph: WaitGraph) -> None:
         if crashed.gave_up or cascade.is_past:
             continue
         graph.observe(Kind.PROCESS, [node for node in graph.nodes if _is_part(node, crashed)], [crashed])
+        waiting = [work for work in graph.work if _lost_its_pipe(graph, work, crashed)]
         if not cascade.went_on:
-            waiting = [work for work in graph.work if _may_wait_for_a_process(graph, work, crashed)]
-            graph.infer(Kind.PRODUCER, waiting, [crashed])
+            waiting = [work for work in graph.work if _may_wait_for_a_process(graph, work, crashed)] + waiting
+        graph.infer(Kind.PRODUCER, list(dict.fromkeys(waiting)), [crashed])
     _add_threads(graph)
 
 
@@ -52,6 +53,15 @@ def _is_part(node: Node, crashed: Crashed) -> bool:
 def _is_unexplained(graph: WaitGraph, work: Work) -> bool:
     edge = graph.edge_of.get(work)
     return not work.item.explained and (edge is None or edge.kind in (Kind.COUNTERPART, Kind.CHANNEL))
+
+
+def _lost_its_pipe(graph: WaitGraph, work: Work, crashed: Crashed) -> bool:
+    """It stopped with the crash, at a pipe that no other process has. Other engines may well go on."""
+    strand = strand_of(graph, work)
+    is_orphan = strand and strand.wait and strand.wait.kind == "pipe" and not strand.wait.pids
+    is_then = abs(work.stood_s - crashed.stood_s) < thresholds.SURE_WAIT_S
+    is_near = work.item.host == crashed.cascade.first.host
+    return bool(is_orphan) and is_then and is_near and work.item.overdue and _is_unexplained(graph, work)
 
 
 def _may_wait_for_a_process(graph: WaitGraph, work: Work, crashed: Crashed) -> bool:

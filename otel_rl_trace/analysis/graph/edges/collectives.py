@@ -324,7 +324,7 @@ def _add_queued(graph: WaitGraph, group: list[GroupRank], *, has_a_cause: bool) 
     unheard = sorted({*(group[0].ranks or ())} - {rank.rank for rank in group})
     if held:
         graph.add(Edge(Kind.COLLECTIVE, free, held, observed=False, blames=False))
-    elif unheard and not has_a_cause:
+    elif unheard and (not has_a_cause or awaited.intersection(nodes)):
         node = graph.node(tuple(unheard), lambda: Unheard(stood_s=found.waited_s, ranks=unheard))
         graph.add(Edge(Kind.COLLECTIVE, nodes, [node], observed=False, blames=False, evidence=found))
 
