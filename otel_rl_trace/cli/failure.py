@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from otel_rl_exporters.format.schema import BAD_JSON, FORMAT_VERSION, Otel, Othe
 from otel_rl_exporters.format.shard_names import OTHER_PREFIX, shard_name
 from otel_rl_exporters.jsonl import faults
 from otel_rl_trace.analysis.results.finding import Diagnosed
+from otel_rl_trace.analysis.results.stacks import Stack
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.config import environment
 
@@ -53,13 +55,11 @@ class Failure:
         command.code, command.signal = (status, None) if status > 0 else (None, -status)
         command.oom_kills = self._oom_kills[-1][1] - self._oom_kills[0][1]
         ended = {pid: (time.time(), command)}
-        for other in faults.pids_in(self._folder):
-            fault = faults.fault_of(self._folder, host, other)
-            if fault is not None and fault.at_s >= self._began_s - thresholds.NOTICEABLE_S:
-                _, each = ended.setdefault(
-                    other, (min(fault.at_s, time.time()), Exit(other, signal=fault.signal))
-                )
-                each.frames = fault.frames
+        for other, fault in self._faults():
+            _, each = ended.setdefault(
+                other, (min(fault.at_s, time.time()), Exit(other, signal=fault.signal))
+            )
+            each.frames = fault.frames
         writer = f"run-{os.urandom(6).hex()}"
         lines = []
         for number, (at_s, each) in enumerate(ended.values(), 1):
@@ -68,6 +68,20 @@ class Failure:
             lines.append(OtherLine(timestamp_s=round(at_s, 6), otel=otel))
         with suppress(OSError):
             (self._folder / shard_name(OTHER_PREFIX, writer, 0)).write_bytes(encode_lines(lines))
+
+    def _faults(self) -> Iterator[tuple[int, faults.Fault]]:
+        for pid in faults.pids_in(self._folder):
+            fault = faults.fault_of(self._folder, socket.gethostname(), pid)
+            if fault is not None and fault.at_s >= self._began_s - thresholds.NOTICEABLE_S:
+                yield pid, fault
+
+    def cause_before_any_span(self) -> list[str]:
+        """There is no trace to ask, and a fatal signal leaves no traceback in the log."""
+        for pid, fault in sorted(self._faults(), key=lambda pair: pair[1].at_s)[:1]:
+            place = Stack(tuple(fault.frames)).place
+            how = f"crashed with {signal.Signals(fault.signal).name}{f', at {place}' if place else ''}"
+            return [f"The job failed. The process with pid {pid} {how}."]
+        return []
 
     def cause(self) -> list[str]:
         """The lines to end the log with. Another process finds them, so that no fault costs the exit code."""

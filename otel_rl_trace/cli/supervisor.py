@@ -92,7 +92,10 @@ class Supervisor:
             self._finish()
         self._progress.end("stuck" if self._is_stuck else "report")
         with self._going_on():
-            for line in [] if self._is_stuck else self._failure.cause():
+            cause = (
+                self._failure.cause if self._progress.has_traces() else self._failure.cause_before_any_span
+            )
+            for line in cause() if self._code else []:
                 self._progress.tell(line)
 
     def _take_turn(self, pid: int) -> None:

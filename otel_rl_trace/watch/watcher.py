@@ -86,7 +86,10 @@ class Watcher:
         # With nothing to read, as when the folder cannot be reached, nothing has cleared.
         if models:
             self._announce("often", {run: each.diagnoses for run, each in answers.items()}, models, is_last)
-        if models and (is_last or time.monotonic() >= self._next_seldom):
+        # Whoever is told of a crash does not need to hear that the job was slow, too.
+        found = [finding for each in answers.values() for finding in each.diagnoses]
+        has_crashed = any((each.code, each.severity) == ("process_dead", "critical") for each in found)
+        if models and not has_crashed and (is_last or time.monotonic() >= self._next_seldom):
             self._look_closely(models, is_last)
         self._announcer.save()
         self._evidence.tend()

@@ -115,7 +115,7 @@ def test_a_trl_rank_that_raises_under_torchrun_is_one_alert_and_every_answer(tmp
         done = under_run(tmp_path, command, "--webhook", hook.url, env=env)
     assert done.returncode == 1
     assert last_words(done).startswith("Rank 1 ") and "KeyError" in last_words(done), done.stderr[-3000:]
-    assert "trl_task.py" in last_words(done)
+    assert "trl_task.py" in last_words(done) and "in reward.patient_reward of step 6" in last_words(done)
     assert [(alert["state"], alert["culprits"][0]["rank"]) for alert in hook.got] == [("firing", 1)]
     for question in ("stuck", "report"):
         found = cli(question, tmp_path / "traces", "--json")["diagnoses"]
@@ -146,7 +146,7 @@ def test_a_kill_by_the_kernel_for_lack_of_memory_is_called_that(tmp_path):
     command = job(tmp_path, "kept = [b'x' * 2**24 for _ in range(200) if not time.sleep(0.05)]")
     with control_group("memory", limit_in_bytes=600 * 2**20, swappiness=0) as inside:
         done = python(*inside, *RUN, "--", *command, executable="sh", cwd=tmp_path, env=QUICK, check=False)
-    assert "killed by the kernel for lack of memory (its limit is 629 MB)" in last_words(done), done.stderr
+    assert "killed by the kernel for lack of memory (its limit is 629.1 MB)" in last_words(done), done.stderr
 
 
 @pytest.mark.thorough

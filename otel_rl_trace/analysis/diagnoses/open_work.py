@@ -88,7 +88,7 @@ def _finding(model: TraceModel, cause: Cause) -> Finding:
         severity=cause.severity,
         text=cause.text,
         advice=cause.advice,
-        seconds=cause.stalled_s,
+        seconds=None if cause.ended_the_job else cause.stalled_s,
         evidence=evidence,
         culprits=cause.culprits[:MOST_NAMED],
     )

@@ -119,7 +119,15 @@ def origin_of_error(model: TraceModel, ending: Ending) -> Failure | None:
         at_s=ending.at_s,
         within_s=thresholds.NO_BASELINE_LIMIT_S if ending.unread else thresholds.CASCADE_S,
     )
-    return origin_of(model, span) if span else None
+    # A step does not contain its rollouts.
+    inner = span and model.db.value(
+        """SELECT inside.span FROM selected_spans inside JOIN selected_spans around USING (writer, error)
+        WHERE around.span = $span AND inside.start_s >= around.start_s AND inside.end_s <= around.end_s
+            AND inside.end_s > around.end_s - $within_s ORDER BY inside.end_s LIMIT 1""",
+        span=span,
+        within_s=thresholds.NOTICEABLE_S,
+    )
+    return origin_of(model, inner or span) if span else None
 
 
 def _progress(model: TraceModel, launch: str | None, from_s: float) -> list[tuple[float, float]]:

@@ -23,6 +23,7 @@ class Cause:
     aftermath: str = ""  # follows its text, and who waits for it
     verdict: str | None = None  # on its own items, if they would not have the right one anyway
     stack: Stack | None = None
+    ended_the_job: bool = False  # which no time measures
     stops_process: bool = False  # then `stack` is newer than that of its own items
     evidence: dict[str, object] = field(default_factory=dict)
     own: list[OpenItem] = field(default_factory=list)  # these are blamed

@@ -66,6 +66,7 @@ def crashed(found: Causes, nodes: list[Crashed]) -> Cause:
         + " The failures after it follow from it." * bool(_consequences(model, cascade)),
         culprits=[_culprit(model, each.cascade) for each in [node, *(set(nodes) - {node})][:MOST_NAMED]],
         stalled_s=node.stood_s if is_present else None,
+        ended_the_job=cascade.ended_the_job,
         certain=not first.vanished,
         verdict="process dead",
         stack=stack,
