@@ -12,7 +12,7 @@ import threading
 import time
 from contextlib import suppress
 
-from otel_rl_trace import trace_span, trace_step
+from otel_rl_trace import close_trace, trace_span, trace_step
 
 from .incident import fault, healthy, names_the_culprit, warnings_in
 from .jobs import forking, in_process, next_line, started, train_in_threads
@@ -111,6 +111,39 @@ def driver_turns_its_exception_into_an_exit_code(scene):
                 print(step / 0)
     except ZeroDivisionError:
         sys.exit(1)
+
+
+@fault(alone, ripe_s=2)
+def exception_hidden_by_an_exit_in_a_finally(scene):
+    plan = started(scene)
+    try:
+        for step in itertools.count():
+            with trace_step(step):
+                plan.blocking_stage(plan.generate, sample=plan.samples(step))
+                if step == plan.bad_step:
+                    plan.blame_this_process(code="process_dead", says=["AttributeError", *next_line()])
+                    plan.train()
+    finally:
+        os._exit(0)
+
+
+@fault(alone)
+def helper_of_a_rank_dies(scene):
+    """It has its parent's `RANK`, and is no rank."""
+    os.environ["RANK"] = "1"
+    plan = started(scene)
+    saved = forking.JoinableQueue()
+
+    def save():
+        plan.blame_this_process(code="process_dead", says=["The process started by rank 1", "OSError"])
+        raise OSError("the tensor cannot be shared")
+
+    for step in itertools.count():
+        with trace_step(step), trace_span(None, plan.update):
+            if step == plan.bad_step + 3:
+                saved.put(step)
+                in_process(save)
+            saved.join()
 
 
 @fault(alone)
@@ -247,6 +280,21 @@ def helpers_that_fail_and_are_not_missed(scene):
         time.sleep(6)
     with forking.Pool(2) as pool:  # its end terminates the workers
         train_in_threads(plan, lambda sample: pool.apply(time.sleep, [0.01]))
+
+
+@healthy(fail_after_s=15, quick=True)
+def helpers_that_exit_with_a_code_as_the_job_ends(scene):
+    """As Ray's do."""
+    plan = started(scene)
+    code = "import signal, sys; signal.signal(15, lambda *_: sys.exit(15)); print(flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    asked, left = (subprocess.Popen([sys.executable, "-S", "-c", code], **pipes) for _ in range(2))
+    train_in_threads(plan, lambda sample: plan.blocking_stage(plan.generate, sample=sample))
+    asked.stdout.readline()
+    asked.terminate()
+    asked.wait()
+    close_trace()
+    left.communicate()
 
 
 @healthy(fail_after_s=15)

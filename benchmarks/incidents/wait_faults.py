@@ -78,6 +78,42 @@ def request_that_is_never_answered(scene):
 
 
 @fault(ripe_s=6)
+def reply_that_a_shared_connection_never_brings(scene):
+    """One task reads all replies, and each rollout awaits only a future."""
+    plan = started(scene)
+    ours, theirs = socket.socketpair(socket.AF_UNIX)
+
+    def serve():
+        for line in theirs.makefile("rb"):
+            if int(line) != plan.bad_uid:
+                theirs.sendall(line)
+
+    server = in_process(serve)
+    theirs.close()
+
+    async def run():
+        reader, writer = await asyncio.open_unix_connection(sock=ours)
+        replies = {}
+
+        async def receive():
+            async for line in reader:
+                replies.pop(int(line)).set_result(None)
+
+        async def rollout(sample):
+            with trace_span(sample, plan.tool):
+                await asyncio.sleep(plan.length_s())
+                if plan.is_bad(sample):
+                    plan.blame_rollout(plan.tool, code="no_answer", says=[f"rocess {server.pid}"])
+                replies[sample["uid"]] = reply = asyncio.get_running_loop().create_future()
+                writer.write(b"%d\n" % sample["uid"])
+                await reply
+
+        await asyncio.gather(receive(), train(plan, rollout))
+
+    asyncio.run(run())
+
+
+@fault(ripe_s=6)
 def child_that_never_ends(scene):
     plan = started(scene)
 

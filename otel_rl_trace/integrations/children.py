@@ -44,7 +44,7 @@ def _note(pid: int, status: int | None, name: str | None, *, is_python: bool) ->
     pipeline = runtime.current()
     if pipeline is None or pipeline.writer is None:
         return
-    ended = Exit(pid, name, asked=status < 0 and pid in _signalled)
+    ended = Exit(pid, name, asked=pid in _signalled)  # one that handles the signal exits with any code
     if ended.asked and not pipeline.writer.started:
         return
     _recorded.append(pid)
@@ -103,7 +103,7 @@ def _polled(original: Callable[..., int | None], child: Any, /, *args: Any, **kw
 
 
 def _signal(original: Callable[..., None], child: Any, /, sig: int) -> None:
-    if sig not in (signal.SIGSTOP, signal.SIGCONT):
+    if sig in (signal.SIGTERM, signal.SIGKILL, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
         _signalled.append(child.pid)
     original(child, sig)
 

@@ -40,6 +40,19 @@ def test_a_process_that_tidies_up_for_long_is_still_the_first_cause(folder, told
             assert "died of KeyError" in found["text"] and len(found["evidence"]["consequences"]) == 2
 
 
+def test_an_actor_that_is_not_traced_is_named_from_the_error_of_its_caller(folder):
+    script = Script(folder)
+    error = "ActorDiedError: It died.\n\tclass_name: Loader\n\tactor_id: 7\n\tpid: 205\n"
+    error += "The actor is dead because all references to the actor were removed."
+    driver = script.process(until=100, closes=True)
+    driver.step(0, 10, 20)
+    driver.record(90, "crash", error=error)
+    with script.open() as run:
+        (found,) = warnings_of(run.stuck())
+    assert found["text"].startswith("The actor Loader (pid 205) died because all references")
+    assert found["culprits"] == [{"pid": 205}] and "detached" in found["advice"]
+
+
 def test_ctrl_c_is_no_crash(folder):
     script = Script(folder)
     first, second, _ = ranks_with_a_step(script)

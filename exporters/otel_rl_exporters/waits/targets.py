@@ -28,6 +28,7 @@ from otel_rl_exporters.waits.ledger import Holder, ledgers
 from otel_rl_exporters.walking import Position, Walker, awaiting, first_pending, module_of, source_of
 
 _DEEPEST_CALL = 10
+_MAX_TASKS = 2000
 _PRIMITIVES = ("asyncio.locks", "asyncio.queues", "asyncio.tasks", "asyncio.taskgroups")
 _STREAMS = ("asyncio.streams", "aiohttp.", "anyio._backends", "websockets.")
 
@@ -51,6 +52,7 @@ class Targets:
         self._channels = channels
         self._threads = threads
         self._frames: list[FrameType] = []
+        self._replies: dict[Any, list[Wait]] = {}  # by event loop
 
     def of(self, position: Position, *, asks_kernel: bool) -> Target | None:
         """Without `asks_kernel`, only what the frames say."""
@@ -65,6 +67,8 @@ class Targets:
                 if known is not None and (target := known(self, frame)):
                     return target
             if position.thread is None:
+                if not calls and position.awaited is not None and source_of(position.awaited) is None:
+                    return self._of_bare_future(position.awaited.get_loop())
                 return self._of_future(source_of(position.awaited)) or self._of_stream(calls)
             if asks_kernel:
                 return self._of_system_call(position)
@@ -113,6 +117,17 @@ class Targets:
                 end = transport.get_extra_info("socket") or transport.get_extra_info("pipe")
                 return Target(self._channels.of_descriptor(os.getpid(), end.fileno(), False))
         return None
+
+    def _of_bare_future(self, loop: Any) -> Target:
+        """As a rule one task reads all replies from a connection, and completes such futures."""
+        if loop not in self._replies:
+            tasks = sys.modules["asyncio"].all_tasks(loop)
+            stacks = [self._walker.at_task(task, 0).frames for task in tasks if len(tasks) <= _MAX_TASKS]
+            streams = filter(None, (self._of_stream(frames[:_DEEPEST_CALL]) for frames in stacks))
+            self._replies[loop] = list({each.wait.name: each.wait for each in islice(streams, 8)}.values())
+        if len(self._replies[loop]) == 1:
+            return Target(replace(self._replies[loop][0], sure=False))
+        return Target(Wait("event", "a future that other code must complete"))
 
     def _of_future(self, future: Any) -> Target | None:
         """A call in a pool of threads or processes."""

@@ -12,11 +12,15 @@ from otel_rl_trace.analysis.ingest.storage import LocalFiles
 from otel_rl_trace.analysis.results.stacks import Raised, Stack
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables import local
-from otel_rl_trace.analysis.tables.stacks import as_raised, decoded
+from otel_rl_trace.analysis.tables.stacks import as_raised, decoded, raised_in
 from otel_rl_trace.analysis.tables.trace_model import TraceModel, once
 
 _MAX_RECORDS = 4096
 _SHELLS_SIGNAL = 128  # a shell adds this to the signal that ended its command
+# An exception left its step, and it was gone at once: an `os._exit` in a `finally` lets no hook run.
+_FAILED_LAST = """SELECT writer, span, error FROM selected_spans JOIN processes p USING (writer)
+    WHERE subject = 'step' AND parent IS NULL AND outcome = 'error' AND error NOT NULL AND NOT closed
+        AND life IN ('gone', 'silent') AND end_s >= last_s - 1"""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -53,6 +57,7 @@ class _Writer(NamedTuple):
     last_s: float
     patience_s: float
     closed: bool
+    closed_s: float | None
     life: str
     ray_role: str | None
     identity: str | None
@@ -68,6 +73,12 @@ class _Record(NamedTuple):
     launch: str | None
     host: str | None
     pid: int | None
+
+
+class _FailedStep(NamedTuple):
+    writer: str
+    span: int
+    error: str
 
 
 class _Kills(NamedTuple):
@@ -100,7 +111,7 @@ def endings(model: TraceModel) -> list[Ending]:
     writers = model.db.fetch(
         _Writer,
         """SELECT writer, launch, host, pid, first_s, last_s, coalesce(patience(beat_s), 0) AS patience_s,
-            closed, life, ray_role, identity, death_reason, memory_bytes
+            closed, closed_s, life, ray_role, identity, death_reason, memory_bytes
         FROM processes WHERE writer NOT NULL ORDER BY first_s""",
     )
     found = _Collected(writers)
@@ -132,12 +143,20 @@ class _Collected:
         elif record.kind == "oom" and (counts := decoded(record.data, dict[str, float | None])):
             self._note_kills(record, int(counts.get("kills") or 0), counts.get("limit_bytes"), 0)
         elif record.kind in ("exit", "command") and (told := decoded(record.data, Exit)):
+            if self._is_tidying_up(record, told):
+                return
             ending = self._of(record, told.pid)
             ending.name, ending.code, ending.signal = told.name, told.code, told.signal or ending.signal
             ending.asked |= told.asked
             ending.is_command |= told.is_command
             ending.stack = Stack(tuple(told.frames)) if told.frames else ending.stack
             self._note_kills(record, told.oom_kills, told.limit_bytes, thresholds.CASCADE_S)
+
+    def _is_tidying_up(self, record: _Record, told: Exit) -> bool:
+        """A job that has closed its trace ends its helpers, such as Ray's, which go in any way."""
+        parent = self._writers.get(record.writer)
+        is_traced = (record.launch, record.host, told.pid) in self._by_pid
+        return not is_traced and parent is not None and record.at_s >= (parent.closed_s or float("inf"))
 
     def _of(self, record: _Record, pid: int | None) -> Ending:
         key = record.launch, record.host, pid
@@ -154,6 +173,7 @@ class _Collected:
         """Those that Ray reported, and those that are gone without a word."""
         machine = local.Machine()
         storage = model.source.storage
+        failed_last = {each.writer: each for each in model.db.fetch(_FailedStep, _FAILED_LAST)}
         for each in self._writers.values():
             key = each.launch, each.host, each.pid
             if each.closed or key in self.processes or each.writer != self._by_pid[key]:
@@ -168,7 +188,10 @@ class _Collected:
             if fault is not None:
                 ending.signal, ending.stack = fault.signal, Stack(tuple(fault.frames))
             ending.reason = each.death_reason
-            ending.vanished = fault is None and each.death_reason is None
+            if is_gone and each.writer in failed_last:
+                ending.error = failed_last[each.writer].error
+                ending.raised = raised_in(model, [span := failed_last[each.writer].span]).get(span)
+            ending.vanished = fault is None and each.death_reason is None and ending.error is None
             # Ray ends its workers with no word, and says so itself if one dies.
             if not ending.vanished or (is_gone and each.ray_role != "worker"):
                 self.processes[key] = ending

@@ -29,7 +29,7 @@ _DESCRIPTIONS = {
     "mute": "No data for {ago}, though the run's processes go on: they cannot write, or this is a copy.",
     "silent": "No data for {ago}, and the run did not close: it was killed, is frozen or cannot write. "
     "`otel-rl-trace stuck` on one of its hosts would tell which.",
-    "gone": "No data for {ago}, and the run did not close: it was killed, and its processes are gone.",
+    "gone": "No data for {ago}, and the run did not close: it was killed or left by os._exit.",
 }
 
 

@@ -6,6 +6,12 @@ from otel_rl_trace.analysis.tables.trace_model import TraceModel, once
 
 FROZEN_LIVES = ("frozen", "stopped")
 DEAD_LIVES = ("gone", "reported", "restarted", "silent")
+# They have only inherited the variable.
+_HELPERS_OF_RANKS = """SELECT DISTINCT child.writer FROM processes child JOIN processes parent
+    ON (child.launch, child.host, child.process_rank) = (parent.launch, parent.host, parent.process_rank)
+        AND attr(child.identity, 'parent') = attr(parent.identity, 'pid')
+    WHERE child.is_child AND child.process_rank NOT NULL
+        AND NOT EXISTS (FROM good_lines WHERE writer = child.writer AND name NOT NULL)"""
 
 
 class Process(NamedTuple):
@@ -49,7 +55,11 @@ def processes(model: TraceModel) -> dict[str | None, Process]:
         FROM processes""",
         halts=[*DEAD_LIVES, *FROZEN_LIVES],
     )
-    return {process.writer: process for process in found}
+    by_writer = {process.writer: process for process in found}
+    for writer in model.db.column(_HELPERS_OF_RANKS):
+        helper = by_writer[writer]
+        by_writer[writer] = helper._replace(rank=None, title=helper.title or f"started by rank {helper.rank}")
+    return by_writer
 
 
 def place_of(model: TraceModel, span: int | None) -> Place | None:

@@ -93,7 +93,8 @@ def loop_blocks(model: TraceModel) -> list[LoopBlock]:
             number(block, 'lag_s') AS lag_s, try_cast('0x' || attr(block, 'spans/0') AS UBIGINT) AS span,
             json_extract(block, '/frames') AS stack,
             -- The call may have returned since that heartbeat.
-            is_latest AND coalesce(span NOT IN (SELECT span FROM all_spans WHERE end_s NOT NULL), true) AS current
+            is_latest AND coalesce(span NOT IN (SELECT span FROM all_spans WHERE end_s NOT NULL), true)
+                AS current
         FROM (
             SELECT writer, at_s - ahead_s AS at_s, coalesce(data = counts, false) AS is_latest,
                 unnest(json_extract(data, '$.blocked[*]')) AS block

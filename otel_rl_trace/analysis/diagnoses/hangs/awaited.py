@@ -75,8 +75,11 @@ def silence_of(model: TraceModel, strand: Strand, stood: str) -> str | None:
     peers = _likeliest(model, strand.process.host, wait)
     state = joined(" ", *(state_of(model, peer) for peer in peers[:2]))
     if wait.kind == "socket" and wait.name:
+        is_a_guess = not wait.sure and bool(strand.waiter.frames) and strand.waiter.frames[0].user
         verb = "read what it is sent" if wait.writes else "answered"
-        return joined(" ", f"The peer at {wait.name} has not {verb} for {stood}.", state)
+        return joined(
+            " ", f"The peer at {wait.name} has {'probably ' * is_a_guess}not {verb} for {stood}.", state
+        )
     if wait.kind == "pipe" and len(peers) == 1:
         what = "read nothing from its pipe, which is full," if wait.writes else "sent nothing on its pipe"
         return f"{wording.capitalised(peer_name(peers[0]))} has {what} for {stood}. {_it(state, peers[0])}"

@@ -24,6 +24,7 @@ from otel_rl_trace.analysis.tables.stacks import open_stacks
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
 
 _DEFAULT_NAME = re.compile(r"(Fork|ForkServer|Spawn)?Process-[\d:]+|python[\d.]*")
+_DEAD_ACTOR = re.compile(r"class_name: (?P<name>\S+).*?\spid: (?P<pid>\d{1,9})", re.DOTALL)
 
 
 def crashed(found: Causes, nodes: list[Crashed]) -> Cause:
@@ -86,13 +87,27 @@ def headline(model: TraceModel, cascade: Cascade) -> str:
     first = cascade.first
     origin = cascade.origin
     name = _name(model, first)
-    if origin is not None and origin.writer != first.writer and origin.writer in processes(model):
+    is_remote = origin is not None and origin.writer != first.writer and not _dead_actor(first)
+    if origin is not None and is_remote and origin.writer in processes(model):
         source = wording.capitalised(wording.described(processes(model)[origin.writer], origin.rank))
         error = wording.failure(model, origin.span, origin.error)
         return f"{source} raised {error}{_during(origin)}. Nothing caught it, and it ended {name}"
+    if actor := _dead_actor(first):
+        death = f"The actor {actor['name']} (pid {actor['pid']}) died{_why(first)}"
+        return f"{death}. That ended {name}{_place(first)}"
     life = lives(model).get(first.writer or "")
     growth = life.growth if life and first.error is None else None
     return joined(" ", wording.capitalised(name), _how(first), growth) + _place(first) + _during(origin)
+
+
+def _dead_actor(ending: Ending) -> re.Match[str] | None:
+    """One that is not traced, of which there is only Ray's word to its caller."""
+    return _DEAD_ACTOR.search(ending.error or "")
+
+
+def _why(ending: Ending) -> str:
+    because = re.search(r"The actor is dead (because [^.\n]+)", ending.error or "")
+    return f" {because[1]}" if because else ""
 
 
 def _name(model: TraceModel, ending: Ending) -> str:
@@ -174,6 +189,9 @@ def _outcome(cascade: Cascade) -> str:
 def _advice(first: Ending) -> str:
     if first.out_of_memory:
         return "Find what grows in that process, or give it more memory. Its children count too."
+    if _dead_actor(first):
+        is_dropped = "all references" in str(first.error)
+        return 'Keep its handle, or give it lifetime="detached".' if is_dropped else "Read that actor's log."
     if manner_of(first) is Manner.LOST_A_PEER:
         return "Something that it talks to has gone, and is not traced. Read that one's log."
     if manner_of(first) is Manner.TIMED_OUT:
@@ -184,10 +202,16 @@ def _advice(first: Ending) -> str:
         return (
             "Native code failed. Look at the library that is called at that line, and at that process's log."
         )
-    return "Read that process's log, and its host's kernel log for an out-of-memory kill."
+    return (
+        "Read its log, and its host's kernel log. If memory did not run out, see who sent the signal."
+        if first.signal
+        else "Read that process's log."
+    )
 
 
 def _culprit(model: TraceModel, cascade: Cascade) -> Culprit:
+    if actor := _dead_actor(cascade.first):
+        return Culprit(pid=int(actor["pid"]))
     origin = cascade.origin
     process = processes(model).get((origin and origin.writer) or cascade.first.writer or "")
     if process is None:

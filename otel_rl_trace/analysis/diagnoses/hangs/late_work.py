@@ -54,7 +54,7 @@ def late(found: Causes, alike: list[Work]) -> Cause:
         stack=stack,
     )
     strand = next(filter(None, (strand_of(found.graph, work) for work in alike)), None)
-    if strand is not None and first.overdue and not first.lost:
+    if strand is not None and not first.lost:
         _say_what_it_waits_for(found, cause, strand, items)
     _say_what_it_holds(found, cause, alike[0])
     # A call that has not begun is held up by whatever should run it.
@@ -72,6 +72,7 @@ def _say_what_it_waits_for(found: Causes, cause: Cause, strand: Strand, items: l
         cause.code = "no_answer"
         cause.verdict = "no answer"
         cause.text = f"{silence.strip()} {wording.standing(items, 'it waits for that', cause.stack)}"
+        cause.text += "" if first.overdue else f" {verdict_on(first).explain(model, first)}"
         cause.advice = "Look at that side and its log, and give the call a time limit."
         peers = recorded_waits(model).peers(first.host, strand.wait)
         cause.evidence["peers"] = [peer.seen for peer in peers if peer.seen][:MOST_NAMED]
