@@ -193,7 +193,7 @@ def slow_rank_before_a_refits_barrier(scene):
                 dist.barrier()
             refit.emit(cycle, logging.getLogger(__name__))
 
-    os.environ["OTEL_RL_TRACE_LAUNCH_ID"] = "launch"  # as torchrun's ranks agree on one
+    os.environ.update(OTEL_RL_TRACE_RUN_ID="run", OTEL_RL_TRACE_LAUNCH_ID="launch")  # as under torchrun
     gloo_job(scene, 3, run)
 
 

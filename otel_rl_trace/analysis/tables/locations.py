@@ -55,7 +55,7 @@ def processes(model: TraceModel) -> dict[str | None, Process]:
         FROM processes""",
         halts=[*DEAD_LIVES, *FROZEN_LIVES],
     )
-    by_writer = {process.writer: process for process in found}
+    by_writer: dict[str | None, Process] = {process.writer: process for process in found}
     for writer in model.db.column(_HELPERS_OF_RANKS):
         helper = by_writer[writer]
         by_writer[writer] = helper._replace(rank=None, title=helper.title or f"started by rank {helper.rank}")
