@@ -17,6 +17,7 @@ nav:
   - How to:
       - Find out why a job hangs: hung.md
       - Find out why steps are slow: slow.md
+      - See inside engines and GPUs: engines.md
       - Be told when something is wrong: watch.md
       - Keep a long run: archive.md
       - Trace your own code: api.md
@@ -39,6 +40,8 @@ nav:
       - OpenRLHF: openrlhf.md
       - SkyRL: skyrl.md
       - AReaL: areal.md
+      - verifiers: verifiers.md
+      - The openai client: openai.md
       - Tune, Train and Nsight: ray-libraries.md
   - How it judges:
       - The evidence: evidence.md

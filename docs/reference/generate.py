@@ -35,7 +35,12 @@ ANSWERS = {
     "import": Imported,
     "doctor": Checkup,
 }
-PAGES_WITH_CODES = {"stuck.md#codes": 1, "analysis.md#diagnoses": 2, "budget.md#diagnoses": 2}
+PAGES_WITH_CODES = {
+    "engines.md#findings": 1,
+    "stuck.md#codes": 1,
+    "analysis.md#diagnoses": 2,
+    "budget.md#diagnoses": 2,
+}
 
 
 def table(header, rows):

@@ -26,6 +26,7 @@ class Progress:
         self._attached: set[str] = set()
         self._told: set[str] = set()
         self._is_recording = False
+        self._untraced: str | None = None
 
     def begin(self) -> None:
         self.tell(f"Tracing run {self._run_id} into {self._folder}")
@@ -58,6 +59,7 @@ class Progress:
                 self.tell(f"No traces were written to {self._folder}. {self._why_silent()}")
 
     def _tell_of_attached(self) -> None:
+        self._untraced = notices.untraced(self._folder, self._token) or self._untraced
         new = notices.attached(self._folder, self._token) - self._attached
         if new:
             self._attached |= new
@@ -68,6 +70,8 @@ class Progress:
             self.tell(f"Nothing is being recorded in {self._folder} so far. {self._why_silent()}")
 
     def _why_silent(self) -> str:
+        if self._untraced:
+            return f"{self._untraced} --functions names other code."
         if self._attached:
             return "No function that we attached to has been called."
         return (

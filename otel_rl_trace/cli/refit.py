@@ -31,7 +31,7 @@ def refit(
             Column("slowest", "slowest_s", seconds),
             Column("who", _slowest),
             Column("slow in", "slowest_stage"),
-            Column("bytes", "bytes", size),
+            Column("bytes", lambda version: version.bytes or None, size),
             _RATE,
             Column("attributed", "attributed_share", percent),
         ]

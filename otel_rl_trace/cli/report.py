@@ -24,6 +24,7 @@ from otel_rl_trace.analysis.results.phrases import (
 )
 from otel_rl_trace.analysis.results.report import Report
 from otel_rl_trace.cli.budget import print_budget
+from otel_rl_trace.cli.engines import print_engines_and_gpus
 from otel_rl_trace.cli.options import (
     DEFAULT_LOCATION,
     AsJson,
@@ -105,6 +106,7 @@ def report(
     say()
     _print_totals(result)
     print_budget(result.budget)
+    print_engines_and_gpus(result)
     if result.waste:
         print_table("Rollouts that taught nothing", _WASTE_COLUMNS, result.waste[:_MOST_LISTED])
     if result.trials:

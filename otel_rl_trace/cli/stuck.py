@@ -72,8 +72,9 @@ def print_stuck(result: Stuck) -> None:
     elif all(finding.severity == "info" for finding in result.diagnoses):
         say("Nothing is open.")
     shown: dict[tuple[Frame, ...], str] = {}
+    said = {finding.text for finding in result.diagnoses}
     for item in result.stuck:
-        _print_item(item)
+        _print_item(item, said)
         _print_stack(item, shown)
     if more := counts.open - len(result.stuck):
         print_notes([f"{more:,} more; use --limit or --json."])
@@ -81,7 +82,7 @@ def print_stuck(result: Stuck) -> None:
         say(f"Failing: {failure}.", "bold red")
 
 
-def _print_item(item: JudgedItem) -> None:
+def _print_item(item: JudgedItem, said: set[str]) -> None:
     usual = "no baseline"
     if item.times_usual is not None and item.usual_s is not None:
         usual = f"{times(item.times_usual)} the usual {seconds(item.usual_s)}"
@@ -89,7 +90,8 @@ def _print_item(item: JudgedItem) -> None:
     say()
     say(f"{item.what}: {item.verdict}", "bold" if item.blamed else "")
     say(joined(" on ", age, process_of(item)))
-    say(f"  {item.evidence}", "dim")
+    if item.evidence not in said:
+        say(f"  {item.evidence}", "dim")
 
 
 def _print_stack(item: JudgedItem, shown: dict[tuple[Frame, ...], str]) -> None:

@@ -8,7 +8,7 @@ import typer
 
 from otel_rl_trace.analysis import InputError
 from otel_rl_trace.analysis.ingest.storage import storage_at
-from otel_rl_trace.analysis.results.phrases import count_of
+from otel_rl_trace.analysis.results.phrases import count_of, seconds, whole
 from otel_rl_trace.cli.options import (
     DEFAULT_FOLDER,
     DEFAULT_LOCATION,
@@ -20,12 +20,22 @@ from otel_rl_trace.cli.options import (
     opened,
     writable_folder,
 )
-from otel_rl_trace.cli.output import print_json, say
+from otel_rl_trace.cli.output import Column, print_json, print_table, say
 from otel_rl_trace.transfer import export as exporting
 from otel_rl_trace.transfer.archive.records import Restored, restore
 from otel_rl_trace.transfer.importing.importer import import_logs
 from otel_rl_trace.transfer.importing.otlp_spans import ImportedSpans
 from otel_rl_trace.transfer.tensorboard import write_tensorboard
+
+_MOST_RANGES = 15
+_RANGE_COLUMNS = [
+    Column("range", "name"),
+    Column("count", "count", whole),
+    Column("total", "duration_s", seconds),
+    Column("kernels", "kernel_s", seconds),
+    Column("communication", "communication_s", seconds),
+    Column("GPU idle", "idle_s", seconds),
+]
 
 
 def import_(
@@ -33,7 +43,8 @@ def import_(
         list[Path],
         typer.Argument(
             help="Logs with MX_REFIT_TIMING lines, Ray Train's export events, OTLP JSON, "
-            "indented or in lines, such as XTuner's traces.jsonl; or Flight Recorder dumps, or their folder."
+            "indented or in lines, such as XTuner's or an engine's spans; Flight Recorder dumps, or their "
+            "folder; or Nsight's SQLite export."
         ),
     ],
     output_dir: Annotated[Path, typer.Option(help="The trace folder to add to.")] = DEFAULT_FOLDER,
@@ -53,7 +64,13 @@ def import_(
             f"Read {count_of(result.dumps.read, 'Flight Recorder dump')}: {result.dumps.added:,} added. "
             f"See who waits for whom with: otel-rl-trace stuck {shlex.quote(str(output_dir))}"
         )
-    if result.read or not (result.spans.read or result.dumps.read):
+    if result.ranges.read:
+        say(
+            f"Read {count_of(result.ranges.read, 'NVTX range')}: {result.ranges.added:,} added to "
+            f"{output_dir}."
+        )
+        print_table("The longest, by name", _RANGE_COLUMNS, result.ranges.totals[:_MOST_RANGES])
+    if result.read or not (result.spans.read or result.dumps.read or result.ranges.read):
         say(
             f"Read {count_of(result.read, 'record')}: {result.added:,} added to {output_dir}, "
             f"{result.already_there:,} already there. Skipped {result.skipped:,}."
@@ -92,7 +109,10 @@ def _say_of_spans(spans: ImportedSpans, folder: Path) -> None:
             "our own tracer. To read XTuner's spans of them, import into another folder."
         )
     if spans.in_no_rollout:
-        say(f"Left out {count_of(spans.in_no_rollout, 'span')} in no rollout, with no xtuner.rollout_id.")
+        say(
+            f"Left out {count_of(spans.in_no_rollout, 'span')} in no rollout, with no xtuner.rollout_id and "
+            "no parent of ours."
+        )
 
 
 def export(

@@ -17,7 +17,7 @@ _IGNORED = (
     f"{OTHER_PREFIX}*.jsonl*",
     "summary-*.index",
     "/evidence/????????-??????-*",
-    *(f".{name}-*" for name in ("alerts", "compacting", "fault", "job", "speaker", "upload")),
+    *(f".{name}-*" for name in ("alerts", "compacting", "fault", "job", "sampler", "speaker", "upload")),
     "/.launches",
     *(f"/{name}" for name in _IGNORE_FILES),
 )

@@ -23,6 +23,7 @@ _FOLDERS = ("OTEL_RL_TRACE_OUTPUT_DIR", "XTUNER_TRACE_OUTPUT_DIR")
 _UNDER_RUN = "run"  # how the token of a job begins that `otel-rl-trace run` waits for
 _FOR_THE_END = ".later"
 _ATTACHED = ".attached"
+_UNTRACED = "untraced"
 _IDS = "ids"
 
 _kept: dict[str, str | None] = {}  # by key. None is a warning that others must not give
@@ -67,6 +68,20 @@ def attached(folder: Path, token: str) -> set[str]:
     """What the job's processes have left word of."""
     notes = folder.glob(f".job-{token}-*{_ATTACHED}")
     return {os.fsdecode(note.read_bytes()) for note in notes} - {""}
+
+
+def note_untraced(reason: str) -> None:
+    """Under `run`, leave word for it of why nothing may be recorded."""
+    note = _own_note(_UNTRACED)
+    if note is not None and _is_under_run():
+        with ignoring(OSError):
+            note.write_bytes(os.fsencode(reason))
+
+
+def untraced(folder: Path, token: str) -> str | None:
+    with ignoring(OSError):
+        return os.fsdecode(_note(folder, token, _UNTRACED).read_bytes())
+    return None
 
 
 def note_ids(run_id: str, launch_id: str) -> None:

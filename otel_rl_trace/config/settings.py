@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 from typing import Annotated, Literal
+from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator
 
@@ -33,6 +34,17 @@ def split_functions(text: str) -> list[tuple[str, str]]:
         if not (re.fullmatch(FUNCTION_NAME, name.strip()) and re.fullmatch(r"[^=\x00-\x1f]*", stage.strip())):
             raise ValueError(f"{(name + equals + stage).strip()!r} is not like package.module:function=stage")
     return [(name.strip(), stage.strip()) for name, _, stage in entries]
+
+
+def split_urls(text: str) -> list[str]:
+    """The entries of `engine_urls`. One with no scheme is plain HTTP."""
+    urls = [entry if "://" in entry else f"http://{entry}" for entry in text.replace(",", " ").split()]
+    for url in urls:
+        require_no_credentials(url)
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.username:
+            raise ValueError("each must be like http://host:port, with no credentials")
+    return urls
 
 
 class TraceConfig(BaseModel):
@@ -85,6 +97,10 @@ class TraceConfig(BaseModel):
     track_exits: bool = True
     track_locks: bool = True
 
+    sample_engines: bool = True
+    engine_urls: str | None = None
+    sample_gpus: bool = True
+
     functions: str | None = None
     functions_file: str | Path | None = None
     configure_workers: bool | None = None
@@ -93,6 +109,12 @@ class TraceConfig(BaseModel):
     @classmethod
     def _check_functions(cls, text: str | None) -> str | None:
         split_functions(text or "")
+        return text
+
+    @field_validator("engine_urls")
+    @classmethod
+    def _check_engines(cls, text: str | None) -> str | None:
+        split_urls(text or "")
         return text
 
     @field_validator("functions_file")

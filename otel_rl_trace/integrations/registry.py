@@ -25,11 +25,13 @@ from otel_rl_trace.integrations import (
     threads,
     torchrun,
 )
+from otel_rl_trace.integrations.engines import in_process
 from otel_rl_trace.integrations.functions import lookup, script, warn_of_missing
 from otel_rl_trace.integrations.patch import Patches
 from otel_rl_trace.integrations.ray import table as ray_table
 from otel_rl_trace.integrations.ray import waits as ray_waits
 from otel_rl_trace.integrations.table import Integration
+from otel_rl_trace.tracing import sampler_orders
 from otel_rl_trace.tracing.pipeline import Pipeline
 
 __all__ = [
@@ -54,6 +56,7 @@ _integrations = [
     *children.INTEGRATIONS,
     *ray_table.INTEGRATIONS,
     *http.INTEGRATIONS,
+    *in_process.INTEGRATIONS,
     collectives.INTEGRATION,
     torchrun.INTEGRATION,
 ]
@@ -93,7 +96,7 @@ def install(config: TraceConfig) -> None:
 def start(pipeline: Pipeline) -> None:
     """Install what a pipeline's config asks for, and have its writer gather what we know how to."""
     install(pipeline.config)
-    for part in (crashes, children, collectives):
+    for part in (crashes, children, collectives, sampler_orders):
         part.start(pipeline)
 
 
@@ -200,7 +203,7 @@ def _wrap(integration: Integration) -> None:
         owner, attribute = function.locate()
         original = _patches.wrap(owner, attribute, wrapper).original
         if integration.aliases_in is not None:
-            for name, module in list(sys.modules.items()):
+            for name, module in sys.modules.copy().items():
                 if name.startswith(integration.aliases_in) and vars(module).get(attribute) is original:
                     _patches.wrap(module, attribute, wrapper)
 

@@ -168,6 +168,7 @@ class WeightTransfer(Span):
     version: Value = scopes.current_step
     rank: Value = process_rank
     work: str | Callable[..., str] = "wire_transfer"
+    bytes: Value = None  # read at the end
 
     def values(self) -> list[Value]:
         return [*super().values(), self.work if callable(self.work) else None]
@@ -176,7 +177,12 @@ class WeightTransfer(Span):
         backend = ".".join(str(part) for part in (self.backend, call.read(self.transport)) if part)
         work = call.read(self.work) if callable(self.work) else self.work
         cycle = RankSync(work, backend, version_name(call.read(self.version)), call.read(self.rank))
-        return Nested(cycle, After(lambda result: finish(NO_SPAN, result)))
+
+        def end(result: Any) -> None:
+            cycle.add_bytes(call.read(self.bytes, result=result) or 0)
+            finish(NO_SPAN, result)
+
+        return Nested(cycle, After(end))
 
 
 def _refit_phase(hook: Hook, version: int | str, finish: Finish, fields: Fields) -> Spanned:

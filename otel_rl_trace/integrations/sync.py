@@ -33,6 +33,10 @@ class RankSync(Block[None]):
             self._recorder = RefitTimingRecorder(backend=self._backend, version=self.version, rank=self.rank)
         self._stage.enter_context(self._recorder.span(stage))
 
+    def add_bytes(self, count: int) -> None:
+        if self._recorder is not None:
+            self._recorder.add_bytes(count)
+
     def end_stage(self, error: BaseException | None) -> None:
         if error is None:
             self._stage.close()

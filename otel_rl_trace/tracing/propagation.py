@@ -16,7 +16,7 @@ from otel_rl_exporters.guard import Guard, warn_once
 from otel_rl_exporters.interruptions import raise_interruption
 from otel_rl_trace import samples
 from otel_rl_trace.tracing.activation import Activation
-from otel_rl_trace.tracing.scope import Scope, Trial, context_with, current_scope, spans_of
+from otel_rl_trace.tracing.scope import Scope, Trial, context_with, current_role, current_scope, spans_of
 
 C = TypeVar("C", bound=MutableMapping[str, Any])
 
@@ -45,6 +45,7 @@ class _Carried(Struct, array_like=True, gc=False):
     span_id: str | None
     unsampled: bool
     about: _About
+    role: str | None = None
 
 
 _encode = msgspec.json.Encoder().encode
@@ -113,7 +114,8 @@ def pack(scope: Scope, arguments: Iterable[Any]) -> bytes:
         spans = named or (spans if len(spans) <= _MAX_UNNAMED else ())
     if (enclosing := scope.enclosing_span) is not None:
         spans = (*spans, enclosing)
-    return _encode([_Carried(s.otel.trace, s.otel.span, s.otel.unsampled, _about(s)) for s in spans])
+    role, _ = current_role(scope)
+    return _encode([_Carried(s.otel.trace, s.otel.span, s.otel.unsampled, _about(s), role) for s in spans])
 
 
 def unpack(data: bytes) -> Context:
@@ -157,6 +159,7 @@ def _remote(carried: _Carried) -> Scope:
     otel = Otel(FORMAT_VERSION, "start", None, None, carried.trace_id, carried.span_id)
     otel.unsampled = carried.unsampled
     span = Scope(otel, about.rollout, about.trial)
+    span.name = carried.role or ""
     if about.rollout is not None:
         about.rollout.worker_rank = None  # it is the sender's
         return span

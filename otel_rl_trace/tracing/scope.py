@@ -7,6 +7,8 @@ from msgspec import Struct
 from opentelemetry import trace
 from opentelemetry.context import Context, create_key, get_current
 
+from otel_rl_exporters.format.attributes import ROLE
+from otel_rl_exporters.format.roles import role_by_name
 from otel_rl_exporters.format.schema import FORMAT_VERSION, Link, Otel, Rollout
 from otel_rl_exporters.guard import Guard
 from otel_rl_trace import samples
@@ -54,6 +56,7 @@ class Scope(MutableSpan, SpanHandle):
         self.rollout = rollout
         self.trial = trial
         self.state = REMOTE
+        self.name = ""  # or else the role that it is in
         self.attrs = {}
         self.fields = {}
         self.outer = self.around = self.members = self.anchor = self.sample = None
@@ -184,6 +187,16 @@ def current_enclosing_span() -> Scope | None:
     """The innermost span here that belongs to a step, a refit, a trial or the like."""
     scope = current_scope()
     return None if scope is None else scope.enclosing_span
+
+
+def current_role(scope: Scope | None = None) -> tuple[str | None, Scope | None]:
+    """The role of the innermost span that has one, given or by its name, and that span."""
+    scope = scope or current_scope()
+    while scope is not None:
+        if (span := scope.first()) is not None and (role := span.attrs.get(ROLE) or role_by_name(span.name)):
+            return str(role), scope
+        scope = scope.outer
+    return None, None
 
 
 def context_with(scope: Scope, context: Context) -> Context:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from opentelemetry.context import Context, get_current
 
+from otel_rl_exporters.format.attributes import GPU_PEAK
 from otel_rl_exporters.format.values import MAX_NAME_BYTES, Attributes, clean_text
 from otel_rl_exporters.guard import Guard, warn_once
 from otel_rl_exporters.owners import current_owner
@@ -13,7 +14,7 @@ from otel_rl_trace import samples
 from otel_rl_trace.samples.fields import Fields, as_attributes, split
 from otel_rl_trace.samples.finding import Found, Guess, collect, holds_samples, is_one_sample
 from otel_rl_trace.samples.reading import Values, rollout_of, values_of
-from otel_rl_trace.tracing import clock, guesses, ids
+from otel_rl_trace.tracing import clock, gpu_memory, guesses, ids
 from otel_rl_trace.tracing.activation import Activation
 from otel_rl_trace.tracing.handle import NEW, NO_SPAN, SpanHandle, record_error
 from otel_rl_trace.tracing.pipeline import Pipeline
@@ -50,6 +51,7 @@ class Span(Activation[SpanHandle], RecordedSpan):  # in this order, so that `wit
         "_offset",
         "_others",
         "_outside",
+        "_peak_bytes",
         "_reentries",
         "_target",
         "_values",
@@ -62,6 +64,7 @@ class Span(Activation[SpanHandle], RecordedSpan):  # in this order, so that `wit
     _call_attrs: Attributes
     _forks: int
     _offset: int  # of the clock
+    _peak_bytes: int | None  # on the GPU, as a phase begins
 
     def __init__(self, target: Any, name: Any, keywords: Mapping[str, Any], always: bool = False) -> None:
         self._target = target
@@ -255,6 +258,7 @@ class Span(Activation[SpanHandle], RecordedSpan):  # in this order, so that `wit
     def _enclose(self, new: NewTrace | None) -> None:
         """Become the root of a new trace, or a phase of the enclosing span."""
         around = self.around
+        self._peak_bytes = gpu_memory.reading().get(GPU_PEAK)
         self.fields = {} if around is None else around.fields  # the rank, inside a Train worker
         self.attrs = as_attributes({**self.fields, **self._keywords}) | self.attrs
         self.train_step = self._keywords.get("train_step", None if around is None else around.train_step)
@@ -308,6 +312,8 @@ class Span(Activation[SpanHandle], RecordedSpan):  # in this order, so that `wit
 
     def _read_again(self, result: Any) -> None:
         """Bring each span's rollout up to date, and add spans for rollouts that are only now known."""
+        if self.rollout is None and self.otel is not NO_IDS:
+            self.add_attributes(gpu_memory.since(self._peak_bytes))
         fields = dict(self._keywords)
         spans = self.spans
         latest: Found = {}

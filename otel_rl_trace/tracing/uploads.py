@@ -5,15 +5,14 @@ that is killed still has its last lines uploaded. The two talk through files.
 """
 
 import os
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 from otel_rl_exporters.guard import Guard, warn_once
 from otel_rl_exporters.jsonl.mailbox import Mailbox
-from otel_rl_trace.config import environment, notices
+from otel_rl_trace.config import notices
 from otel_rl_trace.config.settings import TraceConfig
+from otel_rl_trace.tracing import detached
 
 EXIT_WAIT_S = 10.0
 _CHECK_S = 5.0
@@ -64,15 +63,5 @@ class Uploads:
                 )
 
     def _start_if_none(self) -> None:
-        if not self._mailbox.should_start_one():
-            return
-        command = [sys.executable, "-m", _MODULE, str(self._folder), self._url, *map(str, self._times)]
-        # Not as our child: Ray ends a worker's children with it, and a job may wait for all of its own.
-        subprocess.run(
-            ["/bin/sh", "-c", '"$@" &', "sh", *command],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            env=os.environ | environment.OFF,
-            start_new_session=True,
-        )
+        if self._mailbox.should_start_one():
+            detached.start(_MODULE, self._folder, self._url, *self._times)

@@ -11,6 +11,7 @@ from opentelemetry.sdk.metrics import Exemplar, MeterProvider, export
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.trace import NonRecordingSpan, SpanContext, TraceFlags, set_span_in_context
 
+from otel_rl_exporters.format.samples import GpuSample
 from otel_rl_exporters.format.schema import LIBRARY
 from otel_rl_trace.analysis.results.budget import Budget
 from otel_rl_trace.analysis.tables.rollouts import STATES
@@ -52,6 +53,22 @@ def _idle_shares(figures: Figures) -> dict[str, float | None]:
     if budget is None:
         return {}
     return {"generators": budget.generator_idle_share, "trainers": budget.trainer_idle_share}
+
+
+def _of_engines(
+    name: str, kind: Literal["counter", "gauge"], unit: str, description: str, key: str
+) -> Metric:
+    def read(figures: Figures) -> _Values:
+        return {address: getattr(sample, key) for address, sample in figures.now.engines.items()}
+
+    return Metric(f"rl.engine.{name}", kind, unit, ("engine",), description, read)
+
+
+def _of_gpus(name: str, unit: str, description: str, value: Callable[[GpuSample], float | None]) -> Metric:
+    def read(figures: Figures) -> _Values:
+        return {key: value(sample) for key, sample in figures.now.gpus.items()}
+
+    return Metric(f"rl.gpu.{name}", "gauge", unit, ("host", "gpu"), description, read)
 
 
 METRICS = [
@@ -161,6 +178,25 @@ METRICS = [
         "The traced processes of a run that has not ended: alive, frozen or dead.",
         lambda it: it.now.processes,
     ),
+    Metric(
+        "rl.engine.up",
+        "gauge",
+        "{engine}",
+        ("engine",),
+        "1 if it gave its metrics when it was last asked, and else 0.",
+        lambda it: {address: int(sample.error is None) for address, sample in it.now.engines.items()},
+    ),
+    _of_engines("running", "gauge", "{request}", "The requests that it is serving.", "running"),
+    _of_engines("waiting", "gauge", "{request}", "The requests in its queue.", "waiting"),
+    _of_engines("kv_usage", "gauge", "1", "The share of its KV cache in use.", "kv_usage"),
+    _of_engines("preemptions", "counter", "{request}", "Its own count of preemptions.", "preemptions"),
+    _of_engines("prefix_hits", "counter", "{token}", "Prompt tokens that were in its cache.", "prefix_hits"),
+    _of_engines("input_tokens", "counter", "{token}", "Its own count of prompt tokens.", "input_tokens"),
+    _of_engines("output_tokens", "counter", "{token}", "Its own count of generated tokens.", "output_tokens"),
+    _of_gpus("busy", "1", "The share of the time in which a kernel ran.", lambda gpu: gpu.busy),
+    _of_gpus("memory", "By", "Its memory in use.", lambda gpu: gpu.used_bytes),
+    _of_gpus("throttled", "{gpu}", "1 while its clock is held down.", lambda gpu: int(bool(gpu.throttled))),
+    _of_gpus("ecc_errors", "{error}", "Uncorrected memory errors.", lambda gpu: gpu.ecc_errors),
     Metric(
         "rl.diagnoses.active",
         "gauge",

@@ -136,7 +136,7 @@ def test_a_name_that_does_not_resolve_is_one_warning_with_near_matches(package, 
     names = ["library:plian", "library:Wroker.static", "library:LIMIT", "library:Worker", "libary:plain"]
     configure(functions=",".join(f"theirs.{name}" for name in [*names, "library:plain=fine"]))
     assert [row["state"] for row in functions.status()].count("waiting for import") == 5
-    rows = functions.status(import_modules=True)
+    rows = [row for row in functions.status(import_modules=True) if row["name"].startswith("theirs")]
     assert [row["detail"] for row in rows] == [
         "theirs.library has no plian (near matches: plain)",
         "theirs.library has no Wroker (near matches: Worker)",

@@ -64,7 +64,8 @@ def test_in_a_named_function(theirs, folder):
 
 def test_while_attaching(theirs, warnings_given):
     assert interrupt_everywhere(lambda: registry.imported("interrupted")) > 10
-    assert [row["state"] for row in functions.status()] == ["attached"] * 2 and warnings_given() == []
+    ours = [row["state"] for row in functions.status() if row["name"].startswith("interrupted:")]
+    assert ours == ["attached"] * 2 and warnings_given() == []
 
 
 def test_while_submitting_to_a_pool(monkeypatch, configure, raising):

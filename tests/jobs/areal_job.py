@@ -111,18 +111,23 @@ def train(options, overrides):
     settings = {"reward_fn": "areal_stand_ins.length", "gconfig": config.gconfig, "tokenizer": "tokenizer"}
     validating = chat_workflow() if options.chat else rlvr
     with PPOTrainer(config, prompts(10, hopeless=[1]), prompts(2)) as trainer:
-        trainer.train(rlvr, validating, settings, settings, "areal_stand_ins.is_hopeful")
+        if options.agent:
+            trainer.train("areal_stand_ins.Agent", "areal_stand_ins.Agent")
+        else:
+            trainer.train(rlvr, validating, settings, settings, "areal_stand_ins.is_hopeful")
 
 
 parser = argparse.ArgumentParser()
-for flag in ("--controller", "--critic", "--chat"):
+for flag in ("--controller", "--critic", "--chat", "--agent"):
     parser.add_argument(flag, action="store_true")
 options, overrides = parser.parse_known_args()
 areal_stand_ins.install()
 save_model()
 if options.controller:
     Path("sitecustomize.py").write_text("import areal_stand_ins; areal_stand_ins.install()")
-    os.environ["PYTHONPATH"] = os.pathsep.join([os.getcwd(), os.path.dirname(__file__)])
+    os.environ["PYTHONPATH"] = os.pathsep.join(
+        [os.getcwd(), os.path.dirname(__file__), os.getenv("PYTHONPATH", "")]
+    )
     from areal.infra import LocalScheduler
 
     LocalScheduler.__init__ = partialmethod(LocalScheduler.__init__, [0, 1, 2], startup_timeout=300)

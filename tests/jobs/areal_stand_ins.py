@@ -12,6 +12,19 @@ def length(prompt, completion, prompt_ids, completion_ids, is_hopeless, **row):
     return 0.0 if is_hopeless else len(completion_ids) / 16
 
 
+class Agent:
+    """It calls AReaL's OpenAI proxy, as the default example of AReaL 2 does."""
+
+    async def run(self, data, base_url, api_key, http_client):
+        from openai import AsyncOpenAI
+
+        client = AsyncOpenAI(base_url=base_url, api_key=api_key, http_client=http_client, max_retries=0)
+        answer = await client.chat.completions.create(
+            messages=data["messages"], model="default", max_completion_tokens=5
+        )
+        return answer.usage.completion_tokens / 16
+
+
 def is_hopeful(group):
     return bool(group["rewards"].any())
 
@@ -54,6 +67,16 @@ def _meet_through_a_file(module):
     module.FSDPEngine.create_process_group = create_process_group
 
 
+def _meet_in_memory(module):
+    """So would that of the controller's group of one."""
+
+    def create_process_group(controller, *args, **kwargs):
+        if not module.dist.is_initialized():
+            module.dist.init_process_group("gloo", store=module.dist.HashStore(), rank=0, world_size=1)
+
+    module.TrainController.create_process_group = create_process_group
+
+
 def _launch_no_server(module):
     def launch_server(engine, server_args):
         host, port = os.environ["AREAL_LLM_SERVER_ADDRS"].split(":")
@@ -68,10 +91,19 @@ def _ask_for_no_sglang(module):
 
 def install():
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
-    absent = ("swanlab", "trackio", "tensorboardX", "peft", "areal.experimental.engine")
+    absent = (
+        "swanlab",
+        "trackio",
+        "tensorboardX",
+        "peft",
+        "areal.experimental.engine",
+        "anthropic",
+        "litellm",
+    )
     stand_in({name: {} for name in absent} | {"wandb": {"log": _log}, "numba": {"njit": _same}})
     wrapt.register_post_import_hook(_stay_on_loopback, "areal.utils.network")
     wrapt.register_post_import_hook(_serve_on_loopback, "werkzeug.serving")
     wrapt.register_post_import_hook(_meet_through_a_file, "areal.engine.fsdp_engine")
+    wrapt.register_post_import_hook(_meet_in_memory, "areal.infra.controller.train_controller")
     wrapt.register_post_import_hook(_launch_no_server, "areal.infra.remote_inf_engine")
     wrapt.register_post_import_hook(_ask_for_no_sglang, "areal.api.cli_args")

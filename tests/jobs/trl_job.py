@@ -3,6 +3,7 @@
 One word of the vocabulary is a whole tool call, so the model makes such calls by chance.
 """
 
+import copy
 import hashlib
 import json
 import os
@@ -109,6 +110,39 @@ def with_a_server(model, tokenizer, common, stack):
     return with_everything(GRPOTrainer, GRPOConfig, model, tokenizer, common, **server)
 
 
+def asynchronous(model, tokenizer, common, stack):
+    from trl import AsyncGRPOConfig, AsyncGRPOTrainer
+
+    url = stack.enter_context(trl_vllm.server_for_the_asynchronous_trainer())
+    model.config._name_or_path = "tiny"
+    own = {key: value for key, value in common.items() if key != "per_device_train_batch_size"}
+    settings = AsyncGRPOConfig(**own, max_completion_length=4, vllm_server_base_url=url, save_strategy="no")
+    return AsyncGRPOTrainer(model, trl_task.by_length, settings, dataset(32), processing_class=tokenizer)
+
+
+def colocated(model, tokenizer, common, stack):
+    """In a real vLLM, whose attention needs wider heads."""
+    shape = {"hidden_size": 128, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), pad_token_id=0, eos_token_id=1, **shape))
+    model.config._name_or_path = model.name_or_path = stack.enter_context(tempfile.TemporaryDirectory())
+    model.save_pretrained(model.name_or_path)
+    tokenizer.save_pretrained(model.name_or_path)
+    # vLLM would make a TCP store, which listens on every address.
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    engine = {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 128}
+    settings = GRPOConfig(**common, **engine, max_completion_length=4, save_strategy="no")
+    return GRPOTrainer(model, trl_task.by_length, settings, dataset(6), processing_class=tokenizer)
+
+
+def preferences(model, tokenizer, common, stack):
+    from trl import DPOConfig, DPOTrainer
+
+    own = {key: value for key, value in common.items() if key != "num_generations"}
+    pairs = Dataset.from_dict({"prompt": ["7 "] * 8, "chosen": ["42"] * 8, "rejected": ["7"] * 8})
+    settings = DPOConfig(**own, save_strategy="no")
+    return DPOTrainer(model, copy.deepcopy(model), settings, train_dataset=pairs, processing_class=tokenizer)
+
+
 def train(scenario, stack):
     set_seed(0)
     trl_task.verdicts.clear()
@@ -135,7 +169,7 @@ def train(scenario, stack):
     logs = trainer.state.log_history
     results = {
         "steps": [
-            {key: log[key] for key in ("loss", "grad_norm", "reward")} for log in logs if "loss" in log
+            {key: log.get(key) for key in ("loss", "grad_norm", "reward")} for log in logs if "loss" in log
         ],
         "first_weights": first_weights,
         "weights": weights(model),
@@ -149,10 +183,11 @@ def train(scenario, stack):
 
 
 torch.set_num_threads(1)
-observed = {}
-for name in sys.argv[2:]:
-    with ExitStack() as stack:
-        observed[name] = train(globals()[name], stack)
-if os.getenv("RANK", "0") == "0":
-    with open(sys.argv[1], "w") as file:
-        json.dump(observed, file)
+if __name__ == "__main__":
+    observed = {}
+    for name in sys.argv[2:]:
+        with ExitStack() as stack:
+            observed[name] = train(globals()[name], stack)
+    if os.getenv("RANK", "0") == "0":
+        with open(sys.argv[1], "w") as file:
+            json.dump(observed, file)

@@ -87,6 +87,10 @@ def reward(completions, **columns):
     return scores
 
 
+def by_length(completion_ids, **columns):
+    return [len(ids) / 4 + ids[0] / 100 for ids in completion_ids]
+
+
 def patient_reward(completion_ids, trainer_state, **columns):
     """In the sixth step it never returns on the rank TRL_HUNG_RANK, and raises on TRL_FAILING_RANK."""
     if trainer_state.global_step == 5 and os.getenv("TRL_FAILING_RANK") == os.environ["RANK"]:

@@ -118,7 +118,7 @@ class Process:
     def beat(self, at, **data):
         self._record(at, "heartbeat", data)
 
-    def record(self, at, kind, **data):
+    def record(self, at, kind, /, **data):
         self._record(at, kind, data)
 
     def _time(self, at):

@@ -9,6 +9,7 @@ from statistics import mean
 import pytest
 
 from support.common import ROOT, ancestry, ends, lines, name_of, python, records
+from support.engines import VLLM_VARIABLES
 from support.programs import environment_python, installed_version, torchrun
 
 pytestmark = pytest.mark.timeout(600)
@@ -233,3 +234,34 @@ def test_doctor_lists_what_it_would_attach_where_the_framework_is(cli):
     ):
         (row,) = [row for row in checkup["frameworks"] if row["framework"] == "trl"]
         assert (row["version"], row["state"]) == expected
+
+
+def test_the_asynchronous_trainer_has_its_rollouts_steps_and_syncs(tmp_path, cli):
+    job = traced(tmp_path, "asynchronous", [environment_python("trl")])
+    assert [line["train_step"] for line in job.spans("train.step")] == [log["step"] for log in job.steps()]
+    generated = {line["uid"]: attrs(line)["gen_ai.usage.output_tokens"] for line in job.spans("generate")}
+    assert {line["uid"] for line in job.spans("rollout")} == set(generated)
+    scored = job.spans("reward")
+    assert len(scored) > 24  # the first token adds under a tenth
+    assert all(0 < attrs(line)["rl.reward"] - generated[line["uid"]] / 4 < 0.1 for line in scored)
+    assert [each["version"] for each in cli("refit", job.folder, "--json")["versions"]] == [0, 1, 2, 3]
+
+
+@pytest.mark.thorough
+def test_run_says_that_another_trainer_is_not_traced(tmp_path):
+    said = traced(tmp_path, "preferences", [environment_python("trl")]).stderr
+    assert "DPOTrainer" in said and "no framework" not in said.lower()
+
+
+@pytest.mark.thorough
+@pytest.mark.not_on_pypi
+def test_a_colocated_vllm_gives_finish_reasons_and_the_bytes_of_a_refit(tmp_path, cli, monkeypatch):
+    for name, value in VLLM_VARIABLES.items():
+        monkeypatch.setenv(name, value)
+    job = traced(tmp_path, "colocated", [environment_python("vllm")])
+    generated = [attrs(line) for line in job.spans("generate")]
+    assert len(generated) == len(job.spans("rollout")) > 0
+    assert all(
+        each["rl.engine.kind"] == "vllm" and each["gen_ai.response.finish_reasons"] for each in generated
+    )
+    assert all(each["bytes"] > 100_000 for each in cli("refit", job.folder, "--json")["versions"])

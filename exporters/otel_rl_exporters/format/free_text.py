@@ -91,6 +91,8 @@ _PHRASES = (
     "Rate limit",
     "maximum context length",
     "CUDA out of memory",
+    "CUDA error: out of memory",
+    "CUDA Error: out of memory",
     "out of memory",
     "Read timed out",
     "Timed out",

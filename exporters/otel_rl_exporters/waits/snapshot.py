@@ -164,7 +164,8 @@ class Snapshot:
     @cached_property
     def _spans(self) -> dict[int, list[str]]:
         found = defaultdict(list)
-        for span, owner in list(self._open_spans.items()):
+        # A copy is made in one step. Listing its items may collect garbage, which lets other threads run.
+        for span, owner in dict(self._open_spans).items():
             if owner is not None:
                 found[owner.thread if owner.task is None else id(owner.task())].append(span)
         return found

@@ -8,6 +8,7 @@ from otel_rl_trace.analysis.diagnoses import (
     budget,
     changes,
     failures,
+    gpus,
     memory,
     open_work,
     pauses,
@@ -22,6 +23,7 @@ from otel_rl_trace.analysis.diagnoses import (
     waste,
     workers,
 )
+from otel_rl_trace.analysis.diagnoses.engines import occupancy, prefixes, queues, retries
 from otel_rl_trace.analysis.results.finding import Diagnosed, Finding, by_importance
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.calls import wall_s
@@ -43,15 +45,23 @@ class Diagnosis(NamedTuple):
 
 # Findings that are equally important keep this order.
 DIAGNOSES = [
+    Diagnosis(gpus.failed_gpus, "open"),
     Diagnosis(open_work.overdue_work, "open", sentences=3),
     Diagnosis(open_work.silent_run, "open", sentences=0),
     Diagnosis(failures.failed_jobs, "failures"),
-    Diagnosis(failures.failing_calls, "stages"),
-    Diagnosis(failures.commonest_error, "stages"),
-    Diagnosis(failures.unfinished_rollouts, "failures"),
+    Diagnosis(gpus.out_of_memory, "failures"),
+    Diagnosis(failures.failing_calls, "stages", explained_by=("engine_dead",)),
+    Diagnosis(failures.commonest_error, "stages", explained_by=("engine_dead", "gpu_out_of_memory")),
+    Diagnosis(failures.unfinished_rollouts, "failures", explained_by=("engine_dead",)),
     Diagnosis(stages.heaviest_stage, "stages"),
     Diagnosis(waiting.blocking_stage, "stages"),
     Diagnosis(waiting.concurrency_limit, "stages"),
+    Diagnosis(queues.preemptions, "stages"),
+    Diagnosis(prefixes.prefix_misses, "stages"),
+    Diagnosis(occupancy.idle_engines, "stages"),
+    Diagnosis(occupancy.abandoned_requests, "stages"),
+    Diagnosis(retries.hidden_retries, "stages"),
+    Diagnosis(queues.queues, "stages", explained_by=("orphaned_calls",)),
     Diagnosis(turns.slow_dispatch, "stages"),
     Diagnosis(aborts.orphaned_calls, "stages"),
     Diagnosis(workers.overloaded_worker, "stages"),
@@ -69,6 +79,8 @@ DIAGNOSES = [
     Diagnosis(aborts.restarted_by_refits, "budget"),
     Diagnosis(turns.serial_work, "budget"),
     Diagnosis(ranks.late_rank, "budget"),
+    Diagnosis(gpus.throttled_gpus, "budget", explained_by=("late_rank",)),
+    Diagnosis(gpus.idle_gpus, "budget"),
     Diagnosis(budget.costly_checkpoints, "budget"),
     Diagnosis(budget.costly_weight_sync, "budget", explained_by=("slow_refit_rank", "slow_refit")),
     Diagnosis(budget.costly_validation, "budget"),

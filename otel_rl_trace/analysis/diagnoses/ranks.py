@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import NamedTuple
 
+from otel_rl_trace.analysis.diagnoses import gpus
 from otel_rl_trace.analysis.graph.budget import ended_stretches
 from otel_rl_trace.analysis.graph.costs import saved_s
 from otel_rl_trace.analysis.graph.critical_path import UNTRACED
@@ -102,12 +103,15 @@ def _finding(
         cost_s=cost_s,
     )
     where = f" in {victims[0]}" if victims else ""
+    advice = "Look at that rank's share of the data, its disk and its host. The collective is not slow."
+    gpu = gpus.slowdown_of(model, turns[0].host, turns[0].pid)
     return Finding(
         code="late_rank",
         severity="warning",
-        text=f"The other ranks waited {seconds(cost_s)}{where}, {percent(share)} of the run, for {who}: "
+        text=(f"{gpus.throttling(gpu)} " if gpu else "")
+        + f"The other ranks waited {seconds(cost_s)}{where}, {percent(share)} of the run, for {who}: "
         f"{named or 'code outside any span'} took {seconds(its_s)} there against {seconds(usual_s)}, {when}.",
-        advice="Look at that rank's share of the data, its disk and its host. The collective is not slow.",
+        advice=gpus.THROTTLING_ADVICE if gpu else advice,
         seconds=cost_s,
         evidence={
             "share": share,

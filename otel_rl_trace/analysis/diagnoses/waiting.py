@@ -12,6 +12,7 @@ from otel_rl_trace.analysis.results.phrases import count_of, percent, seconds
 from otel_rl_trace.analysis.results.whatif import SCOPE_WORDS
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.calls import wall_s
+from otel_rl_trace.analysis.tables.engine_load import engine_loads
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
 
 
@@ -56,7 +57,7 @@ def concurrency_limit(model: TraceModel) -> Iterator[Finding]:
     # The queue at a worker that is slow or overloaded comes of that.
     uneven = {stage.stage for stage in uneven_stages(model)}
     for stage, pool, cost_s in limits(model):
-        if stage in explained or cost_s < thresholds.NOTABLE_SHARE * wall_s(model):
+        if pool.is_measured or stage in explained or cost_s < thresholds.NOTABLE_SHARE * wall_s(model):
             continue
         is_certain = pool.pinned and not pool.inside
         setting = f"a setting of {pool.slots:,}" if is_certain else "a setting that limits it"
@@ -65,7 +66,7 @@ def concurrency_limit(model: TraceModel) -> Iterator[Finding]:
             code="concurrency_limit",
             severity="warning" if is_cause else "info",
             impact="time" if is_cause else "none",
-            text=_describe(pool),
+            text=_describe(pool) + _of_its_engine(model, pool),
             advice=f"Look for {setting}: a semaphore, a pool of threads or connections, an actor's "
             "max_concurrency, or the engine's batch size. Raise it if the hardware has room.",
             seconds=cost_s,
@@ -80,6 +81,17 @@ def concurrency_limit(model: TraceModel) -> Iterator[Finding]:
             },
             culprits=[Culprit(stage=stage)],
         )
+
+
+def _of_its_engine(model: TraceModel, pool: Pool) -> str:
+    for engine, load in engine_loads(model).items():
+        if (
+            load.queue_s is not None
+            and not load.limit
+            and any(call.stage == pool.stage for call in engine.calls)
+        ):
+            return f" The limit is the client's: {engine.name} has no queue."
+    return ""
 
 
 def _describe(pool: Pool) -> str:

@@ -1,4 +1,4 @@
-"""Estimates the slots of a pool whose calls wait inside their own spans, from how long the calls took."""
+"""The slots of a pool whose calls wait inside their own spans: an engine's word, or else an estimate."""
 
 import heapq
 import math
@@ -8,9 +8,11 @@ from statistics import fmean
 from typing import NamedTuple
 
 from otel_rl_trace.analysis.graph.replay.tasks import Pool, Task, queues, scopes
+from otel_rl_trace.analysis.results.engines import EngineLoad
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.stats.peers import deviation, slope
 from otel_rl_trace.analysis.tables.calls import Occupancy, in_flight_at_starts, stage_loads
+from otel_rl_trace.analysis.tables.engine_load import engine_loads
 from otel_rl_trace.analysis.tables.trace_model import TraceModel, once
 
 _MAX_FITTED = 2000
@@ -32,10 +34,44 @@ def hidden_pools(model: TraceModel) -> dict[str, Pool]:
     for load in stage_loads(model):
         is_heavy = load.share >= thresholds.HEAVY_STAGE_SHARE and load.calls >= thresholds.MIN_TIMED_CALLS
         if is_heavy and load.role != "queue" and not load.has_kids:
-            calls = _sample(model, load.stage)
-            if _late_comers_take_longer(calls) and (pool := _likeliest_pool(load.stage, calls)):
+            if told := _told_of(model, load.stage):
+                pool = _measured_pool(load.stage, told)
+            else:
+                calls = _sample(model, load.stage)
+                pool = _likeliest_pool(load.stage, calls) if _late_comers_take_longer(calls) else None
+            if pool is not None:
                 found[load.stage] = pool
     return found
+
+
+def _told_of(model: TraceModel, stage: str) -> list[EngineLoad]:
+    """The engines behind a stage that say how long requests queue."""
+    loads = engine_loads(model).items()
+    return [
+        load
+        for engine, load in loads
+        if load.queue_s is not None and any(call.stage == stage for call in engine.calls)
+    ]
+
+
+def _measured_pool(stage: str, loads: list[EngineLoad]) -> Pool | None:
+    limited = [load for load in loads if load.limit and load.slots]
+    if not limited:
+        return None
+    requests = sum(load.requests for load in loads)
+    wait_s = sum((load.queue_s or 0) + (load.client_s or 0) for load in limited) / requests
+    slots = {load.slots or 1 for load in limited}
+    return Pool(
+        stage,
+        max(slots),
+        "engine" if len(loads) > 1 else "all",
+        inside=True,
+        is_measured=True,
+        pinned=len(slots) == 1 and all(load.limit in ("slots", "client") for load in limited),
+        wait_s=wait_s,
+        service_s=max(sum(load.request_s for load in loads) / requests - wait_s, 1e-6),
+        most_wanted=max(load.most_in_flight for load in limited),
+    )
 
 
 def slot_waits(queue: Sequence[Task], slots: int) -> list[float]:
@@ -54,7 +90,8 @@ def _sample(model: TraceModel, stage: str) -> list[Task]:
     calls = model.need("cells").fetch(
         Task,
         f"""SELECT name, min(start_s) AS start_s, greatest(max(end_s), min(start_s) + 1e-6) AS end_s,
-            min(writer) AS writer, min(worker_rank) AS rank, job, sum(tokens) AS tokens, min(task) AS kind
+            min(writer) AS writer, min(worker_rank) AS rank, job, sum(tokens) AS tokens, min(task) AS kind,
+            min(engine) AS engine
         FROM rollout_work WHERE name = $stage AND went_well AND hash(job, train_step) IN (
             SELECT step_key FROM cells WHERE name = $stage GROUP BY step_key
             QUALIFY sum(sum(calls)) OVER (ORDER BY sum(work_s) DESC) - sum(calls) < {_MAX_FITTED})

@@ -47,12 +47,21 @@ def take_out_waits(graph: Graph, known: Mapping[str, Pool]) -> None:
         pool = known[stage]
         if pool.inside:
             for queue in queues(tasks, pool.scope):
-                for task, wait_s in zip(queue, slot_waits(queue, pool.slots), strict=True):
+                for task, wait_s in _waits_inside(queue, pool):
                     task.start_s = min(task.start_s + wait_s, task.end_s)
         else:
             for task, asked_s, free_s in list(_turns(pool, tasks)):
                 if asked_s < free_s:
                     task.lag_s = asked_s - task.ready_s
+
+
+def _waits_inside(queue: list[Task], pool: Pool) -> list[tuple[Task, float]]:
+    """Calls that are sent together reach an engine in any order, so one may end before its turn."""
+    waits = list(zip(queue, slot_waits(queue, pool.slots), strict=True))
+    if pool.is_measured and any(task.start_s + wait_s >= task.end_s for task, wait_s in waits):
+        queue = sorted(queue, key=lambda task: task.end_s)
+        return list(zip(queue, slot_waits(queue, pool.slots), strict=True))
+    return waits
 
 
 def most_at_once(tasks: list[Task], scope: str) -> int:

@@ -5,6 +5,8 @@ from otel_rl_trace.analysis.graph.budget import run_budget
 from otel_rl_trace.analysis.questions.coverage import coverage
 from otel_rl_trace.analysis.results.report import Report, RunLaunches
 from otel_rl_trace.analysis.tables import jobs, rollouts, stages
+from otel_rl_trace.analysis.tables.engine_load import engine_loads
+from otel_rl_trace.analysis.tables.gpus import gpu_loads, phase_memory
 from otel_rl_trace.analysis.tables.health import health
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
 from otel_rl_trace.analysis.tables.waste import waste
@@ -50,6 +52,9 @@ def report(model: TraceModel, gpus: float | None = None) -> Report:
         train_attempts=jobs.train_attempts(model),
         budget=budget,
         waste=waste(model),
+        engines=list(engine_loads(model).values()),
+        gpus=gpu_loads(model),
+        gpu_memory=phase_memory(model),
         checked=checked,
         not_checked=not_checked,
     )

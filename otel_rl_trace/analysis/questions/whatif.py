@@ -74,7 +74,7 @@ def whatif(model: TraceModel, change: Change, gpus: float | None = None) -> Pred
         cut_off_share=sum(step.cut_off for step in steps)
         / max(sum(step.rollouts for step in found.steps), 1),
         limits=[
-            SeenLimit(pool.stage, pool.slots, pool.scope, certain=not pool.inside)
+            SeenLimit(pool.stage, pool.slots, pool.scope, certain=pool.is_measured or not pool.inside)
             for pool in found.pools.values()
             if pool.pinned
         ],

@@ -23,6 +23,7 @@ class Culprit(Struct, kw_only=True, omit_defaults=True):
     step: int | None = None
     version: str | None = None
     task: str | None = None
+    engine: str | None = None  # its address
 
 
 class Finding(Struct, kw_only=True):

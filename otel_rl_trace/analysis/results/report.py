@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from otel_rl_trace.analysis.results.budget import RunBudget
+from otel_rl_trace.analysis.results.engines import EngineLoad, GpuLoad, PhaseMemory
 from otel_rl_trace.analysis.results.finding import Diagnosed
 from otel_rl_trace.analysis.results.health import Health, Liveness
 
@@ -122,5 +123,8 @@ class Report(Diagnosed):
     train_attempts: list[TrainAttempt]
     budget: RunBudget
     waste: list[Waste]
+    engines: list[EngineLoad]
+    gpus: list[GpuLoad]  # as NVML measured them
+    gpu_memory: list[PhaseMemory]
     checked: list[str]  # what the diagnoses could look for in this trace
     not_checked: list[str]  # what they could not, each with what the trace lacks

@@ -2,7 +2,12 @@
 
 from msgspec import Struct
 
-SCOPE_WORDS = {"all": "", "worker": " on each worker", "process": " in each process"}
+SCOPE_WORDS = {
+    "all": "",
+    "worker": " on each worker",
+    "process": " in each process",
+    "engine": " on each engine",
+}
 
 
 class SeenLimit(Struct, omit_defaults=True):

@@ -23,6 +23,11 @@ class Timed(Protocol):
     def end_s(self) -> float: ...
 
 
+class Stretch(NamedTuple):
+    start_s: float
+    end_s: float
+
+
 class StageLoad(NamedTuple):
     """A stage of the rollouts, over its calls that went well."""
 

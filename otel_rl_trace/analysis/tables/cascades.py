@@ -12,6 +12,9 @@ from otel_rl_trace.analysis.tables.locations import processes
 from otel_rl_trace.analysis.tables.producers import Failure, origin_of
 from otel_rl_trace.analysis.tables.trace_model import TraceModel, once
 
+SERVERS_ERROR = (
+    r"InternalServerError|\b50[0234]\b.{0,30}(Error|Unavail|Gateway)|(status|HTTP|code)\D{0,8}50[0234]\b"
+)
 # What a process is told when another has gone.
 _SIGNS_OF_A_LOSS = (
     "BrokenPipe|EOFError|ConnectError|Disconnected|RemoteProtocol|IncompleteRead|(reset|closed) by peer",
@@ -19,7 +22,7 @@ _SIGNS_OF_A_LOSS = (
     "Broken(Process|Thread)Pool|BrokenBarrier|Dist(Network|Store)Error|remote process",
     "ChildFailed|Process(Exited|Raised)Exception|CalledProcessError|EngineDead|root cause",
     "(Actor|Owner|Node)Died|RayActor|ActorUnavailable|WorkerCrashed|ObjectLost",
-    r"InternalServerError|\b50[0234]\b.{0,30}(Error|Unavail|Gateway)|(status|HTTP|code)\D{0,8}50[0234]\b",
+    SERVERS_ERROR,
     "(worker|process|engine|server|core).{0,40}(died|exited|killed|terminated|failed to start)",
 )
 _LOST_A_PEER = re.compile("|".join(_SIGNS_OF_A_LOSS), re.IGNORECASE)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from otel_rl_exporters.format import roles
 from otel_rl_trace.analysis.errors import InputError
 from otel_rl_trace.analysis.ingest.database import Queries, script
 from otel_rl_trace.analysis.ingest.selection import Selection
@@ -18,6 +19,11 @@ T = TypeVar("T")
 
 _NEEDS = re.compile(r"-- Needs: (.*)")
 _THRESHOLD = re.compile(r"\$\{(\w+)}")
+_NAMES = {"tool": f"regexp_replace(name, '(?i){roles.NO_TOOL}', '')"}
+_ROLES_BY_NAME = " ".join(
+    f"WHEN regexp_matches({_NAMES.get(role, 'name')}, '(?i){pattern}') THEN '{role}'"
+    for role, pattern in roles.PATTERNS.items()
+)
 
 
 class TraceModel:
@@ -97,7 +103,8 @@ class TraceModel:
 
 def sql(name: str) -> str:
     """The text of `sql/<name>.sql`, with its thresholds filled in."""
-    return _THRESHOLD.sub(lambda match: repr(getattr(thresholds, match[1])), script(__package__, name))
+    text = script(__package__, name).replace("${ROLES_BY_NAME}", _ROLES_BY_NAME)
+    return _THRESHOLD.sub(lambda match: repr(getattr(thresholds, match[1])), text)
 
 
 def once(compute: Callable[Concatenate[TraceModel, P], T]) -> Callable[Concatenate[TraceModel, P], T]:

@@ -86,7 +86,7 @@ def ids_of(worker: Any) -> dict[str, str]:
 
 def actor_attributes() -> dict[str, str]:
     """The resource attributes of the actor that this process is, if it is one."""
-    for actor_id, actor in list(getattr(_global_worker(), "actors", {}).items()):
+    for actor_id, actor in dict(getattr(_global_worker(), "actors", {})).items():
         if not actor_id.is_nil():
             return {names.RAY_ACTOR_ID: actor_id.hex(), names.RAY_ACTOR_CLASS: type(actor).__name__}
     return {}

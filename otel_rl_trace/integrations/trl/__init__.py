@@ -1,8 +1,8 @@
 """The table of TRL's GRPO and RLOO trainers. It never imports TRL."""
 
 from otel_rl_trace.integrations import rows
-from otel_rl_trace.integrations.table import Integration
-from otel_rl_trace.integrations.trl import completions, training
+from otel_rl_trace.integrations.table import Integration, Known
+from otel_rl_trace.integrations.trl import asynchronous, completions, training, weights
 
 _GRPO = "trl.trainer.grpo_trainer:GRPOTrainer"
 _RLOO = "trl.trainer.rloo_trainer:RLOOTrainer"
@@ -64,6 +64,7 @@ _ROWS = (
         work=completions.stage_of_sync,
         version="batch.trainer.state.global_step",
         rank="batch.trainer.accelerator.process_index",
+        bytes=weights.bytes_sent,
     ),
     rows.Row(f"{_BASE}.train", "train.step", keep={"training": training.start}, around="training"),
     rows.Wait(f"{_BASE}.get_batch_samples", "train.load_batch", before=training.begin_step),
@@ -91,4 +92,15 @@ _ROWS = (
     rows.Checkpoint(f"{_BASE}._save_checkpoint", when=training.generates, always=True),
 )
 
-INTEGRATION = Integration("trl", ">=1.4.0,<=1.20.0", rows=_ROWS)
+_WALK = Known(f"{_VLLM}._iter_named_params")
+
+INTEGRATION = Integration(
+    "trl",
+    ">=1.4.0,<=1.20.0",
+    rows=_ROWS,
+    module=_VLLM.partition(":")[0],
+    wrappers={_WALK: weights.counted},
+    optional=[_WALK],
+    without="its refits have no bytes",
+)
+ASYNCHRONOUS = Integration("trl[vllm]", "==1.20.0", rows=asynchronous.ROWS)

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from otel_rl_trace.config import notices
 from otel_rl_trace.integrations.functions.hook import Hook
 from otel_rl_trace.tracing.block import Block
 from otel_rl_trace.tracing.held import HeldSpan
+
+_TRACED = "GRPOTrainer, RLOOTrainer and AsyncGRPOTrainer"
 
 
 class Training(Block[None]):
@@ -37,11 +40,14 @@ class StepEnd(Block[None]):
 
 def generates(trainer: Any, /) -> bool:
     """The job may have other trainers on the same base, such as one for supervised training."""
-    return hasattr(trainer, "_generate_and_score_completions")
+    return hasattr(trainer, "_generate_and_score_completions") or hasattr(trainer, "rollout_worker")
 
 
 def start(trainer: Any, /) -> Training | None:
-    return Training(trainer) if generates(trainer) else None
+    if generates(trainer):
+        return Training(trainer)
+    notices.note_untraced(f"{type(trainer).__name__} is not traced: of TRL's trainers, only {_TRACED} are.")
+    return None
 
 
 def begin_backward(hook: Hook, training: Training) -> None:

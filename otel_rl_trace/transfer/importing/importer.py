@@ -13,12 +13,13 @@ from otel_rl_trace.analysis.ingest.selection import Selection
 from otel_rl_trace.analysis.ingest.source import Source
 from otel_rl_trace.analysis.ingest.storage import LocalFiles
 from otel_rl_trace.analysis.results.health import MOST_LOCATED, Problem
+from otel_rl_trace.analysis.tables.calls import grouped
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
 from otel_rl_trace.config import environment
 from otel_rl_trace.config.settings import TraceConfig
 from otel_rl_trace.refit.stages import MX_REFIT_TIMING_PREFIX
 from otel_rl_trace.tracing.pipeline import Pipeline
-from otel_rl_trace.transfer.importing import dumps
+from otel_rl_trace.transfer.importing import dumps, nsight
 from otel_rl_trace.transfer.importing.logs import read_once
 from otel_rl_trace.transfer.importing.otlp_json import OtlpFiles
 from otel_rl_trace.transfer.importing.otlp_spans import ImportedSpans, Process, Translator
@@ -43,7 +44,7 @@ class ImportedDumps(Struct):
 
 
 class Imported(Struct):
-    """The counts outside `train`, `spans` and `dumps` are of refit records. `skipped` is of all."""
+    """The counts at its top level are of refit records. `skipped` is of all."""
 
     train: ImportedTrain
     read: int
@@ -55,6 +56,7 @@ class Imported(Struct):
     time_estimated: int
     spans: ImportedSpans
     dumps: ImportedDumps
+    ranges: nsight.ImportedRanges
 
 
 def import_logs(paths: Sequence[Path], folder: Path, run_id: str | None = None) -> Imported:
@@ -65,16 +67,17 @@ def import_logs(paths: Sequence[Path], folder: Path, run_id: str | None = None) 
     refits = RefitLog()
     train = TrainEvents()
     otlp = OtlpFiles()
-    dump_files, logs = dumps.part(paths)
+    exports = list(filter(nsight.is_export, paths))
+    ranges = [each for path in exports for each in nsight.read(path)]
+    dump_files, logs = dumps.part([path for path in paths if path not in exports])
     ranks = list(dumps.read(dump_files))
     read_once(logs, otlp, refits, train)
     cycles = refits.cycles
     problems = refits.problems + train.problems + otlp.problems
-    if not cycles and not train.read and not otlp.spans and not ranks:
+    if not cycles and not train.read and not otlp.spans and not ranks and not ranges:
         why = f" ({problems[0].file}, line {problems[0].line}: {problems[0].reason})" if problems else ""
-        wanted = (
-            f"{MX_REFIT_TIMING_PREFIX} records, Ray Train events, OTLP JSON spans or Flight Recorder dumps"
-        )
+        wanted = f"{MX_REFIT_TIMING_PREFIX} records, Ray Train events, OTLP JSON spans, Flight Recorder dumps"
+        wanted += " or NVTX ranges"
         raise InputError(f"no {wanted} in {', '.join(map(str, paths))}{why}")
     with closing(Source(LocalFiles(folder))) as source:
         source.read_new()
@@ -88,6 +91,9 @@ def import_logs(paths: Sequence[Path], folder: Path, run_id: str | None = None) 
         )
         translator = Translator(db, otlp)
         dumped = set(db.column(f"SELECT attr(attrs, '{_DUMP}') FROM writers"))
+        new_ranges = {each.id: each for each in ranges}
+        for span in db.column("SELECT span FROM good_lines WHERE subject = 'other'") if ranges else ():
+            new_ranges.pop(span, None)
     added = list(new_cycles(cycles, known))
     with _writing(folder, DEFAULT_RUN_ID if run_id is None else run_id) as pipeline:
         for cycle in added:
@@ -95,6 +101,13 @@ def import_logs(paths: Sequence[Path], folder: Path, run_id: str | None = None) 
         train_spans = write_train_spans(pipeline, train, dict(ended))
     for process in translator.processes(run_id, DEFAULT_RUN_ID):
         _write_process(folder, process)
+    for pid, its in grouped(new_ranges.values(), lambda each: each.pid).items():
+        resource = {
+            names.RUN_ID: run_id or DEFAULT_RUN_ID,
+            names.LAUNCH_ID: DEFAULT_RUN_ID,
+            names.PROCESS_PID: pid,
+        }
+        _write_process(folder, Process(resource, list(map(nsight.line_of, its))))
     new_ranks = [each for each in ranks if each.digest not in dumped]
     for each in new_ranks:
         _write_dump(folder, DEFAULT_RUN_ID if run_id is None else run_id, each)
@@ -108,6 +121,7 @@ def import_logs(paths: Sequence[Path], folder: Path, run_id: str | None = None) 
         hidden_by_ray=sum(cycle.hidden for cycle in cycles),
         time_estimated=sum(cycle.estimated for cycle in added),
         spans=translator.counts,
+        ranges=nsight.ImportedRanges(len(ranges), len(new_ranges), nsight.totals(ranges)),
         dumps=ImportedDumps(len(ranks), len(new_ranks)),
     )
 

@@ -1,4 +1,4 @@
-"""Writes the spans of OTLP files as trace lines: XTuner's, and ours that went to a Collector."""
+"""Writes the spans of OTLP files as trace lines: XTuner's, an engine's, and ours that went to a Collector."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ from otel_rl_trace.analysis.ingest.database import Queries
 from otel_rl_trace.integrations.xtuner.their_tracer import RUN_ID as XTUNER_RUN_ID
 from otel_rl_trace.tracing.ids import TraceIds
 from otel_rl_trace.tracing.sdk import FLAGS
+from otel_rl_trace.transfer.importing import engine_spans
 from otel_rl_trace.transfer.importing.otlp_json import OtlpFiles, Span
 from otel_rl_trace.transfer.importing.xtuner_spans import Rollouts
 
@@ -54,6 +55,7 @@ class Translator:
         self._files = files
         self._known = set(folder.column("SELECT DISTINCT span FROM good_lines"))
         self._traced_live = set(folder.tuples(_LINKED_TRACES))
+        self._homes = engine_spans.homes(folder, files)
         for resource, span in files.spans:
             if names.LAUNCH_ID in resource:  # one Collector was sent both tracers' spans
                 self._traced_live |= {(_xtuners_run(link.attrs()), link.trace_id) for link in span.links}
@@ -61,7 +63,7 @@ class Translator:
     def processes(self, run_id: str | None, default_run_id: str) -> list[Process]:
         """`run_id` replaces the runs that the files name, and the default is for those that name none."""
         found: dict[str, Process] = {}
-        for resource, lines in (*self._ours(), *self._xtuners()):
+        for resource, lines in (*self._ours(), *self._engines(), *self._xtuners()):
             run = run_id or resource.get(names.RUN_ID) or resource.get(XTUNER_RUN_ID) or default_run_id
             launch = resource.get(names.LAUNCH_ID) or resource.get(XTUNER_RUN_ID) or default_run_id
             described = resource | {names.RUN_ID: clean_text(run), names.LAUNCH_ID: clean_text(launch)}
@@ -91,11 +93,20 @@ class Translator:
                 record.otel.call = TraceIds("", "").hex_of("call", call)[:16]
             yield resource, _lines(record)
 
+    def _engines(self) -> Iterator[tuple[dict[str, Any], list[Line]]]:
+        """Another program's spans below one of a rollout's, which `traceparent` gave it."""
+        for resource, span in self._files.spans:
+            home = self._homes.get((span.trace_id, span.span_id))
+            if home is not None and self._is_new(int(span.span_id, 16)):
+                ids = (int(each, 16) for each in (span.trace_id, span.span_id, span.parent_span_id))
+                made = _readable(span, span.attrs() | home.attrs, *ids)
+                yield resource | home.resource, _lines(record_of(made))
+
     def _xtuners(self) -> Iterator[tuple[dict[str, Any], list[Line]]]:
         """They get new ids. The SDK takes them from `random`, which XTuner seeds, so runs share them."""
         runs: dict[str, list[tuple[dict[str, Any], Span]]] = defaultdict(list)
         for resource, span in self._files.spans:
-            if names.LAUNCH_ID not in resource:
+            if names.LAUNCH_ID not in resource and (span.trace_id, span.span_id) not in self._homes:
                 runs[_xtuners_run(resource)].append((resource, span))
         for run, spans in runs.items():
             ids = TraceIds(run, "imported")

@@ -10,6 +10,7 @@ from otel_rl_trace.analysis.diagnoses.hangs import (
     circles,
     crashes,
     deaths,
+    engines,
     late_work,
     starved,
     wording,
@@ -59,6 +60,7 @@ def hangs(model: TraceModel) -> Hangs:
     topics = grouped(found.ends, lambda end: _topic(found, end))
     worded = {describe(found, ends): ends for (describe, _), ends in topics.items()}
     _fold_timeouts(found, worded)
+    engines.add_the_dead(model, worded)
     ranked = sorted(worded, key=lambda cause: (_SEVERITIES.index(cause.severity), -(cause.stalled_s or 0)))
     blame = _blame(found, {end: cause for cause in ranked for end in worded[cause]})
     # What is merely the longest yet is worth a remark only while all else is well.
@@ -185,7 +187,7 @@ def _who_waits(found: Causes, cause: Cause, ends: list[Node], blame: dict[str, B
                 f" {count_of(behind, 'more rank')} wait{'s' * (behind == 1)} behind them, in other groups."
             )
     rollouts = [(item, path) for item, path in zip(cause.victims, paths, strict=True) if item.rollout]
-    if isinstance(ends[0], Crashed) and ends[0].cascade.ended_the_job:
+    if ends and isinstance(ends[0], Crashed) and ends[0].cascade.ended_the_job:
         return f" {count_of(len(rollouts), 'rollout')} in other processes were cut short." * bool(rollouts)
     for is_seen, pairs in grouped(rollouts, lambda pair: pair[1] is not None and pair[1].observed).items():
         stages = listed(list(dict.fromkeys(item.stage for item, _ in pairs)))

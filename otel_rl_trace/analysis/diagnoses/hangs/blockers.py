@@ -1,7 +1,7 @@
 """Causes that a recorded wait leads to: a holder, lost slots, a stopped peer, Ray's scheduler, or an exit."""
 
 from otel_rl_exporters.format.evidence import Demand
-from otel_rl_trace.analysis.diagnoses.hangs import awaited, wording
+from otel_rl_trace.analysis.diagnoses.hangs import awaited, engines, wording
 from otel_rl_trace.analysis.diagnoses.hangs.cause import Cause, culprit_process
 from otel_rl_trace.analysis.graph.causes import Causes
 from otel_rl_trace.analysis.graph.edges.recorded import HeldAtExit, LostSlots, Outsider, Thread, Unscheduled
@@ -129,18 +129,22 @@ def outsider(found: Causes, outsiders: list[Outsider]) -> Cause:
         }
         text += f" {link.get(wait.kind, 'It has the other end of a pipe')}, and the wait for it has lasted "
         text += f"{seconds(edge.evidence.stood_s)}."
+    culprit = culprit_process(peer.traced) if peer.traced else Culprit(host=peer.pid[0], pid=peer.pid[1])
+    code = "process_frozen" if is_stopped else "wait_cannot_end"
+    if isinstance(edge.evidence, Strand) and (engine := engines.engine_at(model, edge.evidence, None)):
+        text = f"{wording.capitalised(engine.name)} is frozen. {awaited.state_of(model, peer)}"
+        text += f" It has not answered for {seconds(edge.evidence.stood_s)}."
+        code, culprit.engine = "engine_frozen", engine.address
     advice = "A child that is forked while another thread holds a lock never gets it: start it with spawn."
     return Cause(
-        code="process_frozen" if is_stopped else "wait_cannot_end",
+        code=code,
         severity="critical" if edge.observed else "warning",
         name=awaited.peer_name(peer),
         text=text + _phases_waiting(found, first),
         advice=f"Leave the debugger, or let it go on with `kill -CONT {peer.pid[1]}`."
         if is_stopped
         else advice,
-        culprits=[
-            culprit_process(peer.traced) if peer.traced else Culprit(host=peer.pid[0], pid=peer.pid[1])
-        ],
+        culprits=[culprit],
         stalled_s=first.stood_s,
         certain=edge.observed,
     )

@@ -4,7 +4,7 @@ import re
 import signal
 from contextlib import suppress
 
-from otel_rl_trace.analysis.diagnoses.hangs import wording
+from otel_rl_trace.analysis.diagnoses.hangs import gpu_memory, wording
 from otel_rl_trace.analysis.diagnoses.hangs.cause import Cause, culprit_process
 from otel_rl_trace.analysis.graph.causes import Causes
 from otel_rl_trace.analysis.graph.edges.aftermath import DeadThread
@@ -14,7 +14,7 @@ from otel_rl_trace.analysis.results.finding import MOST_NAMED, Culprit, Severity
 from otel_rl_trace.analysis.results.phrases import brief, count_of, joined, labelled, listed, seconds, size
 from otel_rl_trace.analysis.results.stacks import Stack
 from otel_rl_trace.analysis.tables.calls import grouped
-from otel_rl_trace.analysis.tables.cascades import Cascade, Manner, manner_of
+from otel_rl_trace.analysis.tables.cascades import SERVERS_ERROR, Cascade, Manner, manner_of
 from otel_rl_trace.analysis.tables.endings import Ending
 from otel_rl_trace.analysis.tables.locations import processes
 from otel_rl_trace.analysis.tables.open_items import open_items
@@ -36,6 +36,11 @@ def crashed(found: Causes, nodes: list[Crashed]) -> Cause:
     lost = [item for item in open_items(model) if item.writer == first.writer and not item.explained]
     stack = (first.raised and first.raised.stack) or first.stack
     text = f"{headline(model, cascade)}."
+    shortage = None
+    if re.search(gpu_memory.OUT_OF_MEMORY, first.error or "") and not _is_a_servers(first):
+        writer = cascade.origin.writer if cascade.origin else first.writer
+        shortage = gpu_memory.shortage(model, writer, first.error or "", cascade.began_s)
+        text = joined(" ", text, shortage.text)
     if first.reason:
         text += f" Ray says: {brief(first.reason, 300).rstrip('.')}."
     if lost:
@@ -63,7 +68,7 @@ def crashed(found: Causes, nodes: list[Crashed]) -> Cause:
         severity="info" if cascade.is_past or not is_settled(node) else severity,
         name=_name(model, first),
         text=text,
-        advice=_advice(first)
+        advice=(shortage.advice if shortage else _advice(first))
         + " The failures after it follow from it." * bool(_consequences(model, cascade)),
         culprits=[_culprit(model, each.cascade) for each in [node, *(set(nodes) - {node})][:MOST_NAMED]],
         stalled_s=node.stood_s if is_present else None,
@@ -125,10 +130,16 @@ def _signal_name(number: int) -> str:
     return f"signal {number}"
 
 
+def _is_a_servers(ending: Ending) -> bool:
+    return re.search(SERVERS_ERROR, ending.error or "") is not None
+
+
 def _how(ending: Ending) -> str:
     if ending.out_of_memory:
         limit = f" (its limit is {size(ending.limit_bytes)})" if ending.limit_bytes else ""
         return f"was {'probably ' * ending.vanished}killed by the kernel for lack of memory{limit}"
+    if re.search(gpu_memory.OUT_OF_MEMORY, ending.error or ""):
+        return "died when the server that it called " * _is_a_servers(ending) + "ran out of GPU memory"
     if ending.error is not None:
         return f"died of {brief(ending.error).rstrip('.')}"
     if ending.signal is not None:
@@ -192,6 +203,10 @@ def _advice(first: Ending) -> str:
     if _dead_actor(first):
         is_dropped = "all references" in str(first.error)
         return 'Keep its handle, or give it lifetime="detached".' if is_dropped else "Read that actor's log."
+    if _is_a_servers(first) and re.search(gpu_memory.OUT_OF_MEMORY, str(first.error)):
+        return "Have the trainer free its memory first if they share a GPU, or lower the engine's share."
+    if _is_a_servers(first):
+        return "The server that it called answered with an error. Read that one's log."
     if manner_of(first) is Manner.LOST_A_PEER:
         return "Something that it talks to has gone, and is not traced. Read that one's log."
     if manner_of(first) is Manner.TIMED_OUT:

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from msgspec.structs import replace
 
-from otel_rl_trace.analysis.diagnoses.hangs import awaited, wording
+from otel_rl_trace.analysis.diagnoses.hangs import awaited, engines, wording
 from otel_rl_trace.analysis.diagnoses.hangs.cause import Cause, culprit_process, culprit_work
 from otel_rl_trace.analysis.diagnoses.hangs.verdicts import UNDECIDED, to_decide, verdict_on
 from otel_rl_trace.analysis.graph.causes import Causes
@@ -56,6 +56,8 @@ def late(found: Causes, alike: list[Work]) -> Cause:
     strand = next(filter(None, (strand_of(found.graph, work) for work in alike)), None)
     if strand is not None and not first.lost:
         _say_what_it_waits_for(found, cause, strand, items)
+    if first.overdue and not first.lost and (engine := engines.engine_at(model, strand, first)):
+        engines.say_how_it_stands(model, cause, engine, items)
     _say_what_it_holds(found, cause, alike[0])
     # A call that has not begun is held up by whatever should run it.
     if first.rollout is not None and first.queued_for is not None:

@@ -11,7 +11,7 @@ MAX_SPANS = 10_000  # in a sample of batches, which keeps a replay to a fraction
 
 def rollout_spans(model: TraceModel, batches: Iterable[int]) -> dict[int, list[Recorded]]:
     """By batch, in the order in which they began."""
-    return _spans(model, "replayed_rollouts", "role, writer, rank, tokens, job", batches)
+    return _spans(model, "replayed_rollouts", "role, writer, rank, tokens, job, engine", batches)
 
 
 def rank_spans(model: TraceModel, batches: Iterable[int]) -> dict[int, list[Recorded]]:

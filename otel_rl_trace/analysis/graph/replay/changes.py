@@ -139,7 +139,11 @@ class Concurrency:
         self.scope = pool.scope
         most = most_at_once(tasks, pool.scope)
         notes = []
-        if pool.inside:
+        if pool.is_measured:
+            notes.append(
+                "The recorded limit is the engine's own. Each call is taken to be as fast as before."
+            )
+        elif pool.inside:
             notes.append("The recorded limit is an estimate. Each call is taken to be as fast as before.")
         elif stage in found.pools and self.slots > most:
             notes.append(

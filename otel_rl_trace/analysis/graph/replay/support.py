@@ -87,6 +87,8 @@ def require_steady_speed(found: Recording) -> None:
 def require_known_slots(found: Recording) -> None:
     """An estimate of a pool's slots may be wrong by a multiple, and so would be all that rests on it."""
     for pool in found.pools.values():
+        if pool.is_measured and not pool.pinned:
+            raise Unsupported(f"calls queue inside {pool.stage} for an engine's cache, and not for its slots")
         if not pool.pinned:
             raise Unsupported(
                 f"calls seem to queue inside {pool.stage}, and their times do not pin down "

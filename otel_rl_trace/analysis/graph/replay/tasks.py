@@ -28,6 +28,7 @@ class Recorded(NamedTuple):
     rank: int | None = None
     tokens: float | None = None
     job: int = 0
+    engine: int | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -42,6 +43,7 @@ class Task:
     job: int
     role: str | None = None
     tokens: float | None = None
+    engine: int | None = None
     kind: str | None = None  # its rollout's task in the data set
     recorded_s: float = 0  # its length, with any wait inside it
     own_s: float = 0  # the part of that in which no child ran
@@ -76,11 +78,12 @@ def body_name(stage: str) -> str:
     return f"inside {stage}"
 
 
-# What a pool may serve: all calls together, those of one worker, or those of one process.
+# What a pool may serve: all calls together, or those of one worker, process or engine.
 _SCOPES: dict[str, Callable[[Task], Hashable]] = {
     "all": lambda task: task.job,
     "worker": lambda task: task.writer if task.rank is None else (task.job, task.rank),
     "process": lambda task: task.writer,
+    "engine": lambda task: (task.job, task.engine),
 }
 
 
@@ -91,6 +94,7 @@ class Pool(NamedTuple):
     slots: int
     scope: str
     inside: bool = False  # calls wait inside their own spans, so `slots` is an estimate
+    is_measured: bool = False  # it is from an engine's own figures, and no estimate
     pinned: bool = True  # no other number of slots fits the trace
     too_many: bool = False  # the estimate is likely above the real number
     wait_s: float = 0  # of a call, on average
@@ -203,6 +207,7 @@ def _tasks(spans: list[Recorded]) -> dict[int, Task]:
             span.name, span.start_s, span.end_s, span.writer, span.rank, span.job, span.role, span.tokens
         )
         own.recorded_s = span.end_s - span.start_s
+        own.engine = span.engine
         by_span[span.span] = by_call.setdefault(span.call or span.span, own)
         by_span[span.span].rollouts.append(span.rollout)
     siblings: dict[tuple[int, Task | None], list[Task]] = defaultdict(list)

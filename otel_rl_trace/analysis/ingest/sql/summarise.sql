@@ -1,7 +1,7 @@
 -- The ranges of the rows from $first_row on, and the lines that every later question will need.
 WITH placed AS NOT MATERIALIZED (
     SELECT row_id, file, if(l.writer IS NULL, xtuner_run(), run) AS run, train_step, at_s, elapsed_s
-    FROM good_lines l LEFT JOIN (SELECT writer, run FROM writers) USING (writer)
+    FROM good_lines l LEFT JOIN (SELECT writer, run FROM all_writers) USING (writer)
     ASOF JOIN pieces ON row_id >= first_row
 ), opened AS MATERIALIZED (
     SELECT row_id, trace FROM paired WHERE end_s IS NULL
@@ -11,6 +11,7 @@ WITH placed AS NOT MATERIALIZED (
     UNION ALL SELECT row_id, 'pin' FROM paired WHERE end_s IS NOT NULL AND trace IN (SELECT trace FROM opened)
     UNION ALL SELECT arg_max(row_id, seq), 'pin' FROM records GROUP BY writer, kind
     UNION ALL SELECT arg_max(row_id, at_s), 'pin' FROM records WHERE kind = 'clock' GROUP BY attr(data, 'node_id')
+    UNION ALL SELECT arg_max(row_id, seq), 'pin' FROM records WHERE kind = 'engine' GROUP BY writer, attr(data, 'address')
     UNION ALL SELECT arg_max(row_id, at_s), 'pin' FROM good_lines GROUP BY writer
     UNION ALL SELECT row_id, 'pin' FROM records WHERE kind IN ('death', 'crash', 'exit', 'command', 'oom')
     -- Tune's and Train's own spans, which are few and belong to no step.

@@ -1,5 +1,5 @@
 -- What each writer last said of itself, and when it was last heard from. XTuner's writers say nothing.
-CREATE OR REPLACE TABLE writers AS
+CREATE OR REPLACE TABLE all_writers AS
 WITH said AS (
     SELECT writer,
         arg_max(data, seq) FILTER (kind = 'resource') AS resource,
@@ -38,3 +38,6 @@ SELECT writer, attr(attrs, 'rl.run.id') AS run, attr(attrs, 'rl.launch.id') AS l
     CASE WHEN offset_s IS NULL THEN number(monitor, 'ahead_of_disk_s') END AS ahead_of_disk_s
 FROM heard LEFT JOIN (SELECT *, json_extract(resource, '/attrs')::VARCHAR AS attrs FROM said) USING (writer)
 LEFT JOIN disk_clocks USING (writer) LEFT JOIN clocks ON node = attr(attrs, 'ray.node.id');
+
+-- A node's sampler is none of the job's processes.
+CREATE OR REPLACE TABLE writers AS FROM all_writers WHERE attr(attrs, 'rl.sampler') IS NULL;

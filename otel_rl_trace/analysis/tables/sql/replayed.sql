@@ -25,7 +25,7 @@ LEFT JOIN step_windows w ON batch = hash(w.job, w.train_step);
 
 CREATE VIEW replayed_rollouts AS
     SELECT batch, hash(trace) AS lane, span, parent, call, name, role::VARCHAR AS role, w.start_s, end_s, writer,
-        worker_rank AS rank, tokens, w.job
+        worker_rank AS rank, tokens, w.job, engine
     FROM rollout_work w JOIN batched ON unit = hash(trace, train_step) ANTI JOIN orphans USING (span);
 
 -- Ranks are replayed as rollouts are. A collective is one call of them all, which begins when the last has come.

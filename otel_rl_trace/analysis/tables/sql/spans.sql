@@ -11,7 +11,8 @@ CREATE MACRO is_lone_call(subject, rare) AS subject = 'other' AND attr(rare, 'li
 
 -- Ray's word to a caller that the process it called is dead.
 CREATE MACRO reports_death(error) AS
-    coalesce(regexp_matches(error, '^\w*(ActorDied|WorkerCrashed|NodeDied|RayActor|OutOfMemory)'), false);
+    coalesce(regexp_matches(error, '^\w*(ActorDied|WorkerCrashed|NodeDied|RayActor|OutOfMemory)')
+        AND NOT contains(error, 'Tried to allocate'), false);  -- torch's has the same name
 
 -- What a sample's status says of its rollout. It is an enum for speed.
 CREATE TYPE fate AS ENUM ('not done', 'completed', 'aborted', 'failed');
@@ -34,17 +35,7 @@ CREATE MACRO given_role(attrs) AS CASE WHEN contains(attrs, '"rl.role"') THEN
     ) THEN attr(attrs, 'rl.role') END
 END;
 
--- The first that fits counts, since a tool or a judge may well call an engine. An agent that uses tools is none.
-CREATE MACRO role_of(name, attrs) AS coalesce(given_role(attrs), CASE
-    WHEN regexp_matches(name, '(?i)queue|pending|acquire|wait') THEN 'queue'
-    WHEN regexp_matches(regexp_replace(name, '(?i)tool_?agent', ''), '(?i)tool|sandbox') THEN 'tool'
-    WHEN regexp_matches(name, '(?i)reward|judge|verif|score|grader') THEN 'reward'
-    WHEN regexp_matches(name, '(?i)refit|weight') THEN 'weight_sync'
-    WHEN regexp_matches(name, '(?i)generat|engine|llm|decod|prefill|infer') THEN 'generation'
-    WHEN regexp_matches(name, '(?i)checkpoint|ckpt') THEN 'checkpoint'
-    WHEN regexp_matches(name, '(?i)validat|evaluat|(^|[._])(val|eval)($|[._])') THEN 'validation'
-    WHEN regexp_matches(name, '(?i)update|optimi|backward|learn|train(ing|_step|_batch)?$') THEN 'training'
-END);
+CREATE MACRO role_of(name, attrs) AS coalesce(given_role(attrs), CASE ${ROLES_BY_NAME} END);
 
 -- A span that failed or was cut short says nothing of how long its stage usually takes.
 CREATE MACRO went_well(outcome, status) AS

@@ -13,6 +13,8 @@ SELECT job, train_step, trace, span, coalesce("within", parent) AS parent, call,
     coalesce(given_role(attrs)::span_role,
         CASE WHEN role < 'training'::span_role OR call NOT NULL OR parent IS NULL THEN role END) AS role,
     rare_number(attrs, 'gen_ai.usage.output_tokens') AS tokens, rare_number(attrs, 'rl.reward') AS reward,
+    CASE WHEN contains(attrs, '"server.port"') THEN hash(attr(attrs, 'server.address'), attr(attrs, 'server.port'))
+        END AS engine,
     hash(task, grp) AS group_key, grp IS NOT NULL AS grouped,
     coalesce(contains(attrs, '"rl.validation":true'), false) AS validation,
     outcome = 'error' AS is_error, outcome = 'cancelled' AS is_cancelled, went_well(outcome, status) AS went_well,

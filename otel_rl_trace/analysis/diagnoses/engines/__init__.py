@@ -1,0 +1,1 @@
+"""What an engine's own figures say of slow generation."""

@@ -1,0 +1,133 @@
+"""A GPU that runs out of memory, is throttled, has failed, or idles."""
+
+import re
+from collections.abc import Iterator
+
+from otel_rl_trace.analysis.diagnoses.hangs.gpu_memory import OUT_OF_MEMORY, shortage
+from otel_rl_trace.analysis.diagnoses.hangs.wording import capitalised, described
+from otel_rl_trace.analysis.results.finding import MOST_NAMED, Culprit, Finding
+from otel_rl_trace.analysis.results.phrases import count_of, hours, joined, labelled, listed, percent
+from otel_rl_trace.analysis.stats import thresholds
+from otel_rl_trace.analysis.tables import gpus
+from otel_rl_trace.analysis.tables.endings import endings
+from otel_rl_trace.analysis.tables.locations import processes
+from otel_rl_trace.analysis.tables.producers import origin_of
+from otel_rl_trace.analysis.tables.trace_model import TraceModel
+
+# A program's own bad access gives these, and so does ending it. The others are the GPU's.
+_XIDS_OF_PROGRAMS = {13, 31, 43, 45, 68}
+
+
+def out_of_memory(model: TraceModel) -> Iterator[Finding]:
+    """Where the job caught that. One that ended a process is told with its death."""
+    ((count, span, end_s),) = model.db.tuples(
+        """SELECT count(DISTINCT (writer, train_step)), arg_min(span, end_s), min(end_s) FROM selected_spans
+        WHERE outcome = 'error' AND regexp_matches(error, $pattern)""",
+        pattern=OUT_OF_MEMORY,
+    )
+    if span is None or any(re.search(OUT_OF_MEMORY, each.error or "") for each in endings(model)):
+        return
+    first = origin_of(model, span)
+    process = processes(model).get(first.writer)
+    name = capitalised(described(process, first.rank)) if process else "A process"
+    found = shortage(model, first.writer, first.error or "", end_s)
+    where = joined(" of ", first.stage, labelled("step", first.train_step))
+    again = f"It happened {count_of(count - 1, 'more time')}." * (count > 1)
+    culprit = Culprit(stage=first.stage, step=first.train_step, rank=first.rank)
+    culprit.host, culprit.pid = (process.host, process.pid) if process else (None, None)
+    yield Finding(
+        code="gpu_out_of_memory",
+        severity="warning",
+        impact="run",
+        text=joined(" ", f"{name} ran out of GPU memory in {where}.", found.text, again),
+        advice=found.advice,
+        evidence={"count": count},
+        culprits=[culprit],
+    )
+
+
+def slowdown_of(model: TraceModel, host: str | None, pid: int | None) -> gpus.Throttled | None:
+    """Of that process's GPU."""
+    for each in gpus.throttled(model):
+        if any(
+            (processes(model)[writer].host, processes(model)[writer].pid) == (host, pid)
+            for writer in each.writers
+        ):
+            return each
+    return None
+
+
+def throttling(gpu: gpus.Throttled) -> str:
+    heat = f", at up to {gpu.celsius:.0f} °C" if gpu.celsius and "heat" in gpu.reasons else ""
+    return (
+        f"GPU {gpu.number} on {gpu.host} is throttled by {listed(gpu.reasons)}{heat}: for "
+        f"{percent(gpu.share)} "
+        f"of its work it ran at {gpu.clock_mhz:,.0f} MHz, against {gpu.usual_mhz:,.0f}."
+    )
+
+
+THROTTLING_ADVICE = "Have that GPU's cooling and power looked at, and leave its node out until then."
+
+
+def throttled_gpus(model: TraceModel) -> Iterator[Finding]:
+    if found := gpus.throttled(model):
+        others = f" So {'is' if len(found) == 2 else 'are'} {count_of(len(found) - 1, 'other')}." * (
+            len(found) > 1
+        )
+        yield Finding(
+            code="gpu_throttled",
+            severity="warning",
+            text=throttling(found[0]) + others,
+            advice=THROTTLING_ADVICE,
+            evidence={"gpus": [{"host": each.host, "index": each.number} for each in found[:MOST_NAMED]]},
+            culprits=_users(model, [writer for each in found for writer in each.writers]),
+        )
+
+
+def failed_gpus(model: TraceModel) -> Iterator[Finding]:
+    for fault in gpus.faults(model):
+        xids = sorted(set(fault.xids) - _XIDS_OF_PROGRAMS)
+        signs = ["has fallen off the bus"] * fault.is_lost
+        signs += [f"had {count_of(round(fault.ecc_errors), 'uncorrected memory error')}"] * (
+            fault.ecc_errors > 0
+        )
+        signs += [f"reported Xid {listed(list(map(str, xids)))}"] * bool(xids)
+        if signs:
+            users = listed([described(processes(model)[writer]) for writer in sorted(fault.writers)])
+            yield Finding(
+                code="gpu_failed",
+                severity="critical" if fault.is_lost or fault.ecc_errors else "warning",
+                text=f"GPU {fault.number} on {fault.host} {listed(signs)}. It is used by {users}.",
+                advice="Leave that node out, and start again from a checkpoint. Its kernel log says more.",
+                evidence={
+                    "index": fault.number,
+                    "xids": xids,
+                    "ecc_errors": fault.ecc_errors,
+                    "at_s": fault.at_s,
+                },
+                culprits=_users(model, fault.writers),
+            )
+
+
+def _users(model: TraceModel, writers: list[str]) -> list[Culprit]:
+    users = [processes(model)[writer] for writer in sorted(writers)[:MOST_NAMED]]
+    return [Culprit(rank=each.rank, host=each.host, pid=each.pid) for each in users]
+
+
+def idle_gpus(model: TraceModel) -> Iterator[Finding]:
+    loads = gpus.gpu_loads(model)
+    idle, total = sum(each.idle_hours for each in loads), sum(each.hours for each in loads)
+    if not total or idle < thresholds.WASTEFUL_SHARE * total:
+        return
+    phases = gpus.idle_hours_by_phase(model)
+    most = [f"{hours(its)} in {name}" for name, its in phases[:3] if its >= thresholds.NOTABLE_SHARE * idle]
+    where = f": {listed(most)}" if most else ""
+    yield Finding(
+        code="idle_gpus",
+        severity="info",
+        text=f"As measured, no kernel ran for {hours(idle)} of {hours(total)} GPU-hours "
+        f"({percent(idle / total)})"
+        f"{where}.",
+        advice="Overlap those phases with other work, or give them fewer GPUs.",
+        evidence={"idle_hours": idle, "hours": total, "by_phase": dict(phases[:MOST_NAMED])},
+    )
