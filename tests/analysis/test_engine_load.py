@@ -115,6 +115,11 @@ def test_too_few_slots(job, beside_errors):
     assert job.whatif["predicted_s"] == pytest.approx(5.5, rel=0.1)
 
 
+def test_slots_that_are_often_counted_just_as_they_have_emptied(job):
+    job.steps(job.call, slots=6).sample(change=lambda at, sample: sample | ({"running": 1} if at % 3 else {}))
+    assert "has 6 slots" in job.warnings()[0]["text"]
+
+
 def test_a_full_cache_is_no_setting_of_six(job):
     (found,) = job.steps(job.call, slots=6).sample(kv=0.15).warnings()
     assert (

@@ -76,3 +76,14 @@ class TestWithAControllerAndTwoRanks(OfAreal):
     roles = ROLES
     ranks = (0, 1)
     arguments = "--controller actor.backend=fsdp:d2"
+
+
+@pytest.mark.thorough
+def test_an_agent_behind_the_openai_proxy_has_its_tokens(tmp_path):
+    """The default example of AReaL 2 is such an agent."""
+    job = Job("areal", tmp_path, "--controller --agent +rollout.tokenizer_path=tokenizer")
+    tokens = {span["uid"]: span["gen_ai.usage.output_tokens"] for span in job.named("generate")}
+    assert len(tokens) == len(job.named("generate")) >= 24
+    assert all(
+        span["rl.reward"] == tokens[span["uid"]] / 16 for span in job.rollouts() if span["outcome"] == "ok"
+    )

@@ -244,7 +244,7 @@ def test_the_asynchronous_trainer_has_its_rollouts_steps_and_syncs(tmp_path, cli
     scored = job.spans("reward")
     assert len(scored) > 24  # the first token adds under a tenth
     assert all(0 < attrs(line)["rl.reward"] - generated[line["uid"]] / 4 < 0.1 for line in scored)
-    assert [each["version"] for each in cli("refit", job.folder, "--json")["versions"]] == [0, 1, 2, 3]
+    assert [each["version"] for each in cli("refit", job.folder, "--json")["versions"]] == list("0123")
 
 
 @pytest.mark.thorough

@@ -128,6 +128,8 @@ STALL_RATIO_PER_TOKEN = 5
 MIN_STALL_CALLS = 20
 # Fewer calls that outlive their callers are an accident, and no missing abort.
 MIN_ORPHANS = 3
+# Of an engine's samples with a queue: so many show its slots full. A level that is no limit is seldom met.
+FULL_SAMPLES_SHARE = 0.2
 # The clocks of sound GPUs under one load differ by less.
 THROTTLE_RATIO = 1.15
 # Fewer rollouts in a step, one after another, may be meant: the turns of one episode, or a smoke test.

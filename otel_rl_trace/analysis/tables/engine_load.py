@@ -70,9 +70,11 @@ def _find_the_limit(engine: Engine, load: EngineLoad) -> None:
     most = max((each.running or 0 for each in samples), default=0)
     if len(queued) >= thresholds.MIN_RUN_LENGTH and (load.queue_s or 0) > _little_s(load):
         load.slots = round(median_low(each.running or 0 for each in queued))
+        # An engine counts once those that ended have left, and before others take their slots.
+        at_most = sum(each.running == most for each in queued)
         if 2 * sum(map(_has_no_room, queued)) >= len(queued):
             load.limit = "kv_cache"
-        elif 2 * sum(each.running == most for each in queued) >= len(queued):
+        elif at_most > 1 and at_most >= thresholds.FULL_SAMPLES_SHARE * len(queued):
             load.limit, load.slots = "slots", round(most)
         else:
             load.limit = "prefill"

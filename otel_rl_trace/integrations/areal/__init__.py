@@ -51,4 +51,4 @@ _ROWS = (
     rows.Reward(f"{_REWARD}.__call__", suffix=workflows.reward_name, reward="result"),
 )
 
-INTEGRATION = Integration("areal", "==1.0.4", rows=_ROWS, without="its train steps have no spans")
+INTEGRATION = Integration("areal", ">=1.0.4,<=2.0.0", rows=_ROWS, without="its train steps have no spans")
