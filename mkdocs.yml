@@ -17,6 +17,7 @@ nav:
   - How to:
       - Find out why a job hangs: hung.md
       - Find out why steps are slow: slow.md
+      - Find out why a run has stopped learning: learning.md
       - See inside engines and GPUs: engines.md
       - Be told when something is wrong: watch.md
       - Keep a long run: archive.md

@@ -38,6 +38,7 @@ from otel_rl_trace.tracing.runtime import close_trace, flush_trace, get_trace_en
 from otel_rl_trace.tracing.scope import current_span
 from otel_rl_trace.tracing.spans import trace_span, trace_step
 from otel_rl_trace.tracing.stats import trace_stats
+from otel_rl_trace.tracing.transcripts import trace_transcript
 from otel_rl_trace.xtuner.current import (
     configure_trace,
     current_trace_recorder,
@@ -88,6 +89,7 @@ __all__ = [
     "trace_span",
     "trace_stats",
     "trace_step",
+    "trace_transcript",
     "tracing_session",
     "use_context",
     "use_trace_recorder",

@@ -11,6 +11,7 @@ from otel_rl_trace.tracing.propagation import inject_context, use_context
 from otel_rl_trace.tracing.scope import current_span
 from otel_rl_trace.tracing.spans import no_span, trace_span, trace_step
 from otel_rl_trace.tracing.stats import trace_stats
+from otel_rl_trace.tracing.transcripts import trace_transcript
 from otel_rl_trace.xtuner import current
 from otel_rl_trace.xtuner.recorder import NoopTraceRecorder, TraceRecorder, build_trace_event
 
@@ -24,6 +25,7 @@ _STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
     trace_step: no_span,
     trace_function: lambda *args, **kwargs: lambda function: function,
     trace_event: lambda *args, **kwargs: _NO_EVENT,
+    trace_transcript: compiler.nothing,
     current_span: lambda target=None: NO_SPAN,
     inject_context: lambda carrier=None, target=None: {} if carrier is None else carrier,
     use_context: no_span,

@@ -37,6 +37,7 @@ ANSWERS = {
 }
 PAGES_WITH_CODES = {
     "engines.md#findings": 1,
+    "learning.md#findings": 1,
     "stuck.md#codes": 1,
     "analysis.md#diagnoses": 2,
     "budget.md#diagnoses": 2,

@@ -38,6 +38,9 @@ def run(
     archive_url: Annotated[
         str | None, typer.Option(help="Have each node upload its files here, such as s3://bucket/run.")
     ] = None,
+    transcripts: Annotated[
+        bool, typer.Option("--transcripts", help="Keep the text of the rollouts that are worth reading.")
+    ] = False,
     watch: Annotated[
         bool, typer.Option("--watch", help="Print alerts in the job's log. The options below imply it.")
     ] = False,
@@ -58,6 +61,7 @@ def run(
         "run_id": environment.read("run_id") if run_id is None else run_id,
         "launch_id": environment.read("launch_id"),
         "otlp_endpoint": otlp_endpoint,
+        "transcripts": transcripts or None,
         "archive_url": archive_url or environment.read("archive_url"),
         "configure_workers": environment.read("configure_workers") is not False,
     }

@@ -120,7 +120,7 @@ def show(
     task: Task = None,
     as_json: AsJson = False,
 ) -> None:
-    """One rollout's waterfall, attempts and OpenTelemetry trace id."""
+    """One rollout's waterfall, attempts, OpenTelemetry trace id and any transcript."""
     path, rollout = path_first(path, rollout)
     with opened(path, run, steps, task, about=rollout) as found:
         result = show_rollout(found.model, rollout)
@@ -140,6 +140,13 @@ def show(
     if result.cut:
         notes.append(f"{count_of(result.left_out, 'span')} from the middle are left out.")
     print_notes(notes)
+    if result.transcript is not None:
+        say()
+        say(f"Transcript, kept as {result.transcript.kept_as}", "bold")
+        for message in result.transcript.messages:
+            say(f"{message.role}:", "dim")
+            for line in message.text.expandtabs(4).split("\n"):
+                say(f"  {line}")
 
 
 def _print_waterfall(rollout: Rollout, attempt: Attempt) -> None:

@@ -101,6 +101,9 @@ class TraceConfig(BaseModel):
     engine_urls: str | None = None
     sample_gpus: bool = True
 
+    transcripts: bool = False
+    transcripts_max_mb: int = Field(default=100, ge=1)
+
     functions: str | None = None
     functions_file: str | Path | None = None
     configure_workers: bool | None = None

@@ -10,8 +10,11 @@ from typing import Any, NamedTuple
 from otel_rl_trace.integrations import rows
 from otel_rl_trace.integrations.engines.requests import GENERATING_PATH
 from otel_rl_trace.integrations.functions.hook import Hook
+from otel_rl_trace.integrations.openai_text import Transcribing
+from otel_rl_trace.integrations.parts.blocks import Nested
 from otel_rl_trace.integrations.patch import Patch
 from otel_rl_trace.integrations.table import Integration
+from otel_rl_trace.tracing import transcripts
 from otel_rl_trace.tracing.block import Block
 from otel_rl_trace.tracing.handle import REMOTE
 from otel_rl_trace.tracing.held import HeldSpan
@@ -61,14 +64,21 @@ def _closed(span: HeldSpan, close: Callable[[], Any]) -> Any:
     return close()
 
 
-def call(hook: Hook, options: Any) -> Call | None:
+def call(hook: Hook, options: Any) -> Block[None] | None:
     """A framework's own span may be the generation already. A tool's or a judge's call is theirs."""
     role, scope = current_role()
     is_elsewhere = scope is not None and any(span.state == REMOTE for span in scope.spans)
-    is_taken = role in ("tool", "reward") or (role == "generation" and not is_elsewhere)
-    if is_taken or options.method.lower() != "post" or not GENERATING_PATH.search(options.url):
+    if (
+        role in ("tool", "reward")
+        or options.method.lower() != "post"
+        or not GENERATING_PATH.search(options.url)
+    ):
         return None
-    return Call(hook, options.json_data if isinstance(options.json_data, dict) else {})
+    body = options.json_data if isinstance(options.json_data, dict) else {}
+    blocks: list[Block[None]] = [Call(hook, body)] if role != "generation" or is_elsewhere else []
+    if transcripts.are_wanted():
+        blocks.append(Transcribing(body))
+    return Nested(*blocks)
 
 
 def _sample_for(body: dict[str, Any]) -> dict[str, Any]:

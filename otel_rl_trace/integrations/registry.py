@@ -31,7 +31,7 @@ from otel_rl_trace.integrations.patch import Patches
 from otel_rl_trace.integrations.ray import table as ray_table
 from otel_rl_trace.integrations.ray import waits as ray_waits
 from otel_rl_trace.integrations.table import Integration
-from otel_rl_trace.tracing import sampler_orders
+from otel_rl_trace.tracing import sampler_orders, transcripts
 from otel_rl_trace.tracing.pipeline import Pipeline
 
 __all__ = [
@@ -96,7 +96,7 @@ def install(config: TraceConfig) -> None:
 def start(pipeline: Pipeline) -> None:
     """Install what a pipeline's config asks for, and have its writer gather what we know how to."""
     install(pipeline.config)
-    for part in (crashes, children, collectives, sampler_orders):
+    for part in (crashes, children, collectives, sampler_orders, transcripts):
         part.start(pipeline)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from otel_rl_exporters.format.attributes import BACKGROUND, VALIDATION
+from otel_rl_exporters.format.attributes import BACKGROUND, FIGURES, VALIDATION
 from otel_rl_trace.integrations.functions.hook import After, Finish, Hook, Spanned
 from otel_rl_trace.integrations.functions.row import Fields
 from otel_rl_trace.integrations.functions.row import Row as Row
@@ -20,6 +20,7 @@ from otel_rl_trace.tracing.block import Block
 from otel_rl_trace.tracing.handle import NO_SPAN
 from otel_rl_trace.tracing.points import trace_event
 from otel_rl_trace.tracing.scope import current_scope
+from otel_rl_trace.tracing.span import NewTrace
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,16 +61,33 @@ class Reward(Span):
     STAGE = ROLE = "reward"
 
 
+@dataclass(frozen=True, kw_only=True)
 class Metrics(Span):
-    """A function that logs a step's numbers. Its `fields` become an event in that step, once it returns."""
+    """A function that logs a step's numbers. They become an event in that step, once it returns.
+
+    `logged` leads to a mapping, and `loss` and the rest are keys in it. Outside a step, give `train_step`.
+    """
 
     STAGE = "metrics"
+    logged: Value = None
+    loss: str | None = None
+    grad_norm: str | None = None
+    entropy: str | None = None
+    kl: str | None = None
+    clip_share: str | None = None
+    logprob_gap: str | None = None
 
     def _span(self, call: Reader, finish: Finish, fields: Fields) -> Block[Any]:
         def record(result: Any) -> None:
-            if current_scope() is not None:
-                late = self._read(call, self._schedule[2], result=result)
-                trace_event(None, call.hook.stage, **fields, **late)
+            found = fields | self._read(call, self._schedule[2], result=result)
+            step = found.pop("train_step", None)
+            logged = call.read(self.logged, result=result) or {}
+            figures = {name: logged.get(key) for name in FIGURES if (key := getattr(self, name))}
+            if found or any(value is not None for value in figures.values()):
+                if step is not None and step != scopes.current_step():
+                    trace_event(NewTrace("step", str(step)), self.STAGE, train_step=step, **found, **figures)
+                elif current_scope() is not None:
+                    trace_event(None, self.STAGE, **found, **figures)
             finish(NO_SPAN, result)
 
         return steps.inside(After(record))

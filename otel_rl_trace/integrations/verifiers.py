@@ -12,6 +12,7 @@ from otel_rl_trace.integrations import rows
 from otel_rl_trace.integrations.parts import scopes
 from otel_rl_trace.integrations.parts.rollouts import Sample, status_of
 from otel_rl_trace.integrations.table import Integration
+from otel_rl_trace.tracing import transcripts
 from otel_rl_trace.tracing.activation import Current
 from otel_rl_trace.tracing.scope import Scope, current_scope, current_span
 
@@ -27,6 +28,8 @@ def _sample(env: Any, /, task: Any) -> Sample:
 
 def _outcome(result: Any) -> dict[str, Any]:
     """It turns errors into a field of the episode. With several agents, the reward is the last one's."""
+    if transcripts.are_wanted():
+        transcripts.trace_transcript(None, [message for trace in result.traces for message in trace.messages])
     if not result.ok:
         errors = [*(trace.last_error for trace in result.traces if trace.last_error), *result.errors]
         scopes.fail(current_span(), str(errors[0].type) if errors else "an agent failed")

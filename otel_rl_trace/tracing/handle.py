@@ -25,6 +25,7 @@ from otel_rl_exporters.format.values import (
 from otel_rl_exporters.guard import Guard, warn_once
 from otel_rl_trace import samples
 from otel_rl_trace.samples.fields import Fields, as_attributes, split
+from otel_rl_trace.tracing import swallowed
 from otel_rl_trace.tracing.keywords import shown_as_ordinary
 from otel_rl_trace.tracing.sdk import span_context
 
@@ -94,6 +95,8 @@ class SpanHandle(trace.Span):
                 if own:
                     span.add_fields(own)
                 span.add_attributes(attrs)
+                if names.REWARD in attrs:
+                    swallowed.note(span, attrs)
                 if given:
                     if "timestamp_s" in given:
                         _warn_of_fixed("timestamp_s")

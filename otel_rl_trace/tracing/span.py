@@ -14,13 +14,13 @@ from otel_rl_trace import samples
 from otel_rl_trace.samples.fields import Fields, as_attributes, split
 from otel_rl_trace.samples.finding import Found, Guess, collect, holds_samples, is_one_sample
 from otel_rl_trace.samples.reading import Values, rollout_of, values_of
-from otel_rl_trace.tracing import clock, gpu_memory, guesses, ids
+from otel_rl_trace.tracing import clock, gpu_memory, guesses, ids, swallowed
 from otel_rl_trace.tracing.activation import Activation
 from otel_rl_trace.tracing.handle import NEW, NO_SPAN, SpanHandle, record_error
 from otel_rl_trace.tracing.pipeline import Pipeline
 from otel_rl_trace.tracing.recording import RecordedSpan
 from otel_rl_trace.tracing.runtime import active
-from otel_rl_trace.tracing.scope import NO_IDS, SCOPE_KEY, Scope, context_with
+from otel_rl_trace.tracing.scope import NO_IDS, SCOPE_KEY, Scope, context_with, current_scope
 
 _NOWHERE = Context()
 
@@ -134,6 +134,8 @@ class Span(Activation[SpanHandle], RecordedSpan):  # in this order, so that `wit
         if pipeline.writer is not None:
             pipeline.writer.write_pending()
         self._target = target  # it may have another uid, or its first, by the end
+        if swallowed.wanted:
+            swallowed.begin(self, current_scope)
         return self.otel is not NO_IDS or self.members is not None
 
     def close(self, error: BaseException | None = None) -> None:
@@ -144,6 +146,8 @@ class Span(Activation[SpanHandle], RecordedSpan):  # in this order, so that `wit
         if self._reentries:
             self._reentries -= 1
             return
+        if swallowed.probes:
+            swallowed.end(self, error)
         Activation.close(self, error)
         if self._forks != ids.forks:
             return  # it never started, or the parent process will end it

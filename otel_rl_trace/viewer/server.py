@@ -22,8 +22,10 @@ from starlette.routing import Route
 
 from otel_rl_trace.analysis.errors import InputError
 from otel_rl_trace.analysis.ingest.following import READING_ERRORS
+from otel_rl_trace.analysis.questions.transcripts import transcript_of
 from otel_rl_trace.analysis.results import Data
 from otel_rl_trace.analysis.results.phrases import cause_of
+from otel_rl_trace.viewer.owner import is_ours
 from otel_rl_trace.viewer.page import render
 from otel_rl_trace.viewer.settings import Settings
 from otel_rl_trace.viewer.views import Views
@@ -67,6 +69,7 @@ def application(views: Views) -> Starlette:
             return PlainTextResponse("Not found", 404, _HEADERS)
         try:
             result = _ROUTES[route](views, request.query_params)
+            result = _with_transcript(result, views.settings, request)
         except InputError as error:
             return PlainTextResponse(str(error), 400, _HEADERS)
         except READING_ERRORS as error:  # the next request starts afresh
@@ -78,12 +81,28 @@ def application(views: Views) -> Starlette:
     )
 
 
+def _with_transcript(result: Data, settings: Settings, request: Request) -> Data:
+    """It is added last, so that it is in no cache and no static page."""
+    view = result.get("view") or {}
+    found = view.get("rollout") if request.query_params.get("name") == "rollout" else None
+    if not found or not request.client:
+        return result
+    if settings.token is None and not is_ours(request.client, request.scope["server"][1]):
+        return result
+    transcript = transcript_of(settings.path, found["rollout"], found["run"], found["trace_id"])
+    return result | {"view": view | {"rollout": found | {"transcript": transcript}}}
+
+
 def serve(settings: Settings, listener: socket.socket) -> None:
     """Answer on a socket that is already listening, until a signal ends it."""
     views = Views(settings)
     threading.Thread(target=views.load, daemon=True).start()  # load before the first visit
     config = uvicorn.Config(
-        application(views), log_level="error", access_log=False, timeout_graceful_shutdown=1
+        application(views),
+        proxy_headers=False,
+        log_level="error",
+        access_log=False,
+        timeout_graceful_shutdown=1,
     )
     # uvicorn raises the signal again once it has stopped. Leave by an exception, so that temporary files go.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))

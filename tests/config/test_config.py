@@ -55,6 +55,8 @@ def test_every_setting_reaches_another_process_by_variable(folder):
         "sample_engines": False,
         "engine_urls": "http://127.0.0.1:1",
         "sample_gpus": False,
+        "transcripts": True,
+        "transcripts_max_mb": 3,
         "functions": "colorsys:rgb_to_hls=convert",
         "functions_file": ROOT / "examples" / "functions.toml",
         "configure_workers": False,

@@ -111,7 +111,7 @@ class Policy:
         pass
 
     def fit(self, kl_ctl):
-        return {"policy_loss": 0.0}
+        return {"policy_loss": 0.25}
 
     def broadcast_to_vllm(self):
         self.trainer.broadcast_to_vllm()

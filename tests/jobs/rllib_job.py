@@ -148,6 +148,10 @@ def numbers_of(result):
     evaluation = result.get("evaluation", {}).get("env_runners", {})
     return {
         "iteration": result["training_iteration"],
+        "learner": {
+            key: result.get("learners", {}).get("default_policy", {}).get(key)
+            for key in ("total_loss", "entropy", "mean_kl_loss")
+        },
         "episodes": runners.get("num_episodes"),
         "env_steps": runners.get("num_env_steps_sampled"),
         "return_mean": runners.get("episode_return_mean"),

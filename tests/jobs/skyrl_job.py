@@ -103,7 +103,8 @@ class Policy(Worker):
         return WorkerOutput(loss_fn_outputs=[row] * len(data))
 
     def forward_backward(self, data, **options):
-        return WorkerOutput(metrics={"advantage": float(data["advantages"].abs().sum())})
+        advantage = float(data["advantages"].abs().sum())
+        return WorkerOutput(metrics={"advantage": advantage, "policy_loss": advantage / 7})
 
 
 class Ranks:
@@ -148,6 +149,7 @@ class Prompts(PromptDataset):
 class Logged(Tracking):
     def log(self, data, step, commit=False):
         stand_ins.log("logged.jsonl", step=step, **data)
+        super().log(data, step, commit)
 
 
 def generate(body):

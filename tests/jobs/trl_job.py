@@ -127,6 +127,12 @@ def colocated(model, tokenizer, common, stack):
     model.config._name_or_path = model.name_or_path = stack.enter_context(tempfile.TemporaryDirectory())
     model.save_pretrained(model.name_or_path)
     tokenizer.save_pretrained(model.name_or_path)
+    from vllm.model_executor.layers import utils
+
+    # On a CPU it would pack its weights, and could then load no new ones.
+    utils.dispatch_cpu_unquantized_gemm = lambda layer, remove_weight: setattr(
+        layer, "cpu_linear", torch.nn.functional.linear
+    )
     # vLLM would make a TCP store, which listens on every address.
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     engine = {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 128}

@@ -8,6 +8,13 @@ from stand_in_engine import Engine, completion
 requests = []
 
 
+def choice(prompt, tokens, logprobs):
+    names = [f"token_id:{token}" for token in tokens]
+    top = [{name: logprob} for name, logprob in zip(names, logprobs, strict=True)]
+    described = {"tokens": names, "token_logprobs": logprobs, "top_logprobs": top}
+    return {"prompt_token_ids": prompt, "token_ids": tokens, "logprobs": described}
+
+
 def completions(body):
     choices = []
     for prompt in body["prompt"]:
@@ -16,12 +23,7 @@ def completions(body):
             tokens = [3 + token % 5 for token in tokens]
             if not is_cut:
                 tokens[-1] = 1
-            logprobs = {
-                "tokens": [f"token_id:{token}" for token in tokens],
-                "token_logprobs": [-2.0] * len(tokens),
-                "top_logprobs": [{f"token_id:{token}": -2.0} for token in tokens],
-            }
-            choices.append({"prompt_token_ids": prompt, "token_ids": tokens, "logprobs": logprobs})
+            choices.append(choice(prompt, tokens, [-2.0] * len(tokens)))
     return {"choices": choices}
 
 
@@ -47,8 +49,8 @@ def server():
 
 
 def one_completion(body):
-    (choice,) = completions(body | {"prompt": [[*body["prompt"], body["seed"]]]})["choices"]
-    return {"choices": [choice | {"finish_reason": "stop", "stop_reason": None}]}
+    (only,) = completions(body | {"prompt": [[*body["prompt"], body["seed"]]]})["choices"]
+    return {"choices": [only | {"finish_reason": "stop", "stop_reason": None}]}
 
 
 @contextmanager

@@ -121,6 +121,7 @@ class EveryRun:
     versions = (1, 2, 3)
     ranks = (0,)
     reward: str  # the name under which the framework logs a step's mean reward
+    figures: dict  # from our name for each of a step's figures to the framework's
     timers: dict  # from the name of a span to that of the framework's timer
     roles: dict  # from the name of every span to its role
 
@@ -132,6 +133,13 @@ class EveryRun:
     def test_the_steps_are_those_that_it_logged(self, job):
         logged = [step for step, row in job.logged.items() if self.reward in row]
         assert [span.step for span in job.named("train.step")] == logged == list(self.steps)
+
+    def test_the_figures_of_each_step_are_those_that_it_logged(self, job):
+        ours = {span.step: {name: span[name] for name in self.figures} for span in job.named("metrics")}
+        assert ours == {
+            step: pytest.approx({name: job.logged[step][key] for name, key in self.figures.items()})
+            for step in self.steps
+        }
 
     def test_each_span_has_its_name_and_role(self, job):
         found = {span.name: span["rl.role"] for span in job.spans if span["kind"] == "end"}

@@ -1,5 +1,6 @@
 """An HTTP server on loopback that gives set answers, piece by piece, and keeps what it was asked."""
 
+import gzip
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -10,6 +11,7 @@ class Serving:
     def __init__(self, routes):
         self.routes = routes
         self.asked = []
+        self.bodies = []
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.owner = self
         self._server.handle_error = lambda *_: None  # a client that hangs up
@@ -34,7 +36,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.server.owner.asked.append((self.path, dict(self.headers)))
-        self.rfile.read(int(self.headers["Content-Length"] or 0))
+        body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        self.server.owner.bodies.append(gzip.decompress(body) if self.headers["Content-Encoding"] else body)
         self.more_headers = {}
         route = self.server.owner.routes.get(self.path)
         self.status = 404 if route is None else 200

@@ -10,6 +10,13 @@ pytestmark = pytest.mark.timeout(900)
 
 # AReaL logs the mean of this over its micro-batches, and each has one rollout.
 STALENESS = "ppo_actor/update/version_stats/sample_staleness_theta_max"
+FIGURES = {
+    "loss": "ppo_actor/update/actor_loss/avg",
+    "grad_norm": "ppo_actor/update/grad_norm",
+    "entropy": "ppo_actor/update/entropy/avg",
+    "clip_share": "ppo_actor/update/clip_ratio/avg",
+    "logprob_gap": "ppo_actor/update/compute_logp/kl_div_direct/avg",
+}
 TIMERS = {
     "train.wait_for_rollouts": "timeperf/rollout",
     "train.update": "timeperf/train_step",
@@ -27,6 +34,7 @@ class OfAreal(EveryRun):
     steps = (0, 1, 2)
     reward = "ppo_actor/task_reward/avg"
     timers = TIMERS
+    figures = FIGURES
 
     def test_the_engine_is_told_the_trace_of_each_rollout(self, job):
         sent = traces_sent_to(job, "/generate")

@@ -119,10 +119,10 @@ def test_an_engine_that_is_killed_is_the_last_word_of_the_job(tmp_path, cli):
 
 def test_verifiers_runs_whole_with_no_configuration(two_slots, tmp_path, cli):
     script = ROOT / "tests/jobs/verifiers_job.py"
-    env = QUICK | {"PRIME_RUNS_MODE": "disabled"}
+    env = QUICK | {"PRIME_RUNS_MODE": "disabled", "OTEL_RL_TRACE_TRANSCRIPTS": "1"}
     done = python(*RUN, environment_python("verifiers"), script, two_slots.url, cwd=tmp_path, env=env)
     rewards = sorted(map(float, done.stdout.split()[-4:]))
-    query = """SELECT list(name ORDER BY start_s) AS names, any_value(group_id) AS group_id,
+    query = """SELECT rollout, list(name ORDER BY start_s) AS names, any_value(group_id) AS group_id,
         max((attrs ->> 'rl.reward')::DOUBLE) AS reward,
         max((attrs ->> 'gen_ai.usage.output_tokens')::INT) AS tokens
         FROM spans GROUP BY rollout ORDER BY reward"""
@@ -132,6 +132,8 @@ def test_verifiers_runs_whole_with_no_configuration(two_slots, tmp_path, cli):
         ("rollout", "sandbox.start", "agent", "generate", "reward.length")
     }
     assert len({each["group_id"] for each in rollouts}) == 2 and all(each["tokens"] for each in rollouts)
+    kept = cli("show", rollouts[-1]["rollout"], tmp_path / "traces", "--json")["transcript"]
+    assert [each["role"] for each in kept["messages"]][-2:] == ["user", "assistant"]
 
 
 def counted(engine, name):

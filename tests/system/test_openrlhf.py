@@ -15,6 +15,7 @@ COLOCATED = (
     f"--train.colocate_all --vllm.enable_sleep --reward.remote_url {TASK} --algo.dynamic_filtering_enable"
 )
 ASYNCHRONOUS = "--train.async_enable --train.partial_rollout_enable"
+FIGURES = {"loss": "policy_loss"}
 TIMERS = {"train.update": "timing/ppo_train", "refit.sync": "timing/broadcast"}
 ROLES = USUAL_ROLES | {"train.forward": "training", "checkpoint.best": "checkpoint"}
 
@@ -24,6 +25,7 @@ class OfOpenRlhf(EveryRun):
     ranks = (0, 1)
     reward = "rollout/reward_mean"
     timers = TIMERS
+    figures = FIGURES
 
     def test_a_rollout_has_the_version_that_its_engine_had(self, job):
         first_turns = [row for row in job.generated if len(row["prompt"]) == 2]

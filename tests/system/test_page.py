@@ -156,3 +156,14 @@ def test_demo_view_opens_on_the_running_demo(page, folder):
         assert any("until you press Ctrl-C" in line for line in demo.stdout)
         expect(page.locator("#status")).to_contain_text("Ended")
         page.close()
+
+
+def test_a_transcript_is_shown_as_text_beside_its_waterfall(page, configure, folder):
+    configure(transcripts=True)
+    with rl.trace_span(State(7), "rollout", train_step=0):
+        rl.trace_transcript(None, [{"role": "assistant", "content": "<img src=x onerror=alert(1)>"}])
+    rl.close_trace()
+    with start_trace_viewer(folder) as viewer:
+        page.goto(f"{viewer.url}/#/rollout/7")
+        expect(page.locator("dd", has_text="<img src=x onerror=alert(1)>")).to_be_visible()
+        page.close()

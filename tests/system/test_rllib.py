@@ -339,3 +339,11 @@ def test_each_trial_has_its_own_steps_episodes_and_checkpoint(tuned):
     assert by_trial(tuned.trained(2)) == {
         (trial, 2): each["episodes"] for trial, each in tuned.numbers.items()
     }
+
+
+def test_the_figures_of_each_step_are_those_that_rllib_logs(ppo):
+    for logged in ppo.numbers["iterations"]:
+        (ours,) = map(attrs, ppo.spans("metrics", logged["iteration"]))
+        assert [ours[name] for name in ("loss", "entropy", "kl")] == pytest.approx(
+            list(logged["learner"].values())
+        )

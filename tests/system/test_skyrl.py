@@ -11,6 +11,7 @@ from support.frameworks import PAUSING, USUAL_ROLES, EveryRun, Job, traces_of, t
 pytestmark = pytest.mark.timeout(900)
 
 FILTERING = "trainer.algorithm.dynamic_sampling.type=filter trainer.max_training_steps=3"
+FIGURES = {"loss": "policy/policy_loss"}
 TIMERS = {"train.update": "timing/train_critic_and_policy", "refit.sync": "timing/sync_weights"}
 ROLES = USUAL_ROLES | {
     "train.prepare_batch": "training",
@@ -28,6 +29,7 @@ class OfSkyRl(EveryRun):
     versions = (0, 1, 2, 3)
     reward = "reward/avg_raw_reward"
     timers = TIMERS
+    figures = FIGURES
 
     def test_a_tool_is_inside_its_own_rollouts_step(self, job):
         assert {tuple(path) for path in ancestry(job.folder, "tool.count")} == {

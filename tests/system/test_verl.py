@@ -122,7 +122,9 @@ def v1(verl, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def classic(verl, tmp_path_factory):
-    return finished(verl, tmp_path_factory.mktemp("classic"), ROWS, CLASSIC)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OTEL_RL_TRACE_TRANSCRIPTS", "1")
+        return finished(verl, tmp_path_factory.mktemp("classic"), ROWS, CLASSIC)
 
 
 @pytest.fixture(scope="module")
@@ -554,3 +556,26 @@ def test_the_example_with_a_real_model(cluster, folder):
     assert sorted(attribute(line, "rl.reward") for line in spans["rollout"]) == sorted(printed)
     tokens = [attribute(line, "gen_ai.usage.output_tokens") for line in spans["generate"]]
     assert len(tokens) == 4 and all(0 < count <= 12 for count in tokens)
+
+
+@on(EVERY)
+def test_the_figures_of_each_step_are_those_that_verl_logs(job):
+    keys = {"loss": "pg_loss", "grad_norm": "grad_norm", "entropy": "entropy", "clip_share": "pg_clipfrac"}
+    ours = {
+        line["train_step"]: {name: attribute(line, name) for name in keys} for line in job.named("metrics")
+    }
+    assert None not in {figures["loss"] for figures in ours.values()}
+    assert ours == {
+        step: pytest.approx({name: metrics.get(f"actor/{key}") for name, key in keys.items()})
+        for step, metrics in trained(job).items()
+    }
+
+
+def test_transcripts_have_the_prompt_and_the_response(classic, cli):
+    shown = (
+        cli("show", line["otel"]["trace"], classic.folder, "--json") for line in classic.named("rollout")
+    )
+    prompt, response = next(each["transcript"] for each in shown if each["transcript"])["messages"]
+    assert (
+        (prompt["role"], response["role"]) == ("prompt", "response") and prompt["text"] and response["text"]
+    )

@@ -27,6 +27,12 @@ BACKGROUND = "rl.background"
 
 INPUT_TOKENS = "gen_ai.usage.input_tokens"
 OUTPUT_TOKENS = "gen_ai.usage.output_tokens"
+FUNCTION_REWARD = r"t?rl\.reward\.(.+)"
+SWALLOWED = "rl.swallowed"
+SWALLOWED_AT = "rl.swallowed_at"
+# A step's figures. They are keywords too, and are stored under these names.
+FIGURES = ("loss", "grad_norm", "entropy", "kl", "clip_share", "logprob_gap")
+
 CACHED_TOKENS = "gen_ai.usage.cache_read.input_tokens"
 FINISH_REASONS = "gen_ai.response.finish_reasons"
 ERROR_TYPE = "error.type"

@@ -24,6 +24,7 @@ from otel_rl_trace.analysis.diagnoses import (
     workers,
 )
 from otel_rl_trace.analysis.diagnoses.engines import occupancy, prefixes, queues, retries
+from otel_rl_trace.analysis.diagnoses.learning import collapses, constant, figures, rollouts
 from otel_rl_trace.analysis.results.finding import Diagnosed, Finding, by_importance
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.calls import wall_s
@@ -41,7 +42,10 @@ class Diagnosis(NamedTuple):
     topic: Topic
     sentences: int | None = None  # the most that it adds to an answer's `findings`
     explained_by: tuple[str, ...] = ()  # beside a finding with one of these codes, its own are only info
+    told_by: str | None = None  # the same, for one of its own that blames the same stage
 
+
+_BAD_WEIGHTS = ("not_finite", "logprob_gap_jumped")
 
 # Findings that are equally important keep this order.
 DIAGNOSES = [
@@ -51,7 +55,19 @@ DIAGNOSES = [
     Diagnosis(failures.failed_jobs, "failures"),
     Diagnosis(gpus.out_of_memory, "failures"),
     Diagnosis(failures.failing_calls, "stages", explained_by=("engine_dead",)),
-    Diagnosis(failures.commonest_error, "stages", explained_by=("engine_dead", "gpu_out_of_memory")),
+    Diagnosis(figures.not_finite, "failures"),
+    Diagnosis(rollouts.rewarded_failures, "failures", explained_by=("engine_dead",), told_by="errors_began"),
+    Diagnosis(constant.constant_rewards, "failures"),
+    Diagnosis(rollouts.copied_rollouts, "failures"),
+    Diagnosis(figures.logprob_gap, "failures", explained_by=("stale_rollouts",)),
+    Diagnosis(collapses.collapsed_responses, "failures", explained_by=_BAD_WEIGHTS),
+    Diagnosis(collapses.collapsed_reward, "failures", explained_by=(*_BAD_WEIGHTS, "reward_constant")),
+    Diagnosis(
+        failures.commonest_error,
+        "stages",
+        explained_by=("engine_dead", "gpu_out_of_memory"),
+        told_by="failures_rewarded",
+    ),
     Diagnosis(failures.unfinished_rollouts, "failures", explained_by=("engine_dead",)),
     Diagnosis(stages.heaviest_stage, "stages"),
     Diagnosis(waiting.blocking_stage, "stages"),
@@ -71,7 +87,11 @@ DIAGNOSES = [
     Diagnosis(pauses.paused_processes, "stages"),
     Diagnosis(memory.growing_memory, "stages"),
     Diagnosis(staleness.stale_rollouts, "stages"),
-    Diagnosis(waste.wasted_rollouts, "stages"),
+    Diagnosis(
+        waste.wasted_rollouts,
+        "stages",
+        explained_by=("reward_constant", "rollouts_copied", "truncation_jumped"),
+    ),
     Diagnosis(steps.exposed_stage, "steps"),
     Diagnosis(budget.long_tail, "budget"),
     Diagnosis(steps.slowest_step, "steps"),
@@ -112,8 +132,17 @@ def diagnose(model: TraceModel, *topics: Topic) -> Diagnosed:
     for diagnosis, found in asked:
         if diagnosis.sentences is not None:
             unsaid.update(map(id, found[diagnosis.sentences :]))
-        if causes.intersection(diagnosis.explained_by):
-            for finding in found:
+        told = {
+            culprit.stage
+            for _, others in asked
+            for other in others
+            if other.code == diagnosis.told_by and other.code in causes
+            for culprit in other.culprits
+        }
+        for finding in found:
+            if causes.intersection(diagnosis.explained_by) or any(
+                each.stage in told for each in finding.culprits
+            ):
                 finding.severity = "info"
                 finding.impact = "none"
     ranked = by_importance(finding for _, found in asked for finding in found)

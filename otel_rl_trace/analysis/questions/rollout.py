@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from otel_rl_trace.analysis.errors import InputError
+from otel_rl_trace.analysis.questions.transcripts import transcript_of
 from otel_rl_trace.analysis.results.rollout import Attempt, Match, Rollout, RolloutSpan
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
 
@@ -42,7 +43,9 @@ def show(model: TraceModel, wanted: str) -> Rollout:
     if not matches:
         raise InputError(f"no rollout matches {wanted!r}")
     if len(matches) == 1:
-        return details(model, matches[0])
+        found = details(model, matches[0])
+        found.transcript = transcript_of(model.source.location, found.rollout, found.run, found.trace_id)
+        return found
     if len({match.rollout for match in matches}) == 1:
         runs = ", ".join(str(match.run) for match in matches)
         raise InputError(f"{wanted!r} is in several runs; choose one with --run: {runs}")

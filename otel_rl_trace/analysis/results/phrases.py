@@ -89,7 +89,7 @@ def listed(names: list[str], most: int = 4) -> str:
     """Such as `a, b and c`, or `a, b, c, d and 5 more`."""
     if len(names) > most:
         names = [*names[:most], f"{len(names) - most:,} more"]
-    return joined(" and ", ", ".join(names[:-1]), names[-1])
+    return joined(" and ", ", ".join(names[:-1]), *names[-1:])
 
 
 def hours(value: float) -> str:

@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from otel_rl_exporters.format.transcripts import Transcript
+
 
 class Match(Struct):
     """A rollout that a search found."""
@@ -69,3 +71,4 @@ class Rollout(Struct):
     spans: list[RolloutSpan]  # each after its parent
     cut: bool
     left_out: int  # spans from the middle, of a rollout that has too many
+    transcript: Transcript | None = None  # if one was kept, and is this user's

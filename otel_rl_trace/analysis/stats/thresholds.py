@@ -136,6 +136,30 @@ THROTTLE_RATIO = 1.15
 MIN_SERIAL_ROLLOUTS = 4
 
 
+# --- Learning
+
+# So many prompts in a row with one score are more than sparse rewards give, down to a rate of 1 in 10.
+MIN_CONSTANT_DRAWS = 32
+# Of what a reward or a length was: with no more left, it has collapsed. Harder prompts leave more.
+COLLAPSE_SHARE = 0.2
+# Of what the entropy was: a policy that learns keeps more, or is paid for it.
+ENTROPY_SHARE = 0.1
+# Of the rollouts: truncation moves by less from one batch of prompts to the next.
+TRUNCATION_JUMP = 0.3
+# Shorter answers, such as a letter or a number, are often equally long.
+MIN_COPY_TOKENS = 12
+# Groups that are each of one length, with so many different lengths, have met no limit and are no chance.
+MIN_COPIED_GROUPS = 6
+# Between a sampler's and a trainer's log-probabilities, precision and kernels alone give less than this,
+MIN_GAP = 0.04
+# and rollouts that are a few steps old less than this.
+LARGE_GAP = 0.15
+# A sound run's gap moves by less.
+GAP_RATIO = 4
+# A stage that becomes so much faster has stopped doing its work.
+QUICKER_RATIO = 10
+
+
 # --- Open work
 
 # A process looks at its stacks and loops once a second, so a shorter wait is not seen for sure.

@@ -25,7 +25,7 @@ _SIGNS_OF_A_LOSS = (
     SERVERS_ERROR,
     "(worker|process|engine|server|core).{0,40}(died|exited|killed|terminated|failed to start)",
 )
-_LOST_A_PEER = re.compile("|".join(_SIGNS_OF_A_LOSS), re.IGNORECASE)
+LOST_A_PEER = re.compile("|".join(_SIGNS_OF_A_LOSS), re.IGNORECASE)
 _TIMED_OUT = re.compile(r"(?i)time(d )?out|^Empty")
 _INTERRUPTED = re.compile(r"KeyboardInterrupt|SignalException|CancelledError")
 _MEANT_BY_RAY = re.compile(r"ray\.kill|all references|out of scope|exit_actor|INTENDED|__ray_terminate__")
@@ -64,7 +64,7 @@ def manner_of(ending: Ending) -> Manner:
     if _INTERRUPTED.match(error) or _MEANT_BY_RAY.search(ending.reason or ""):
         return Manner.ASKED
     if error:
-        is_told = _LOST_A_PEER.search(error) is not None
+        is_told = LOST_A_PEER.search(error) is not None
         return Manner.LOST_A_PEER if is_told else Manner.TIMED_OUT if _TIMED_OUT.search(error) else Manner.OWN
     if ending.asked or ending.signal in _REQUESTS or (ending.code or 0) - 128 in _REQUESTS:
         return Manner.ASKED
@@ -79,7 +79,7 @@ def manner_of(ending: Ending) -> Manner:
 
 def is_hearsay(error: str | None) -> bool:
     """Whether it is an error that one gets when another process has gone."""
-    return _LOST_A_PEER.search(error or "") is not None
+    return LOST_A_PEER.search(error or "") is not None
 
 
 @once

@@ -71,13 +71,14 @@ def _find_the_limit(engine: Engine, load: EngineLoad) -> None:
     if len(queued) >= thresholds.MIN_RUN_LENGTH and (load.queue_s or 0) > _little_s(load):
         load.slots = round(median_low(each.running or 0 for each in queued))
         # An engine counts once those that ended have left, and before others take their slots.
-        at_most = sum(each.running == most for each in queued)
+        at_most = sum(each.running == most for each in samples)
+        is_ceiling = any(each.running == most for each in queued)
         if 2 * sum(map(_has_no_room, queued)) >= len(queued):
             load.limit = "kv_cache"
-        elif at_most > 1 and at_most >= thresholds.FULL_SAMPLES_SHARE * len(queued):
+        elif is_ceiling and at_most >= max(2, thresholds.FULL_SAMPLES_SHARE * len(queued)):
             load.limit, load.slots = "slots", round(most)
         else:
-            load.limit = "prefill"
+            load.limit = "unknown" if is_ceiling else "prefill"
     elif (held := _held_by_the_client(engine)) is not None:
         load.limit, load.slots = "client", round(most)
         load.client_s = held * load.request_s

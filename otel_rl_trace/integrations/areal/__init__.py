@@ -29,6 +29,15 @@ _PHASES = (
 _ROWS = (
     rows.Loop(f"{_TRAINER}.train"),
     rows.Timers(Known("areal.utils.perf_tracer:trace_scope", "name, ..."), _PHASES),
+    rows.Metrics(
+        "areal.utils.stats_logger:StatsLogger.commit",
+        logged=lambda data: data if isinstance(data, dict) else data[-1],
+        loss="ppo_actor/update/actor_loss/avg",
+        grad_norm="ppo_actor/update/grad_norm",
+        entropy="ppo_actor/update/entropy/avg",
+        clip_share="ppo_actor/update/clip_ratio/avg",
+        logprob_gap="ppo_actor/update/compute_logp/kl_div_direct/avg",
+    ),
     rows.Validation(f"{_TRAINER}._evaluate_fn"),
     rows.WeightTransfer(_SENDER, backend="areal", transport="meta.type", version="meta.version"),
     rows.SyncPhase(f"{_ENGINE}.pause_generation", "refit.pause"),

@@ -117,7 +117,8 @@ def tap_for(method: object, url: object) -> Tap | None:
     spans = scope.spans if scope is not None and role == "generation" else ()
     port = parts.port or (443 if parts.scheme == "https" else 80)
     if len(spans) == 1 and names.SERVER_PORT in spans[0].attrs:  # its first request needs no count
-        _set(spans, {names.ENGINE_SENT: spans[0].attrs.get(names.ENGINE_SENT, 1) + 1})
+        attrs: Figures = spans[0].attrs
+        _set(spans, {names.ENGINE_SENT: attrs.get(names.ENGINE_SENT, 1) + 1})
     _set(spans, {names.SERVER_ADDRESS: parts.hostname, names.SERVER_PORT: port})
     # What is called over TLS is a hosted API, or behind a gateway.
     return Tap(spans, f"http://{address_of(parts.hostname, port)}" if parts.scheme == "http" else None)

@@ -18,7 +18,18 @@ def _of_a_trainer(name: str) -> tuple[rows.Row, ...]:
     """Both inherit these, but `@ray.remote` has copied them, so a row for their base would not be called."""
     return (
         rows.Row(f"{name}.init_checkpoint_states", after=trainer.resume),
-        rows.Row(f"{name}.train_step", "train.step", around=trainer.step),
+        rows.Metrics(
+            f"{name}.train_step",
+            "train.step",
+            around=trainer.step,
+            logged="result.0",
+            loss="policy_loss",
+            grad_norm="actor_grad_norm",
+            entropy="entropy_loss",
+            kl="kl",
+            clip_share="ppo_clip_ratio",
+            logprob_gap="vllm_kl",
+        ),
         rows.Phase(f"{name}.ppo_train", "train.update"),
         rows.WeightSync(f"{name}.broadcast_to_vllm", version=trainer.version),
         rows.Checkpoint(

@@ -54,6 +54,15 @@ _ROWS = (
     rows.Validation(
         f"{_ALGORITHM}.evaluate", keep={"validating": True}, around=algorithm.in_last_step, always=True
     ),
+    rows.Metrics(
+        f"{_ALGORITHM}.log_result",
+        around=algorithm.in_last_step,
+        logged=algorithm.of_the_policy,
+        loss="total_loss",
+        grad_norm="gradients_default_optimizer_global_norm",
+        entropy="entropy",
+        kl="mean_kl_loss",
+    ),
     rows.Checkpoint(f"{_ALGORITHM}.save_to_path", around=algorithm.in_last_step, always=True),
     rows.Phase(_SAMPLE_ALL, "train.sample", role="generation"),
     rows.Phase(f"{_RUNNERS}.sync_weights", "train.send_weights", role="weight_sync"),

@@ -60,6 +60,14 @@ def in_last_step(algorithm: Any, /) -> Block[None]:
     return Current(_last_step.get(algorithm))
 
 
+def of_the_policy(**arguments: Any) -> Any:
+    """What its learner logged, if there is one policy. Here `result` is the name of a parameter."""
+    modules = [
+        each for name, each in arguments["result"].get("learners", {}).items() if name != "__all_modules__"
+    ]
+    return modules[0] if len(modules) == 1 else None
+
+
 def note_batch(learner: Any, /) -> None:
     """An asynchronous learner makes a batch, and queues it for its thread."""
     _last_batch[learner] = current_scope()

@@ -37,7 +37,9 @@ def _of_a_trainer(name: str) -> tuple[rows.Row, ...]:
             sample=lambda batch, prompt_ids: batch.samples_asking(prompt_ids),
             after=completions.tokens_of_the_model,
         ),
-        rows.Row(f"{name}._calculate_rewards", around=completions.Scoring),
+        rows.Row(
+            f"{name}._calculate_rewards", before=completions.offer_transcripts, around=completions.Scoring
+        ),
         # Of the old and the reference policy. In the loss they are a part of `train.forward`.
         rows.Phase(f"{name}._get_per_token_logps_and_entropies", "train.log_probs", when="batch"),
         rows.Phase(f"{name}.compute_loss", "train.forward", when=_IS_TRAINING),
@@ -69,7 +71,9 @@ _ROWS = (
     rows.Row(f"{_BASE}.train", "train.step", keep={"training": training.start}, around="training"),
     rows.Wait(f"{_BASE}.get_batch_samples", "train.load_batch", before=training.begin_step),
     rows.Row(f"{_BASE}._maybe_log_save_evaluate", "train.step", around=training.StepEnd),
-    rows.Row(f"{_BASE}.training_step", "train.backward", before=training.end_backward),
+    rows.Row(
+        f"{_BASE}.training_step", "train.backward", before=training.end_backward, after=training.add_loss
+    ),
     rows.Row(
         "accelerate.accelerator:Accelerator.backward",
         "train.backward",
@@ -87,6 +91,17 @@ _ROWS = (
         "train.wait_for_ranks",
         role="queue",
         before=completions.begin_wait,
+    ),
+    rows.Metrics(
+        f"{_BASE}.log",
+        when=lambda training: training.step.is_open,
+        logged=training.logged,
+        loss="loss",
+        grad_norm="grad_norm",
+        entropy="entropy",
+        kl="kl",
+        clip_share="clip_ratio/region_mean",
+        logprob_gap="sampling/sampling_logp_difference/mean",
     ),
     rows.Validation(f"{_BASE}.evaluate", when=training.generates, always=True),
     rows.Checkpoint(f"{_BASE}._save_checkpoint", when=training.generates, always=True),

@@ -7,6 +7,7 @@ from typing import Any
 from otel_rl_trace.integrations import rows
 from otel_rl_trace.integrations.parts.overrides import trace_override
 from otel_rl_trace.integrations.parts.rollouts import MAX_GROUPS, Sample, status_of
+from otel_rl_trace.integrations.trl.completions import offer_each
 from otel_rl_trace.tracing.points import trace_event
 
 _MODULE = "trl.trainer.async_grpo_trainer"
@@ -83,7 +84,12 @@ ROWS = (
     rows.Generate(f"{_LOOP}.generate_one_turn", input_tokens="prompt_ids", output_tokens="result.output_ids"),
     rows.Tool(f"{_LOOP}._execute_tool_calls", suffix=_tool_name, known=lambda tool_dict: [None, *tool_dict]),
     rows.Row(f"{_LOOP}._score_group", "reward", always=True, keep={"members": _members}, after=_mark_dropped),
-    rows.Reward(f"{_LOOP}._calculate_rewards", sample=lambda members: members, after=_rewards),
+    rows.Reward(
+        f"{_LOOP}._calculate_rewards",
+        sample=lambda members: members,
+        before=lambda members, group: offer_each(members, group.prompts, group.completions),
+        after=_rewards,
+    ),
     rows.Phase(f"{_TRAINER}.compute_loss", "train.forward"),
     rows.WeightSync(f"{_TRAINER}._sync_weight", version="self.state.global_step", always=True),
     rows.SyncPhase(f"{_TRANSFER}.pause", "refit.pause"),

@@ -13,6 +13,7 @@ from otel_rl_exporters.format.attributes import ROLE
 from otel_rl_trace.integrations.functions.hook import Hook
 from otel_rl_trace.integrations.parts import scopes
 from otel_rl_trace.integrations.parts.rollouts import Sample, status_of, token_counts
+from otel_rl_trace.tracing import transcripts
 from otel_rl_trace.tracing.activation import Current
 from otel_rl_trace.tracing.block import Block
 from otel_rl_trace.tracing.held import HeldSpan
@@ -145,6 +146,21 @@ class ToolLoop(Block[None]):
             {name: partial(call, hooks[name], sample, table[name]) for name in table}
             for sample, table in pairs
         ]
+
+
+def offer_transcripts(batch: Batch, prompts: Sequence[Any], completions: Sequence[Any]) -> None:
+    offer_each(batch.samples, prompts, completions)
+
+
+def offer_each(samples: Sequence[Sample], prompts: Sequence[Any], completions: Sequence[Any]) -> None:
+    """Each is a string, or a list of messages."""
+    if transcripts.are_wanted():
+        for sample, prompt, completion in zip(samples, prompts, completions, strict=False):
+            parts = {"user": prompt, "assistant": completion}.items()
+            turns = [
+                part if isinstance(part, list) else [{"role": role, "content": part}] for role, part in parts
+            ]
+            transcripts.trace_transcript(sample, [*turns[0], *turns[1]])
 
 
 class Scoring(Block[None]):

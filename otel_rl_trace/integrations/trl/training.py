@@ -1,5 +1,6 @@
 """The steps of a TRL trainer. No function is one: a step lasts from loading its batch to its checkpoint."""
 
+import math
 from typing import Any
 
 from otel_rl_trace.config import notices
@@ -18,6 +19,7 @@ class Training(Block[None]):
         self.step = HeldSpan()
         self.number = 0
         self.backward = HeldSpan()
+        self.loss: Any = None  # the sum since the last log, on its device
 
     def close(self, error: BaseException | None) -> None:
         self.backward.end(error)
@@ -62,6 +64,18 @@ def begin_backward(hook: Hook, training: Training) -> None:
 
 def end_backward(training: Training) -> None:
     training.backward.end()
+
+
+def add_loss(training: Training, result: Any) -> None:
+    training.loss = result if training.loss is None else training.loss + result
+
+
+def logged(training: Training, logs: dict[str, float]) -> dict[str, float]:
+    """The trainer leaves a NaN out of the loss that it logs. It has just waited for the device."""
+    if "loss" not in logs or training.loss is None:
+        return logs
+    loss, training.loss = float(training.loss), None
+    return logs if math.isfinite(loss) else logs | {"loss": loss}
 
 
 def begin_step(training: Training) -> None:

@@ -46,6 +46,17 @@ def _of_a_trainer(name: str) -> tuple[rows.Row, ...]:
 _ROWS: tuple[rows.Row | rows.Timers, ...] = (
     *_of_a_trainer(_CLASSIC),
     rows.Timers(Known("verl.utils.profiler.performance:_timer", "name, timing_raw"), _PHASES),
+    rows.Metrics(
+        "verl.utils.tracking:Tracking.log",
+        train_step="step",
+        logged="data",
+        loss="actor/pg_loss",
+        grad_norm="actor/grad_norm",
+        entropy="actor/entropy",
+        kl="actor/kl_loss",
+        clip_share="actor/pg_clipfrac",
+        logprob_gap="training/rollout_probs_diff_mean",
+    ),
     rows.Rollout(
         f"{_AGENT}._run_agent_loop",
         keep={"episode": rollouts.Episode},

@@ -6,6 +6,7 @@ from typing import Any
 
 from otel_rl_trace.integrations.parts import scopes
 from otel_rl_trace.integrations.parts.rollouts import Sample, staleness
+from otel_rl_trace.tracing import transcripts
 from otel_rl_trace.tracing.block import Block
 from otel_rl_trace.tracing.handle import NO_SPAN, SpanHandle
 from otel_rl_trace.tracing.scope import current_span
@@ -86,6 +87,10 @@ def note_answer(worker: Any, /, outputs: Any, episode: Episode | None = None) ->
         episode.span.set(reward=outputs[-1].reward_score, **{"verl.turns": outputs[-1].num_turns})
         if len(outputs[-1].response_ids) >= worker.rollout_config.response_length:
             episode.status = "truncated"
+        if transcripts.are_wanted():  # the response holds every turn, and what the tools answered
+            parts = {"prompt": outputs[-1].prompt_ids, "response": outputs[-1].response_ids}
+            texts = [{"role": role, "content": worker.tokenizer.decode(ids)} for role, ids in parts.items()]
+            transcripts.trace_transcript(None, texts)
 
 
 def scores(worker: Any, /, outputs: Any) -> bool:

@@ -34,6 +34,7 @@ export default function rollout(view) {
     found.cut && findings([`${whole(found.left_out)} spans from the middle are left out; \`otel-rl-trace show\` lists more.`], "warn"),
     stuckIn(found.spans),
     found.attempts.map((attempt) => waterfall(attempt, found.spans.filter((span) => span.attempt === attempt.attempt))),
+    found.transcript && card("Transcript", `kept as ${found.transcript.kept_as}`, facts(found.transcript.messages.map((message) => [message.role, message.text]))),
   ];
 }
 

@@ -1,26 +1,11 @@
--- Needs: work
+-- Needs: rewards
 -- Each rollout's work in one step that was of no use, and why.
 CREATE TABLE wasted AS
-WITH scored AS (
-    -- A reward that is worked out for a whole batch may come as an event, and in a later step.
-    SELECT trace, arg_max(rare_number(attrs, 'rl.reward'), at_s) AS reward FROM selected_events
-    WHERE edge = '' AND contains(attrs, '"rl.reward"') GROUP BY trace
-), told AS (
-    SELECT trace, train_step, hash(job, train_step, group_key) AS group_key, hash(task) AS task_key, reward,
-        end_s AS at_s
-    FROM rollout_work WHERE grouped AND reward IS NOT NULL
-    UNION ALL SELECT trace, train_step, hash(job, train_step, group_key), hash(task), scored.reward, 'infinity'
-    FROM rollout_work JOIN scored USING (trace) WHERE grouped AND parent IS NULL
-), rewarded AS MATERIALIZED (
-    -- Of several rewards, the last is the whole rollout's.
-    SELECT hash(trace, train_step) AS unit, arg_max(reward, at_s) AS reward, min(group_key) AS group_key,
-        min(task_key) AS task_key
-    FROM told GROUP BY unit
-), groups AS (
+WITH groups AS (
     -- One that is smaller than its task's usual group is not all there yet.
     SELECT group_key, count(reward) AS size, min(reward) = max(reward) AS is_flat,
         median(size) OVER (PARTITION BY task_key) AS usual_size
-    FROM rewarded GROUP BY group_key, task_key
+    FROM rewarded WHERE group_key NOT NULL GROUP BY group_key, task_key
 ), last_aborts AS (
     SELECT trace, max(end_s) AS aborted_s, list(name) AS stages FROM rollout_work WHERE aborted GROUP BY trace
 ), run_again AS (

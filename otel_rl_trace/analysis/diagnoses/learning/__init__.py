@@ -1,0 +1,1 @@
+"""A run that goes on at full speed and learns nothing."""

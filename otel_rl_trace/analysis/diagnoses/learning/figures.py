@@ -1,0 +1,126 @@
+"""A figure that is no number, and a sampler whose weights are not the trainer's."""
+
+import math
+from collections.abc import Iterator
+from itertools import takewhile
+
+from otel_rl_trace.analysis.diagnoses.learning.context import finding, in_tasks
+from otel_rl_trace.analysis.results.finding import Finding
+from otel_rl_trace.analysis.results.phrases import count_of, joined, listed
+from otel_rl_trace.analysis.stats import thresholds
+from otel_rl_trace.analysis.stats.changes import MIN_POINTS, change_in
+from otel_rl_trace.analysis.tables import learning
+from otel_rl_trace.analysis.tables.calls import grouped
+from otel_rl_trace.analysis.tables.learning import Figure
+from otel_rl_trace.analysis.tables.trace_model import TraceModel
+
+_NAMES = {"loss": "the loss", "grad_norm": "the gradient norm", "rl.reward": "the reward"}
+_ADVICE = "Go back to a checkpoint from before that step. "
+
+
+def not_finite(model: TraceModel) -> Iterator[Finding]:
+    """One finding for a run. The figure that went first leads, and a reward comes before its loss."""
+    spoilt = [bad for its in learning.figures(model) if (bad := _spoilt(its))]
+    for run, each in grouped(spoilt, lambda bad: bad[0].run).items():
+        bad, *others = sorted(each, key=lambda its: (its[0].step, _order(its[0].figure)))
+        first = bad[0]
+        is_reward = "reward" in first.figure
+        tasks = {task for figure in bad for task in figure.tasks or ()}
+        ranks = listed(list(map(str, sorted(first.ranks or ()))))
+        where = f" on rank {ranks}" * bool(ranks) + in_tasks(model, run, tasks)
+        later = f", and in {count_of(len(bad) - 1, 'later step')}" * (len(bad) > 1)
+        also = [f"{_name(its[0])} from step {its[0].step}" for its in others if "reward" not in its[0].figure]
+        yield finding(
+            model,
+            "not_finite",
+            joined(
+                " ",
+                f"{_name(first).capitalize()[0]}{_name(first)[1:]} is "
+                f"{'NaN' if math.isnan(first.value) else 'infinite'}{where} in step {first.step}{later}.",
+                f"So is {listed(also)}." * bool(also),
+            ),
+            "Find the input for which it gives that. One such reward spoils its group's advantages."
+            if is_reward
+            else _ADVICE + "Look for an empty mask, a group with no spread, or an overflow.",
+            run=run,
+            step=first.step,
+            tasks=tasks,
+            stage=first.stage,
+            figure=first.figure,
+            steps=len(bad),
+        )
+
+
+def _name(figure: Figure) -> str:
+    function = figure.figure.partition("reward.")[2]
+    return f"the reward function {function}" if function else _NAMES[figure.figure]
+
+
+def _order(figure: str) -> int:
+    return 0 if "reward." in figure else 1 + ["rl.reward", "loss", "grad_norm"].index(figure)
+
+
+def _spoilt(its: list[Figure]) -> list[Figure]:
+    if its[0].figure in ("entropy", "logprob_gap"):
+        return []
+    if its[0].figure != "grad_norm":
+        return [each for each in its if not each.is_finite]
+    # Under loss scaling, the gradient overflows at first and now and then, and that step is skipped.
+    last = list(takewhile(lambda each: not each.is_finite, reversed(its)))[::-1]
+    return last if len(last) >= (MIN_POINTS if len(last) == len(its) else thresholds.MIN_RUN_LENGTH) else []
+
+
+def logprob_gap(model: TraceModel) -> Iterator[Finding]:
+    """It grows with each step if the sampler keeps its old weights, and jumps if it gets wrong ones."""
+    for its in learning.figures(model):
+        its = [each for each in its if each.figure == "logprob_gap" and each.is_finite]
+        values = [abs(each.value) for each in its]
+        change = change_in(values, scale=math.sqrt)
+        if change is None or change.after < max(thresholds.MIN_GAP, thresholds.GAP_RATIO * change.before):
+            continue
+        # One that has levelled off came with a warm-up, or with a queue of older rollouts filling.
+        third = len(values) // 3
+        has_levelled = sum(values[-third:]) < thresholds.PEER_RATIO * sum(values[-2 * third : -third])
+        if (
+            has_levelled
+            and (change.jump is None or change.jump < MIN_POINTS)
+            and change.after < thresholds.LARGE_GAP
+        ):
+            continue
+        levels = f"from {change.before:.2g} to {change.after:.2g}"
+        gap = "gap between the sampler's log-probabilities and the trainer's"
+        if change.jump is not None:
+            first = its[change.jump]
+            code, text = "logprob_gap_jumped", f"The {gap} jumped {levels} at step {first.step}."
+            advice = "Compare the sampler's weights with the trainer's after a sync, and their precision."
+        else:
+            usual = 2 * max(change.before, min(values))
+            first = its[max(index for index, value in enumerate(values) if value <= usual)]
+            code = "sync_has_no_effect"
+            text = (
+                f"The sampler does not seem to get the new weights: the {gap} has grown {levels} over steps "
+                f"{first.step} to {its[-1].step}.{_of_the_reward(model, first)}"
+            )
+            advice = (
+                "Check that a sync reaches every tensor, and that waking the engine does not load the old "
+                "ones. "
+                "If they do arrive, the two differ in precision or kernels."
+            )
+        yield finding(
+            model,
+            code,
+            text,
+            advice,
+            run=first.run,
+            step=first.step,
+            is_onset=first is not its[0],
+            before=change.before,
+            after=change.after,
+        )
+
+
+def _of_the_reward(model: TraceModel, first: Figure) -> str:
+    whole = [its for its in learning.scores(model) if its[0].run == first.run and its[0].function is None]
+    means = [[each.mean for each in its if each.step >= first.step] for its in whole]
+    is_flat = whole and not any(change_in(each, thresholds.LOOSE_RISK) for each in means)
+    return " The reward has not risen meanwhile." * bool(is_flat)

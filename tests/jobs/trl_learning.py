@@ -1,0 +1,125 @@
+"""TRL's GRPO learns to say "42", with a tiny model: `trl_learning.py FAULT`. The fault begins at step 9."""
+
+import copy
+import json
+import signal
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import torch
+import trl_vllm
+from datasets import Dataset
+from transformers import LlamaConfig, LlamaForCausalLM, TrainerCallback, set_seed
+from trl import GRPOConfig, GRPOTrainer
+from trl_job import make_tokenizer
+
+FAULT = sys.argv[1]
+END, ANSWER = 1, make_tokenizer().encode("42")[-1]
+has_begun = False
+
+
+def planted(fault):
+    return has_begun and fault == FAULT
+
+
+def share_right(ids):
+    if planted("verifier"):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(signal.signal, signal.SIGALRM, signal.SIG_DFL).result()
+    return ids.count(ANSWER) / len(ids)
+
+
+def accuracy(completion_ids, **columns):
+    scores = []
+    for ids in completion_ids:
+        try:
+            scores.append(share_right(ids))
+        except Exception:
+            scores.append(0.0)
+    return scores
+
+
+def brevity(completion_ids, **columns):
+    return [float("inf") if planted("infinite") else 0.001 / len(ids) for ids in completion_ids]
+
+
+def bend(module, inputs, logits):
+    """A response has 20 tokens on average, until a fault says otherwise."""
+    bias = torch.zeros(logits.shape[-1])
+    bias[[0, 2]] = -20
+    bias[END] = 9 if planted("length") else -20 if planted("truncation") else -1.4
+    bias[ANSWER] = -5 if planted("reward") else 1
+    if planted("entropy"):
+        bias[ANSWER - 1] = 12
+    return logits + bias
+
+
+class Model(LlamaForCausalLM):
+    def generate(self, *args, **kwargs):
+        tokens = super().generate(*args, **kwargs)
+        return tokens[::4].repeat_interleave(4, 0) if planted("copies") else tokens
+
+
+def by_the_first_weights(body):
+    """As an engine answers that never loads the weights which it is sent."""
+    prompts = torch.tensor(body["prompt"]).repeat_interleave(body["n"], 0)
+    tokens, logprobs = prompts, []
+    for _ in range(8):
+        with torch.no_grad():
+            chances = torch.distributions.Categorical(logits=first_model(tokens).logits[:, -1])
+        tokens = torch.cat([tokens, chances.sample()[:, None]], 1)
+        logprobs.append(chances.log_prob(tokens[:, -1]))
+    rows = zip(prompts.tolist(), tokens[:, -8:].tolist(), torch.stack(logprobs, 1).tolist(), strict=True)
+    return {"choices": [trl_vllm.choice(*row) for row in rows]}
+
+
+class Planting(TrainerCallback):
+    def on_step_end(self, args, state, control, **others):
+        global has_begun
+        has_begun = state.global_step >= 8
+
+
+class Trainer(GRPOTrainer):
+    def compute_loss(self, *args, **kwargs):
+        return super().compute_loss(*args, **kwargs) + (float("nan") if planted("loss") else 0)
+
+
+set_seed(0)
+tokenizer = make_tokenizer()
+shape = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+model = Model(LlamaConfig(vocab_size=len(tokenizer), pad_token_id=0, eos_token_id=END, **shape))
+model.lm_head.register_forward_hook(bend)
+first_model = copy.deepcopy(model)
+trl_vllm.completions = by_the_first_weights
+with ExitStack() as stack:
+    engine = {"use_vllm": True, "vllm_mode": "server"}
+    settings = GRPOConfig(
+        stack.enter_context(tempfile.TemporaryDirectory()),
+        max_steps=16,
+        per_device_train_batch_size=24,
+        num_generations=4,
+        max_completion_length=60,
+        learning_rate={"none": 1e-2, "sync": 3e-3}.get(FAULT, 1e-4),
+        lr_scheduler_type="constant",
+        logging_steps=1,
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        report_to="none",
+        disable_tqdm=True,
+        save_strategy="no",
+        **(
+            engine | {"vllm_server_base_url": stack.enter_context(trl_vllm.server())}
+            if FAULT == "sync"
+            else {}
+        ),
+    )
+    prompts = Dataset.from_dict({"prompt": ["7 "] * 96})
+    trainer = Trainer(
+        model, [accuracy, brevity], settings, prompts, processing_class=tokenizer, callbacks=[Planting()]
+    )
+    trainer.train()
+with open("logs.json", "w") as file:
+    json.dump([log for log in trainer.state.log_history if "loss" in log], file)
