@@ -76,6 +76,8 @@ class Metrics(Span):
     kl: str | None = None
     clip_share: str | None = None
     logprob_gap: str | None = None
+    learning_rate: str | None = None
+    importance_ratio: str | None = None
 
     def _span(self, call: Reader, finish: Finish, fields: Fields) -> Block[Any]:
         def record(result: Any) -> None:

@@ -7,6 +7,8 @@ import pytest
 
 from support.scripted import Script
 
+pytestmark = pytest.mark.slow
+
 ADDRESS = "10.0.0.7:8000"
 
 

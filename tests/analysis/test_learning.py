@@ -1,10 +1,13 @@
 """A run that has stopped learning: each fault alone and beside an unrelated one, and runs that are sound."""
 
 import math
+import re
 
 import pytest
 
 from support.learning import CODES, Learning, healthy
+
+pytestmark = pytest.mark.slow
 
 TWO_TASKS = {"math": lambda done: 0.5, "code": lambda done: 0.6}
 FORMAT = {"format": lambda lot, done: lot.random()}
@@ -91,6 +94,27 @@ FAULTS = {
         "sync_has_no_effect",
         "The reward has not risen",
     ),
+    "another policy": (Learning(gap=lambda done: 0.6), "logprob_gap_large", "do not run the same policy"),
+    "schedule": (
+        Learning(spoil_figures=figure("learning_rate", lambda step, usual: usual * (step < 9))),
+        "updates_do_nothing",
+        "The learning rate has been 0 since step 9, so the last 11 steps taught nothing.",
+    ),
+    "importance": (
+        Learning(spoil_figures=figure("importance_ratio", lambda step, usual: 0.001)),
+        "updates_do_nothing",
+        "scales the gradient, has been 0.001 since step 0",
+    ),
+    "mask": (
+        Learning(spoil_figures=figure("grad_norm", lambda step, usual: 0)),
+        "updates_do_nothing",
+        "The gradient norm has been 0",
+    ),
+    "end token": (
+        Learning(spoil=since(0, is_truncated=True)),
+        "false_truncation",
+        "100% of the rollouts count as",
+    ),
     "wrong weights": (
         Learning(gap=lambda done: 0.01 if done < 0.5 else 0.4),
         "logprob_gap_jumped",
@@ -144,6 +168,13 @@ def test_beside_checkpoints_that_fail(folder, name):
 def test_it_says_what_else_changed_at_that_step(folder):
     (found, *_) = FAULTS["verifier"][0].findings(folder)
     assert found["text"].endswith("At that step, reward became 100x as fast, from 100 ms.")
+
+
+def test_a_flat_reward_is_no_finding_and_is_shown(folder):
+    with Learning(spoil=since(0, accuracy=lambda each: each.tokens % 2)).write(folder).open() as run:
+        assert re.fullmatch(
+            r"the reward \(0.[45]\d* at first and 0.[45]\d* lately\)", run.report()["checked"][-1]
+        )
 
 
 def test_an_error_that_the_models_own_code_raises_is_a_fair_zero(folder):

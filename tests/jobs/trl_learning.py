@@ -45,15 +45,14 @@ def brevity(completion_ids, **columns):
     return [float("inf") if planted("infinite") else 0.001 / len(ids) for ids in completion_ids]
 
 
-def bend(module, inputs, logits):
+def bend():
     """A response has 20 tokens on average, until a fault says otherwise."""
-    bias = torch.zeros(logits.shape[-1])
+    bias = model.lm_head.bias.data.zero_()
     bias[[0, 2]] = -20
     bias[END] = 9 if planted("length") else -20 if planted("truncation") else -1.4
     bias[ANSWER] = -5 if planted("reward") else 1
     if planted("entropy"):
         bias[ANSWER - 1] = 12
-    return logits + bias
 
 
 class Model(LlamaForCausalLM):
@@ -79,9 +78,17 @@ class Planting(TrainerCallback):
     def on_step_end(self, args, state, control, **others):
         global has_begun
         has_begun = state.global_step >= 8
+        if state.global_step == 8 and FAULT not in ("none", "sync"):
+            bend()
 
 
 class Trainer(GRPOTrainer):
+    def create_scheduler(self, *args, **kwargs):
+        self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(
+            self.optimizer, lambda step: float(FAULT != "schedule" or step < 8)
+        )
+        return self.lr_scheduler
+
     def compute_loss(self, *args, **kwargs):
         return super().compute_loss(*args, **kwargs) + (float("nan") if planted("loss") else 0)
 
@@ -90,7 +97,8 @@ set_seed(0)
 tokenizer = make_tokenizer()
 shape = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 model = Model(LlamaConfig(vocab_size=len(tokenizer), pad_token_id=0, eos_token_id=END, **shape))
-model.lm_head.register_forward_hook(bend)
+model.lm_head.bias = torch.nn.Parameter(torch.zeros(len(tokenizer)))
+bend()
 first_model = copy.deepcopy(model)
 trl_vllm.completions = by_the_first_weights
 with ExitStack() as stack:
@@ -101,8 +109,7 @@ with ExitStack() as stack:
         per_device_train_batch_size=24,
         num_generations=4,
         max_completion_length=60,
-        learning_rate={"none": 1e-2, "sync": 3e-3}.get(FAULT, 1e-4),
-        lr_scheduler_type="constant",
+        learning_rate={"none": 1e-2, "sync": 1e-2}.get(FAULT, 1e-4),
         logging_steps=1,
         use_cpu=True,
         bf16=False,

@@ -9,6 +9,9 @@ from support.scripted import Script
 
 CODES = {
     "not_finite",
+    "updates_do_nothing",
+    "false_truncation",
+    "logprob_gap_large",
     "reward_constant",
     "failures_rewarded",
     "rollouts_copied",
@@ -69,6 +72,8 @@ class Learning:
                 _write(workers[each.worker], uid, each)
             done = step / self.steps
             figures = {
+                "learning_rate": 1e-6 * min(step / 3, 1 - (step + 1) / self.steps),
+                "importance_ratio": 0.9,
                 "loss": chance.gauss(0, 0.1),
                 "grad_norm": "inf" if chance.random() < self.overflows else chance.lognormvariate(0, 0.5),
                 "entropy": self.entropy(done) * chance.lognormvariate(0, 0.1),

@@ -32,6 +32,7 @@ def test_a_run_that_learns_has_its_figures_its_transcripts_and_no_finding(train,
         "grad_norm": "grad_norm",
         "entropy": "entropy",
         "clip_share": "clip_ratio/region_mean",
+        "learning_rate": "learning_rate",
     }
     ours = {line["train_step"]: line["otel"]["attrs"] for line in ends(folder) if name_of(line) == "metrics"}
     assert ours == {log["step"]: {name: log[key] for name, key in keys.items()} for log in logs}
@@ -57,6 +58,7 @@ def test_a_verifier_that_swallows_an_error(train):
     [
         ("loss", "not_finite", "The loss is NaN in step 9"),
         ("infinite", "not_finite", "brevity is infinite in step 9"),
+        ("schedule", "updates_do_nothing", "learning rate has been 0 since step 9"),
         ("copies", "rollouts_copied", "since step 9"),
         ("sync", "sync_has_no_effect", "has grown"),
         ("reward", "reward_collapsed", "at step 9"),

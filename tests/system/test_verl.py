@@ -560,7 +560,13 @@ def test_the_example_with_a_real_model(cluster, folder):
 
 @on(EVERY)
 def test_the_figures_of_each_step_are_those_that_verl_logs(job):
-    keys = {"loss": "pg_loss", "grad_norm": "grad_norm", "entropy": "entropy", "clip_share": "pg_clipfrac"}
+    keys = {
+        "loss": "pg_loss",
+        "grad_norm": "grad_norm",
+        "entropy": "entropy",
+        "clip_share": "pg_clipfrac",
+        "learning_rate": "lr",
+    }
     ours = {
         line["train_step"]: {name: attribute(line, name) for name in keys} for line in job.named("metrics")
     }

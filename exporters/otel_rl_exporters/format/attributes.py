@@ -31,7 +31,16 @@ FUNCTION_REWARD = r"t?rl\.reward\.(.+)"
 SWALLOWED = "rl.swallowed"
 SWALLOWED_AT = "rl.swallowed_at"
 # A step's figures. They are keywords too, and are stored under these names.
-FIGURES = ("loss", "grad_norm", "entropy", "kl", "clip_share", "logprob_gap")
+FIGURES = (
+    "loss",
+    "grad_norm",
+    "entropy",
+    "kl",
+    "clip_share",
+    "logprob_gap",
+    "learning_rate",
+    "importance_ratio",
+)
 
 CACHED_TOKENS = "gen_ai.usage.cache_read.input_tokens"
 FINISH_REASONS = "gen_ai.response.finish_reasons"

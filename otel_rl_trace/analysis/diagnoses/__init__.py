@@ -24,7 +24,7 @@ from otel_rl_trace.analysis.diagnoses import (
     workers,
 )
 from otel_rl_trace.analysis.diagnoses.engines import occupancy, prefixes, queues, retries
-from otel_rl_trace.analysis.diagnoses.learning import collapses, constant, figures, rollouts
+from otel_rl_trace.analysis.diagnoses.learning import collapses, constant, figures, rollouts, updates
 from otel_rl_trace.analysis.results.finding import Diagnosed, Finding, by_importance
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.calls import wall_s
@@ -60,6 +60,8 @@ DIAGNOSES = [
     Diagnosis(constant.constant_rewards, "failures"),
     Diagnosis(rollouts.copied_rollouts, "failures"),
     Diagnosis(figures.logprob_gap, "failures", explained_by=("stale_rollouts",)),
+    Diagnosis(updates.false_truncation, "failures"),
+    Diagnosis(updates.idle_updates, "failures"),
     Diagnosis(collapses.collapsed_responses, "failures", explained_by=_BAD_WEIGHTS),
     Diagnosis(collapses.collapsed_reward, "failures", explained_by=(*_BAD_WEIGHTS, "reward_constant")),
     Diagnosis(
@@ -90,7 +92,7 @@ DIAGNOSES = [
     Diagnosis(
         waste.wasted_rollouts,
         "stages",
-        explained_by=("reward_constant", "rollouts_copied", "truncation_jumped"),
+        explained_by=("reward_constant", "rollouts_copied", "truncation_jumped", "false_truncation"),
     ),
     Diagnosis(steps.exposed_stage, "steps"),
     Diagnosis(budget.long_tail, "budget"),

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from otel_rl_trace.analysis.results.phrases import count_of
 from otel_rl_trace.analysis.stats.changes import MIN_POINTS
+from otel_rl_trace.analysis.tables.learning import reward_at_both_ends
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
 
 _FACTS = """
@@ -60,6 +61,8 @@ def coverage(model: TraceModel, *, has_heartbeats: bool, has_staleness: bool) ->
             (has_staleness, "stale weights", "stale weights (no model_step)"),
             (facts.rewards or facts.reward_events, "equal rewards", "equal rewards (no rewards in groups)"),
         ]
+        if ends := reward_at_both_ends(model):
+            checks.append((True, f"the reward ({ends[0]:.3g} at first and {ends[1]:.3g} lately)", ""))
     else:
         checks.append((False, "", "workers, waste and stale weights (no rollouts)"))
     return [check for can, check, _ in checks if can], [lack for can, _, lack in checks if not can]

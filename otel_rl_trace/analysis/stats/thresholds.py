@@ -156,6 +156,8 @@ MIN_GAP = 0.04
 LARGE_GAP = 0.15
 # A sound run's gap moves by less.
 GAP_RATIO = 4
+# A sound mean is near 1.
+MIN_IMPORTANCE_RATIO = 0.1
 # A stage that becomes so much faster has stopped doing its work.
 QUICKER_RATIO = 10
 

@@ -104,3 +104,21 @@ def figures(model: TraceModel) -> list[list[Figure]]:
 @once
 def tasks_of(model: TraceModel, run: int) -> set[str | None]:
     return {its[0].task for its in samples(model) if its[0].run == run}
+
+
+def first_step(model: TraceModel, run: int) -> int:
+    return int(model.db.value("SELECT min(train_step) FROM work WHERE run_key = $run", run=run) or 0)
+
+
+def reward_at_both_ends(model: TraceModel) -> tuple[float, float] | None:
+    """Its mean over the first and the last quarter of the steps, if there is one run."""
+    rows = [row for its in scores(model) for row in its if row.function is None]
+    steps = list(grouped(sorted(rows, key=lambda row: row.step), lambda row: row.step).values())
+    if len({row.run for row in rows}) != 1 or not (quarter := len(steps) // 4):
+        return None
+    first, last = ([row for step in part for row in step] for part in (steps[:quarter], steps[-quarter:]))
+    return _mean(first), _mean(last)
+
+
+def _mean(rows: list[Scored]) -> float:
+    return sum(row.mean * row.rollouts for row in rows) / sum(row.rollouts for row in rows)

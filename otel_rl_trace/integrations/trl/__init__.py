@@ -102,6 +102,8 @@ _ROWS = (
         kl="kl",
         clip_share="clip_ratio/region_mean",
         logprob_gap="sampling/sampling_logp_difference/mean",
+        learning_rate="learning_rate",
+        importance_ratio="sampling/importance_sampling_ratio/mean",
     ),
     rows.Validation(f"{_BASE}.evaluate", when=training.generates, always=True),
     rows.Checkpoint(f"{_BASE}._save_checkpoint", when=training.generates, always=True),

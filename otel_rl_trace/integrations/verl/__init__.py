@@ -56,6 +56,7 @@ _ROWS: tuple[rows.Row | rows.Timers, ...] = (
         kl="actor/kl_loss",
         clip_share="actor/pg_clipfrac",
         logprob_gap="training/rollout_probs_diff_mean",
+        learning_rate="actor/lr",
     ),
     rows.Rollout(
         f"{_AGENT}._run_agent_loop",

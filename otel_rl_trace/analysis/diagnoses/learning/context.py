@@ -38,14 +38,16 @@ def finding(
     advice: str,
     *,
     run: int,
-    step: int | None,
+    step: int,
     tasks: Collection[str | None] = (),
     stage: str | None = None,
     is_onset: bool = True,
     **evidence: Any,
 ) -> Finding:
     """`step` is where it began. If it was so from the start, nothing changed then."""
-    changes = _coincidences(model, run, step, code) if step is not None and is_onset else []
+    changes = (
+        _coincidences(model, run, step, code) if is_onset and step > learning.first_step(model, run) else []
+    )
     named = sorted(filter(None, tasks)) if _are_some(model, run, tasks) else []
     return Finding(
         code=code,

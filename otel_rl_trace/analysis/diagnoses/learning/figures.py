@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from itertools import takewhile
+from statistics import median
 
 from otel_rl_trace.analysis.diagnoses.learning.context import finding, in_tasks
 from otel_rl_trace.analysis.results.finding import Finding
@@ -15,6 +16,7 @@ from otel_rl_trace.analysis.tables.learning import Figure
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
 
 _NAMES = {"loss": "the loss", "grad_norm": "the gradient norm", "rl.reward": "the reward"}
+_GAP = "gap between the sampler's log-probabilities and the trainer's"
 _ADVICE = "Go back to a checkpoint from before that step. "
 
 
@@ -41,7 +43,8 @@ def not_finite(model: TraceModel) -> Iterator[Finding]:
             ),
             "Find the input for which it gives that. One such reward spoils its group's advantages."
             if is_reward
-            else _ADVICE + "Look for an empty mask, a group with no spread, or an overflow.",
+            else _ADVICE * (first.step > learning.first_step(model, run))
+            + "Look for an empty mask, a group with no spread, or an overflow.",
             run=run,
             step=first.step,
             tasks=tasks,
@@ -61,7 +64,7 @@ def _order(figure: str) -> int:
 
 
 def _spoilt(its: list[Figure]) -> list[Figure]:
-    if its[0].figure in ("entropy", "logprob_gap"):
+    if its[0].figure not in _NAMES and "reward" not in its[0].figure:
         return []
     if its[0].figure != "grad_norm":
         return [each for each in its if not each.is_finite]
@@ -76,6 +79,22 @@ def logprob_gap(model: TraceModel) -> Iterator[Finding]:
         its = [each for each in its if each.figure == "logprob_gap" and each.is_finite]
         values = [abs(each.value) for each in its]
         change = change_in(values, scale=math.sqrt)
+        if (
+            change is None
+            and values
+            and 2 * min(values[-thresholds.MIN_RUN_LENGTH :]) >= (top := max(values))
+        ):
+            change = change_in(values[: values.index(top) + 1])  # a policy far from its sampler wanders
+        if change is None and len(values) >= MIN_POINTS and min(values) >= 2 * thresholds.LARGE_GAP:
+            yield finding(
+                model,
+                "logprob_gap_large",
+                f"The sampler and the trainer do not run the same policy: the {_GAP} is {median(values):.2g} "
+                "in every step.",
+                "Compare their weights, temperature, precision and tokens on one prompt.",
+                run=its[0].run,
+                step=its[0].step,
+            )
         if change is None or change.after < max(thresholds.MIN_GAP, thresholds.GAP_RATIO * change.before):
             continue
         # One that has levelled off came with a warm-up, or with a queue of older rollouts filling.
@@ -88,21 +107,21 @@ def logprob_gap(model: TraceModel) -> Iterator[Finding]:
         ):
             continue
         levels = f"from {change.before:.2g} to {change.after:.2g}"
-        gap = "gap between the sampler's log-probabilities and the trainer's"
         if change.jump is not None:
             first = its[change.jump]
-            code, text = "logprob_gap_jumped", f"The {gap} jumped {levels} at step {first.step}."
+            code, text = "logprob_gap_jumped", f"The {_GAP} jumped {levels} at step {first.step}."
             advice = "Compare the sampler's weights with the trainer's after a sync, and their precision."
         else:
             usual = 2 * max(change.before, min(values))
             first = its[max(index for index, value in enumerate(values) if value <= usual)]
             code = "sync_has_no_effect"
             text = (
-                f"The sampler does not seem to get the new weights: the {gap} has grown {levels} over steps "
+                f"The sampler does not seem to get the new weights: the {_GAP} has grown {levels} over steps "
                 f"{first.step} to {its[-1].step}.{_of_the_reward(model, first)}"
             )
             advice = (
-                "Check that a sync reaches every tensor, and that waking the engine does not load the old "
+                "Check that a sync reaches every tensor and adapter, and that waking the engine does not "
+                "load the old "
                 "ones. "
                 "If they do arrive, the two differ in precision or kernels."
             )
@@ -113,7 +132,6 @@ def logprob_gap(model: TraceModel) -> Iterator[Finding]:
             advice,
             run=first.run,
             step=first.step,
-            is_onset=first is not its[0],
             before=change.before,
             after=change.after,
         )

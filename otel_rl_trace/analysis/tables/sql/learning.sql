@@ -5,6 +5,7 @@ WITH units AS (
     SELECT hash(trace, train_step) AS unit, min(run_key) AS run, min(train_step) AS step, min(task) AS task,
         -- A rollout's own count is the sum of its turns'.
         coalesce(sum(tokens) FILTER (role = 'generation'), max(tokens)) AS tokens, bool_or(truncated) AS truncated,
+        count(*) FILTER (role = 'generation') AS turns,
         min(call) FILTER (tokens NOT NULL) AS tokens_call, bool_or(is_error) AS had_error,
         arg_max(hash(writer, worker_rank), end_s) FILTER (reward NOT NULL) AS worker,
         arg_max(span, (role = 'reward' IS TRUE, end_s)) FILTER (reward NOT NULL) AS span
@@ -38,7 +39,7 @@ SELECT hash(run) AS run, train_step AS step, task, name AS stage, coalesce(worke
 FROM (
     SELECT *, unnest(json_keys(attrs)) AS figure FROM selected_events
     WHERE edge <> '.start' AND train_step NOT NULL AND NOT contains(attrs, '"rl.validation":true') AND (
-        regexp_matches(attrs, '"(loss|grad_norm|entropy|logprob_gap)":') OR contains(attrs, 'nan"')
-        OR contains(attrs, 'inf"')))
-WHERE value NOT NULL AND (figure IN ('loss', 'grad_norm', 'entropy', 'logprob_gap')
+        regexp_matches(attrs, '"(loss|grad_norm|entropy|logprob_gap|learning_rate|importance_ratio)":')
+        OR contains(attrs, 'nan"') OR contains(attrs, 'inf"')))
+WHERE value NOT NULL AND (figure IN ('loss', 'grad_norm', 'entropy', 'logprob_gap', 'learning_rate', 'importance_ratio')
     OR (regexp_matches(figure, '^t?rl\.reward($|\.)') AND NOT isfinite(value)));
