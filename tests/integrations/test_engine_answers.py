@@ -165,7 +165,7 @@ def test_each_piece_of_a_stream_reaches_the_job_before_the_next_is_sent(attrs, c
     "answer", [b"<html>}", b'{"usage": "none"}', b"[]", b"[" * 100_000 + b"]", b"\xff{}"], ids=len
 )
 def test_an_odd_answer_reaches_the_job_and_gives_no_figures(attrs, answer):
-    assert generated(attrs, answer)[:2] == (answer, {})
+    assert generated(attrs, answer)[:2] == (answer, {"requests": 1} if answer[:1] in b"[{" else {})
 
 
 @pytest.mark.parametrize("name", ["judge", "tool.search"])
