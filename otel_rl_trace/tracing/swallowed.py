@@ -16,6 +16,7 @@ from otel_rl_exporters.format import roles
 from otel_rl_exporters.format.frames import frames_of, is_users, place_of
 from otel_rl_exporters.format.values import Attributes, describe_error
 from otel_rl_exporters.guard import Guard
+from otel_rl_trace.tracing import compiler
 
 SAME_REWARDS = 48
 CALLS = 3  # that are looked into, for each such stretch
@@ -92,6 +93,7 @@ class _Probe:
         if sys.gettrace() is self:
             sys.settrace(None)
 
+    @compiler.skipped
     def __call__(self, frame: FrameType, event: str, argument: Any) -> "_Probe | None":
         if event == "call":
             self._frames_left -= 1

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from support.learning import CODES, Learning, healthy
+from support.watching import watching
 
 pytestmark = pytest.mark.slow
 
@@ -197,3 +198,9 @@ def test_one_count_of_tokens_for_a_whole_group_shows_no_copies(folder):
 @pytest.mark.parametrize("seed", range(12))
 def test_ordinary_learning_is_left_alone(folder, seed):
     assert [each["text"] for each in healthy(seed)[1].findings(folder) if each["code"] in CODES] == []
+
+
+def test_watch_alerts_on_it(folder):
+    with watching(FAULTS["verifier"][0].write(folder).write()) as watcher:
+        watcher.look(is_last=True)
+    assert "reward_constant" in [each["code"] for each in watcher.shown]

@@ -131,6 +131,8 @@ def config_of(options):
         config.reporting(min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=200)
     config.environment(Walk).debugging(seed=1).rl_module(model_config={"fcnet_hiddens": [8]})
     config.env_runners(num_env_runners=options.runners, num_envs_per_env_runner=2, sample_timeout_s=600)
+    if options.lr:
+        config.training(lr=options.lr)
     config.learners(num_learners=options.learners)
     config.reporting(metrics_num_episodes_for_smoothing=10_000)
     config.fault_tolerance(restart_failed_sub_environments=bool(options.fail))
@@ -225,6 +227,7 @@ def parse(arguments=None):
     parser.add_argument("--runners", type=int, default=2)
     parser.add_argument("--learners", type=int, default=0)
     parser.add_argument("--iterations", type=int, default=3)
+    parser.add_argument("--lr", type=float)
     parser.add_argument("--trials", type=int, default=0, help="run this many under Tune")
     parser.add_argument("--hang", choices=["step", "reset"])
     parser.add_argument("--fail", choices=["step", "reset"])

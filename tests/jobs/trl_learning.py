@@ -2,6 +2,7 @@
 
 import copy
 import json
+import random
 import signal
 import sys
 import tempfile
@@ -13,7 +14,7 @@ import trl_vllm
 from datasets import Dataset
 from transformers import LlamaConfig, LlamaForCausalLM, TrainerCallback, set_seed
 from trl import GRPOConfig, GRPOTrainer
-from trl_job import make_tokenizer
+from trl_job import TOOL_CALL, make_tokenizer
 
 FAULT = sys.argv[1]
 END, ANSWER = 1, make_tokenizer().encode("42")[-1]
@@ -31,11 +32,22 @@ def share_right(ids):
     return ids.count(ANSWER) / len(ids)
 
 
-def accuracy(completion_ids, **columns):
+def run_code(code: str) -> str:
+    """Run code in a sandbox.
+
+    Args:
+        code: The code.
+    """
+    if has_begun and random.random() < 0.5:
+        raise ConnectionRefusedError(111, "Connection refused")
+    return "42"
+
+
+def accuracy(completion_ids, completions, **columns):
     scores = []
-    for ids in completion_ids:
+    for ids, completion in zip(completion_ids, completions, strict=True):
         try:
-            scores.append(share_right(ids))
+            scores.append(0.0 if "refused" in str(completion) else share_right(ids))
         except Exception:
             scores.append(0.0)
     return scores
@@ -51,6 +63,7 @@ def bend():
     bias[[0, 2]] = -20
     bias[END] = 9 if planted("length") else -20 if planted("truncation") else -1.4
     bias[ANSWER] = -5 if planted("reward") else 1
+    bias[-1] = -20 * (FAULT == "sandbox")  # a call of another tool
     if planted("entropy"):
         bias[ANSWER - 1] = 12
 
@@ -61,13 +74,16 @@ class Model(LlamaForCausalLM):
         return tokens[::4].repeat_interleave(4, 0) if planted("copies") else tokens
 
 
-def by_the_first_weights(body):
-    """As an engine answers that never loads the weights which it is sent."""
+def by_other_weights(body):
+    """As an engine answers that never loads the weights which it is sent, or begins to load wrong ones."""
     prompts = torch.tensor(body["prompt"]).repeat_interleave(body["n"], 0)
     tokens, logprobs = prompts, []
+    served = model if FAULT == "jump" else first_model
     for _ in range(8):
         with torch.no_grad():
-            chances = torch.distributions.Categorical(logits=first_model(tokens).logits[:, -1])
+            chances = torch.distributions.Categorical(
+                logits=served(tokens).logits[:, -1] * (1 - planted("jump"))
+            )
         tokens = torch.cat([tokens, chances.sample()[:, None]], 1)
         logprobs.append(chances.log_prob(tokens[:, -1]))
     rows = zip(prompts.tolist(), tokens[:, -8:].tolist(), torch.stack(logprobs, 1).tolist(), strict=True)
@@ -100,15 +116,25 @@ model = Model(LlamaConfig(vocab_size=len(tokenizer), pad_token_id=0, eos_token_i
 model.lm_head.bias = torch.nn.Parameter(torch.zeros(len(tokenizer)))
 bend()
 first_model = copy.deepcopy(model)
-trl_vllm.completions = by_the_first_weights
+trl_vllm.completions = by_other_weights
 with ExitStack() as stack:
-    engine = {"use_vllm": True, "vllm_mode": "server"}
+    more, tools, prompt = {}, None, "7 "
+    if FAULT in ("sync", "jump"):
+        more = {
+            "use_vllm": True,
+            "vllm_mode": "server",
+            "vllm_server_base_url": stack.enter_context(trl_vllm.server()),
+        }
+    if FAULT == "sandbox":
+        ends_there = [[tokenizer.convert_tokens_to_ids([TOOL_CALL, "<|im_end|>"]), 50.0]]
+        more = {"max_tool_calling_iterations": 1, "generation_kwargs": {"sequence_bias": ends_there}}
+        tools, prompt = [run_code], [{"role": "user", "content": prompt}]
     settings = GRPOConfig(
         stack.enter_context(tempfile.TemporaryDirectory()),
         max_steps=16,
         per_device_train_batch_size=24,
         num_generations=4,
-        max_completion_length=60,
+        max_completion_length=200 if tools else 60,
         learning_rate={"none": 1e-2, "sync": 1e-2}.get(FAULT, 1e-4),
         logging_steps=1,
         use_cpu=True,
@@ -117,15 +143,17 @@ with ExitStack() as stack:
         report_to="none",
         disable_tqdm=True,
         save_strategy="no",
-        **(
-            engine | {"vllm_server_base_url": stack.enter_context(trl_vllm.server())}
-            if FAULT == "sync"
-            else {}
-        ),
+        **more,
     )
-    prompts = Dataset.from_dict({"prompt": ["7 "] * 96})
+    prompts = Dataset.from_dict({"prompt": [prompt] * 96})
     trainer = Trainer(
-        model, [accuracy, brevity], settings, prompts, processing_class=tokenizer, callbacks=[Planting()]
+        model,
+        [accuracy] + [brevity] * (not tools),
+        settings,
+        prompts,
+        processing_class=tokenizer,
+        callbacks=[Planting()],
+        tools=tools,
     )
     trainer.train()
 with open("logs.json", "w") as file:

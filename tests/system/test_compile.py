@@ -96,3 +96,23 @@ def test_torch_is_never_imported(folder):
         print("torch" in sys.modules)
     """
     assert script(code, env=tracing_on(folder), executable=environment_python("torch")).stdout == "False\n"
+
+
+def test_looking_into_a_constant_reward_compiles_nothing_more(folder):
+    job = """
+    import torch, otel_rl_trace as rl
+    from torch._dynamo.utils import counters
+
+    @torch.compile(backend="eager")
+    def judge(scores):
+        scores = scores * 0
+        torch._dynamo.graph_break()
+        return scores.sum()
+
+    for uid in range(60):
+        with rl.trace_span({"uid": uid}, "reward") as span:
+            span.set(reward=float(judge(torch.ones(3))))
+        print(counters["frames"]["total"])
+    """
+    done = script(job, env=tracing_on(folder), executable=environment_python("torch"))
+    assert set(done.stdout.split()) == {"2"}

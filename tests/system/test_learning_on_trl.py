@@ -61,6 +61,8 @@ def test_a_verifier_that_swallows_an_error(train):
         ("schedule", "updates_do_nothing", "learning rate has been 0 since step 9"),
         ("copies", "rollouts_copied", "since step 9"),
         ("sync", "sync_has_no_effect", "has grown"),
+        ("jump", "logprob_gap_jumped", "at step 9"),
+        ("sandbox", "errors_began", "were scored 0 all the same"),
         ("reward", "reward_collapsed", "at step 9"),
         ("entropy", "entropy_collapsed", "at step 9"),
         ("length", "length_collapsed", "at step 9"),

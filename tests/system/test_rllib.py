@@ -12,6 +12,7 @@ from statistics import mean
 import pytest
 
 from support.common import ROOT, ancestry, ends, eventually, lines, name_of, python, records, tracing_on
+from support.learning import CODES
 from support.programs import environment_python
 
 pytestmark = pytest.mark.timeout(900)
@@ -347,3 +348,11 @@ def test_the_figures_of_each_step_are_those_that_rllib_logs(ppo):
         assert [ours[name] for name in ("loss", "entropy", "kl")] == pytest.approx(
             list(logged["learner"].values())
         )
+
+
+@pytest.mark.thorough
+def test_a_run_that_learns_is_not_said_to_have_stopped(tmp_path):
+    job = run(tmp_path, "--runners=0", "--iterations=30", "--lr=0.03")
+    returns = [each["return_mean"] for each in job.numbers["iterations"]]
+    assert returns[-1] > returns[0] + 0.5
+    assert [each["text"] for each in ask("report", job.folder)["diagnoses"] if each["code"] in CODES] == []

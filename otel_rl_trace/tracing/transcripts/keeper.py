@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from otel_rl_exporters.format.attributes import REWARD
+from otel_rl_exporters.format.attributes import FINISH_REASONS, REWARD
 from otel_rl_exporters.format.schema import RolloutLine
 from otel_rl_exporters.format.transcripts import Message, Transcript
 from otel_rl_exporters.guard import Guard
@@ -140,8 +140,9 @@ def _note(rollout: _Rollout, line: RolloutLine) -> None:
     rollout.last_s = max(rollout.last_s, line.timestamp_s)
     (rollout.open.add if otel.kind == "start" else rollout.open.discard)(otel.span)
     rollout.has_failed |= otel.outcome == "error" or line.status == "failed"
-    rollout.is_truncated |= line.status == "truncated"
-    reward = (otel.attrs or {}).get(REWARD)
+    attrs: dict[str, Any] = otel.attrs or {}
+    rollout.is_truncated |= line.status == "truncated" or attrs.get(FINISH_REASONS) == ["length"]
+    reward = attrs.get(REWARD)
     if isinstance(reward, int | float):
         rollout.reward = reward
     rollout.has_failed |= reward in ("nan", "inf", "-inf")
