@@ -33,6 +33,7 @@ _COMMANDS = {
     "collect": "cluster.collect",
     "doctor": "cluster.doctor",
     "import": "transfer.import_",
+    "skill": "skill.skill",
     "run": "run.run",
 }
 

@@ -1,5 +1,6 @@
 """`stuck` and `show`."""
 
+from itertools import groupby
 from typing import Annotated
 
 import typer
@@ -36,6 +37,7 @@ from otel_rl_trace.cli.output import (
 _BAR_CELLS = 30
 _DEEPEST_INDENT = 12
 _MOST_FRAMES = 12
+_LEAST_OF_LIBRARIES = 3
 
 
 def stuck(
@@ -104,10 +106,19 @@ def _print_stack(item: JudgedItem, shown: dict[tuple[Frame, ...], str]) -> None:
         say(f"  at {item.at}, with the same stack as {shown[item.stack]}", "dim")
     else:
         shown[item.stack] = item.what
-        for frame in item.stack[:_MOST_FRAMES]:
-            say(f"    {frame}", "" if frame.user else "dim")
-        if more := len(item.stack[_MOST_FRAMES:]):
-            say(f"    and {more} more, in --json", "dim")
+        _print_frames(item.stack)
+
+
+def _print_frames(stack: tuple[Frame, ...]) -> None:
+    """All of the user's own, and of the libraries' those that are innermost."""
+    room = max(_MOST_FRAMES - sum(frame.user for frame in stack), _LEAST_OF_LIBRARIES)
+    kept = [index for index, frame in enumerate(stack) if not frame.user][:room]
+    for is_shown, frames in groupby(enumerate(stack), lambda each: each[1].user or each[0] in kept):
+        if is_shown:
+            for _, frame in frames:
+                say(f"    {frame}", "" if frame.user else "dim")
+        else:
+            say(f"    {count_of(len(list(frames)), 'library frame')}, in --json", "dim")
 
 
 def show(

@@ -167,3 +167,12 @@ def test_a_transcript_is_shown_as_text_beside_its_waterfall(page, configure, fol
         page.goto(f"{viewer.url}/#/rollout/7")
         expect(page.locator("dd", has_text="<img src=x onerror=alert(1)>")).to_be_visible()
         page.close()
+
+
+def test_the_theme_outlasts_a_reload(page):
+    with start_trace_viewer(XTUNER_FILES) as viewer:
+        page.goto(viewer.url)
+        page.click("#theme")
+        page.reload()
+        expect(page.locator("html")).to_have_attribute("data-theme", "dark")
+        page.close()

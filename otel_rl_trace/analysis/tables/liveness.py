@@ -18,7 +18,7 @@ from otel_rl_trace.analysis.tables import local
 
 _DESCRIPTIONS = {
     "live": "Data is arriving.",
-    "ended": "The run ended {ago} ago; ages count to its end.",
+    "ended": "The run ended {ago} ago.",
     "unknown": "The last event was {ago} ago. These files have no heartbeats, so they cannot tell "
     "a run that ended from one that hangs, or a slow process from a dead one.",
     # A silent run, by how its processes stand. The first that applies counts.

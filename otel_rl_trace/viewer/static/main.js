@@ -142,10 +142,22 @@ search.form.addEventListener("submit", (event) => {
   event.preventDefault();
   location.hash = href("rollout", search.value.trim());
 });
+// A browser may refuse storage, as to a page in a sandbox.
+function stored(use) {
+  try {
+    return use(localStorage);
+  } catch {
+    return null;
+  }
+}
+
+const theme = stored((storage) => storage.getItem("theme"));
+if (theme) document.documentElement.dataset.theme = theme;
 document.getElementById("theme").addEventListener("click", () => {
   const { dataset } = document.documentElement;
   const dark = dataset.theme ? dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
   dataset.theme = dark ? "light" : "dark";
+  stored((storage) => storage.setItem("theme", dataset.theme));
   dispatchEvent(new Event("resize")); // the canvas draws itself again
 });
 addEventListener("keydown", (event) => {
