@@ -1,5 +1,6 @@
 """What `run` says while its job goes on: what has attached, and whether anything is being recorded."""
 
+import re
 import shlex
 import time
 from contextlib import suppress
@@ -61,8 +62,10 @@ class Progress:
     def _tell_of_attached(self) -> None:
         self._untraced = notices.untraced(self._folder, self._token) or self._untraced
         new = notices.attached(self._folder, self._token) - self._attached
+        self._attached |= new
+        # Such as `trl[vllm]` beside `trl`.
+        new = {each for each in new if "[" not in each or re.sub(r"\[.*]", "", each) not in self._attached}
         if new:
-            self._attached |= new
             self.tell(f"Attached to {', '.join(sorted(new))}")
 
     def _tell_of_silence(self, waited_s: float) -> None:

@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 
 from msgspec import Struct
 from packaging.specifiers import SpecifierSet
@@ -36,10 +36,14 @@ def check(framework: str) -> list[dict[str, str]]:
     entries = {each.value: each for each in registry.entry_points() if framework in each.name.split(".")}
     with redirect_stdout(sys.stderr):
         for entry in entries.values():
-            with suppress(Exception):  # first, as a table may depend on the version. Each row tells of this
+            try:  # first, as a table may depend on the version
                 importlib.import_module(entry.name)
+            except Exception as error:  # each row tells of this
+                if isinstance(error, ModuleNotFoundError) and error.name == entry.name != framework:
+                    continue  # a part that this version does not have
             if (integration := registry.load(entry)) is not None:
-                hooks += [*integration.hooks, *map(_hook_for, integration.wrappers)]
+                needed = [each for each in integration.wrappers if each not in integration.optional]
+                hooks += [*integration.hooks, *map(_hook_for, needed)]
         return [functions.check(hook) for hook in hooks]
 
 

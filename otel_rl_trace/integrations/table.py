@@ -71,4 +71,4 @@ class Integration:
 
     def describe(self) -> str:
         """The package as it is installed."""
-        return f"{self.package.partition('[')[0]} {self.installed_version() or ''}".strip()
+        return f"{self.package} {self.installed_version() or ''}".strip()

@@ -72,6 +72,7 @@ class Watcher:
         self._rows_diagnosed: tuple[Source, int] | None = None
         self._seldom_findings: dict[str | None, list[Finding]] = {}
         self._was_stuck = False
+        self._had_crashed = False
         self._told_of: str | None = None
 
     def look(self, *, is_last: bool = False) -> Verdict | None:
@@ -91,6 +92,10 @@ class Watcher:
         has_crashed = any((each.code, each.severity) == ("process_dead", "critical") for each in found)
         if models and not has_crashed and (is_last or time.monotonic() >= self._next_seldom):
             self._look_closely(models, is_last)
+        elif has_crashed and not self._had_crashed:
+            for model in reversed(models.values()):
+                self._measure_the_latest_step(model)
+        self._had_crashed = has_crashed
         self._announcer.save()
         self._evidence.tend()
         self._publish(whole, models, is_last)
@@ -134,13 +139,17 @@ class Watcher:
         self._next_seldom = time.monotonic() + max(_LEAST_SELDOM_S, _SELDOM_REST * (time.monotonic() - began))
 
     def _diagnose(self, model: TraceModel) -> list[Finding]:
+        return ongoing(self._measure_the_latest_step(model))
+
+    def _measure_the_latest_step(self, model: TraceModel) -> TraceModel:
+        """Returns the model of the steps that are at hand whole."""
         if (selection := whole_steps(model)) != model.selection:
             model = TraceModel(model.source, selection)
         if self._meter is not None:
             for stretch in finished_steps(model)[-1:]:
                 self._meter.figures.step = stretch.step
                 self._meter.figures.budget = stretch.budget
-        return ongoing(model)
+        return model
 
     def _announce(
         self, pace: Pace, found: dict[str | None, list[Finding]], models: _Models, is_last: bool

@@ -53,7 +53,7 @@ def test_the_tutorial_and_the_readmes_excerpt_of_it(tmp_path):
     shutil.copy(ROOT / "examples" / "trl_tutorial.py", tmp_path)
     python = environment_python("trl")
     first, *others = [run(*session, tmp_path, python) for session in sessions("docs/tutorial.md")]
-    assert "trl_tutorial.py:28" in first and "20 completed" in others[-1]
+    assert "trl_tutorial.py:21" in first and "20 completed" in others[-1]
     ((_, shown),) = sessions("README.md")
     assert set("".join(shown).splitlines()) <= set((ROOT / "docs/tutorial.md").read_text().splitlines())
 

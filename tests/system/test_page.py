@@ -164,7 +164,7 @@ def test_a_transcript_is_shown_as_text_beside_its_waterfall(page, configure, fol
         rl.trace_transcript(None, [{"role": "assistant", "content": "<img src=x onerror=alert(1)>"}])
     rl.close_trace()
     with start_trace_viewer(folder) as viewer:
-        page.goto(f"{viewer.url}/#/rollout/7")
+        page.goto(f"{viewer.url}/#/rollout?id=7")
         expect(page.locator("dd", has_text="<img src=x onerror=alert(1)>")).to_be_visible()
         page.close()
 

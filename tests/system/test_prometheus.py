@@ -116,7 +116,7 @@ def test_every_panel_shows_the_right_values(scraped):
 
 def test_the_rules_for_the_fault_fire_and_no_others(scraped):
     ask, _ = scraped
-    expected = {"RlCriticalDiagnosis", "RlWarningDiagnosis", "RlRolloutsFailing"}
+    expected = {"RlCriticalDiagnosis", "RlRolloutsFailing"}  # one crash is one finding
 
     def rules():
         return ask("rules")["groups"][0]["rules"]

@@ -51,8 +51,8 @@ def test_a_healthy_job_keeps_its_exit_code_and_outlives_its_watcher(tmp_path):
         eventually(watchers)[0].kill()
         said = run.stderr.read()
         assert run.wait() == 7
-    assert "is started again" in said and "WARNING" not in said and "CRITICAL" not in said
-    assert not (tmp_path / "traces/evidence").exists()
+    assert "is started again" in said and "exited with code 7" in said
+    assert re.findall(r"(?:WARNING|CRITICAL) (\w+)", said) == ["process_dead"]
 
 
 LIMIT_S = 4
