@@ -61,14 +61,17 @@ SEEDS = int(os.getenv("WATCHDOG_SEEDS", "3"))
 
 def suspend(run, how):
     """For longer than the limit: as a scheduler does, as Ctrl-Z does, or only the job, as a debugger does."""
-    everyone = [psutil.Process(run.pid), *psutil.Process(run.pid).children(recursive=True)]
-    chosen = {
-        "all": everyone,
-        "group": [each for each in everyone if os.getpgid(each.pid) == run.pid],
-        "job": [each for each in everyone if each.cmdline()[1:2] == [EVENTFUL]],
+    is_chosen = {
+        "all": lambda each: True,
+        "group": lambda each: os.getpgid(each.pid) == run.pid,
+        "job": lambda each: each.cmdline()[1:2] == [EVENTFUL],
     }[how]
-    for each in chosen:
-        each.suspend()
+    chosen = []
+    for each in [psutil.Process(run.pid), *psutil.Process(run.pid).children(recursive=True)]:
+        with suppress(psutil.NoSuchProcess, ProcessLookupError):  # such as one that has written a page
+            if is_chosen(each) and each.status() != psutil.STATUS_ZOMBIE:
+                each.suspend()
+                chosen.append(each)
     time.sleep(LIMIT_S + 5)
     for each in chosen:
         each.resume()
