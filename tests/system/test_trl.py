@@ -135,7 +135,7 @@ def test_a_healthy_run_has_no_warning_and_no_open_span(job, cli):
     assert "otel-rl-trace:" not in job.stderr and f"Attached to trl {installed_version('trl')}" in job.stderr
     every = lines(job.folder) + lines(job.folder, "rl_trace_")
     started = {line["otel"]["span"] for line in every if line["otel"]["kind"] == "start"}
-    assert started == {line["otel"]["span"] for line in ends(job.folder)}
+    assert started == {line["otel"]["span"] for line in ends(job.folder) if name_of(line) != "metrics"}
     report = cli("report", job.folder, "--json")
     assert report["totals"]["completed"] == report["rollouts"]
     assert [row["staleness"] for row in report["staleness"]] == [0]
@@ -187,6 +187,7 @@ def test_phases_validation_and_checkpoints_have_their_roles(server):
     ) == {
         ("train.step", None): 1,
         ("train.load_batch", None): 1,
+        ("metrics", None): 1,
         ("train.forward", "training"): 2,
         ("train.backward", "training"): 2,
         ("train.update", "training"): 1,

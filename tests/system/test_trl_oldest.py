@@ -3,7 +3,7 @@
 import pytest
 import test_trl as newest
 
-from support.common import ends, lines
+from support.common import ends, lines, name_of
 from support.programs import environment_python
 
 pytestmark = pytest.mark.timeout(600)
@@ -22,7 +22,7 @@ def test_every_row_attaches_and_nothing_is_left_open(job):
     assert "otel-rl-trace:" not in job.stderr and "Attached to trl 1.4.0" in job.stderr
     every = lines(job.folder) + lines(job.folder, "rl_trace_")
     started = {line["otel"]["span"] for line in every if line["otel"]["kind"] == "start"}
-    assert started == {line["otel"]["span"] for line in ends(job.folder)}
+    assert started == {line["otel"]["span"] for line in ends(job.folder) if name_of(line) != "metrics"}
 
 
 @pytest.mark.parametrize("job", ["with_tools"], indirect=True)

@@ -330,7 +330,7 @@ def test_spans_carry_their_roles(v1, classic):
     assert {name.partition(".")[0] for name in roles.pop("weight_sync")} == {"refit"}
     phases = ["old_log_prob", "ref_log_prob", "values", "advantage", "update_critic", "update"]
     assert roles == {
-        None: {"rollout", "consumed", "scored", "train.step", "train.wait_for_rollouts"},
+        None: {"rollout", "consumed", "scored", "metrics", "train.step", "train.wait_for_rollouts"},
         "generation": {"generate"},
         "tool": {"tool.divide", "tool.unknown", "tool.wait_for"},
         "reward": {"reward", "train.reward"},

@@ -10,8 +10,10 @@ import openai
 import pytest
 
 import otel_rl_trace as rl
+from otel_rl_trace.tracing.transcripts import keeper
 from otel_rl_trace.tracing.transcripts.messages import MAX_CHARACTERS, messages_of
 from otel_rl_trace.viewer.owner import is_ours
+from support.common import eventually
 from support.serving import Serving
 
 SECRET = "zebra-crossing"
@@ -79,6 +81,13 @@ def test_those_worth_reading_are_kept_and_few_others(configure, folder):
     for reason in ("best", "worst", "truncated", "failed", "slowest"):
         assert found[f"t:{reason}"]["kept_as"] == reason
     assert 10 < len(found) < 30
+
+
+def test_a_batch_that_is_done_is_written_though_its_process_never_closes(configure, folder, monkeypatch):
+    monkeypatch.setattr(keeper, "ROUND_S", 1e6)
+    configure(transcripts=True)
+    rollout(1)
+    assert eventually(lambda: holding_the_secret(folder))
 
 
 def test_one_that_is_still_open_at_the_end_is_kept(configure, folder):

@@ -84,7 +84,9 @@ class Keeper:
             with _guard, ignoring(OSError):  # a full disk is told of elsewhere
                 self._read_the_news()
                 is_full = self._size > _MAX_CHARACTERS or len(self._rollouts) > _MAX_ROLLOUTS
-                if is_last or is_full or time.monotonic() >= self._next_round_s:
+                # Ray kills its workers when a job ends, so a batch that is done does not wait.
+                is_done = self._size > 0 and not any(each.open for each in self._rollouts.values())
+                if is_last or is_full or is_done or time.monotonic() >= self._next_round_s:
                     self._next_round_s = time.monotonic() + ROUND_S
                     self._files.write(self._round(is_last, is_full))
         finally:
@@ -117,7 +119,7 @@ class Keeper:
             if rollout.open and not is_over_limit:
                 if not rollout.is_written and (is_last or now - rollout.heard_s > UNFINISHED_S):
                     late.append(rollout)
-            elif is_last or is_full or (rollout.messages and now - rollout.heard_s > SETTLED_S):
+            elif is_last or is_full or (rollout.messages and _is_settled(rollout, now)):
                 ended.append(self._rollouts.pop(rollout.id))
                 self._size -= rollout.size
         chosen = {each.id: (each, "unfinished") for each in [it for it in late if it.messages][:MOST_FAILED]}
@@ -130,6 +132,10 @@ class Keeper:
             Transcript(each.id, self._run, each.trace, time.time(), reason, each.messages)
             for each, reason in chosen.values()
         ]
+
+
+def _is_settled(rollout: _Rollout, now: float) -> bool:
+    return rollout.reward is not None or rollout.has_failed or now - rollout.heard_s > SETTLED_S
 
 
 def _note(rollout: _Rollout, line: RolloutLine) -> None:
