@@ -41,7 +41,7 @@ def pytest_collection_modifyitems(items):
         if _jobs_of(item) & getattr(item.module, "THOROUGH_JOBS", set()):
             item.add_marker(pytest.mark.thorough)
     # The longest files are among these, and a process that began one last would finish it alone.
-    items.sort(key=lambda item: item.path.parent.name != "system")
+    items.sort(key=lambda item: (item.path.name != "test_watchdog.py", item.path.parent.name != "system"))
 
 
 @pytest.hookimpl(wrapper=True)

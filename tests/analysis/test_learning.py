@@ -152,6 +152,7 @@ def test_each_fault_is_the_one_finding_of_its_kind_and_comes_first(folder, name)
     assert words in found[0]["text"]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", FAULTS)
 def test_beside_checkpoints_that_fail(folder, name):
     shape, code, _ = FAULTS[name]

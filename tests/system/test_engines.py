@@ -61,12 +61,14 @@ def test_an_engine_with_a_slot_for_each_rollout_gets_no_warning(two_slots, repor
     assert warnings_of(answer) == [] and answer["engines"][0]["cached_share"] > 0.4
 
 
+@pytest.mark.thorough
 def test_turns_that_miss_the_prefix_cache(two_slots, report):
     flags = ["--rollouts", 2, "--steps", 3, "--turns", 3, "--words", 30, "--tokens", 4]
     (found,) = warnings_of(report(two_slots, *flags, "--body", '{"cache_prompt": false}'))
     assert found["code"] == "prefix_cache_missed" and "cache_prompt" in found["advice"]
 
 
+@pytest.mark.thorough
 def test_a_client_with_too_few_connections_is_the_limit_and_not_the_engine(two_slots, report):
     (found,) = warnings_of(report(two_slots, "--connections", 1, "--rollouts", 6))
     assert (found["code"], found["evidence"]["limit"]) == ("client_limit", 1)

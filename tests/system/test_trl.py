@@ -237,6 +237,7 @@ def test_doctor_lists_what_it_would_attach_where_the_framework_is(cli):
         assert (row["version"], row["state"]) == expected
 
 
+@pytest.mark.thorough
 def test_the_asynchronous_trainer_has_its_rollouts_steps_and_syncs(tmp_path, cli):
     job = traced(tmp_path, "asynchronous", [environment_python("trl")])
     assert [line["train_step"] for line in job.spans("train.step")] == [log["step"] for log in job.steps()]

@@ -44,5 +44,8 @@ hooks.sinks.insert(0, lambda pipeline: object())
     check = "print(len(rl.get_tracer().store.events()), rl.flush_trace(30))"
     done = script(broken + JOB + check, env=tracing_on(folder, heartbeat_interval_s=0.05))
     assert done.stdout.split() == ["6", "False"]
-    assert records(folder, "heartbeat")[-1] == {"events": 6, "open": 0, "good": [1], "memory": ANY}
+    beat = records(folder, "heartbeat")[-1]
+    for measured in ("work", "pauses"):  # they are there only if enough time has passed
+        beat.pop(measured, None)
+    assert beat == {"events": 6, "open": 0, "good": [1], "memory": ANY}
     assert "adding to a heartbeat" in done.stderr and "keeping an event" in done.stderr
