@@ -3,6 +3,7 @@
 import json
 import math
 import subprocess
+import time
 from urllib.parse import urlencode
 
 import pytest
@@ -61,6 +62,8 @@ def scraped(faulty, tmp_path_factory):
         for until_s, count in ((steps[0]["end_s"] + 1e-5, 1), (math.inf, ended)):
             copy_until(faulty("crash"), folder, until_s)
             watcher.look(is_last=True)
+            scraped_since = f"timestamp(up) > {time.time()}"  # one during the look may have only a part of it
+            eventually(lambda query=scraped_since: (ask("query", query=query) or {}).get("result"), 60)
             eventually(lambda count=count: has(count), 60)
         yield ask, run
 

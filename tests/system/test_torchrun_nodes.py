@@ -61,6 +61,7 @@ def test_one_rendezvous_is_one_run_and_launch_with_one_voice(tmp_path, folder, c
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.thorough
 def test_a_rank_that_skipped_a_backward_is_named_and_not_those_that_wait(tmp_path):
     flags = ["--fail-after", "12", "--on-alert", "cat >> alerts"]
     assert launch(tmp_path, STATIC + " --nproc-per-node=2", *flags, job=SKIPS_A_BACKWARD) == [86, 86]

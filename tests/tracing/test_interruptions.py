@@ -160,6 +160,7 @@ def test_every_time_limit_round_a_short_traced_function_fires(mode, raising, con
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_signal_in_the_first_span_which_makes_the_thread_and_the_files(raising, configure, tmp_path):
     raising(signal.SIGUSR1, TimeoutError)
     for point in itertools.count():
