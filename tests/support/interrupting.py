@@ -4,13 +4,14 @@ import collections
 import gc
 import inspect
 import itertools
+import json
 import signal
 import sys
+from pathlib import Path
 
 from opentelemetry.baggage.propagation import W3CBaggagePropagator
 
 import otel_rl_trace as rl
-from support.common import lines
 
 
 def interrupt_at(point, program):
@@ -57,7 +58,9 @@ def assert_consistent(folder, collect=True):
     assert rl.flush_trace(10)
     stats = rl.trace_stats()
     assert (stats["open_spans"], stats["faults"], stats["events_dropped"]) == (0, 0, 0)
-    events = [line["otel"] for line in lines(folder) + lines(folder, "rl_trace_") if "span" in line["otel"]]
+    # The writer's thread may be in the middle of a record. A span's line that is cut fails below.
+    whole = [line for file in Path(folder).glob("*.jsonl") for line in file.read_bytes().split(b"\n")[:-1]]
+    events = [line["otel"] for line in map(json.loads, whole) if "span" in line["otel"]]
     assert len(events) == stats["events"] == stats["events_written"]
     counts = collections.Counter((otel["span"], otel["kind"]) for otel in events)
     assert set(counts.values()) == {1}
