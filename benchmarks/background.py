@@ -14,7 +14,7 @@ import psutil
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 import otel_rl_trace as rl
-from measure import compare, configure
+from measure import FOLDER, compare, configure
 from support.common import DATA
 from support.serving import Serving
 
@@ -41,13 +41,13 @@ def sampler():
     metrics = (DATA / "engines/vllm-metrics.txt").read_bytes()
     with ExitStack() as stack:
         engines = [stack.enter_context(Serving({"/metrics": metrics})) for _ in range(ENGINES)]
-        folder = str(configure(engine_urls=",".join(each.url for each in engines)).store.config.output_dir)
+        configure(engine_urls=",".join(each.url for each in engines))
         rl.trace_event({"uid": 1}, "begun")
         time.sleep(5)
         (process,) = [
             each
             for each in psutil.process_iter(["cmdline"])
-            if f"sampler {folder}" in " ".join(each.info["cmdline"] or ())
+            if f"sampler {FOLDER}" in " ".join(each.info["cmdline"] or ())
         ]
         share = share_of_a_core(lambda: sum(process.cpu_times()[:2]))
         rounds = len(engines[0].asked)
