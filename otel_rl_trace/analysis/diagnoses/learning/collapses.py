@@ -9,7 +9,7 @@ from otel_rl_trace.analysis.diagnoses.learning.context import finding, in_tasks
 from otel_rl_trace.analysis.results.finding import Finding
 from otel_rl_trace.analysis.results.phrases import joined, listed, percent
 from otel_rl_trace.analysis.stats import thresholds
-from otel_rl_trace.analysis.stats.changes import Change, best_split, change_in, smoothed
+from otel_rl_trace.analysis.stats.changes import MIN_POINTS, Change, best_split, change_in, smoothed
 from otel_rl_trace.analysis.tables import learning
 from otel_rl_trace.analysis.tables.calls import grouped
 from otel_rl_trace.analysis.tables.trace_model import TraceModel, once
@@ -82,7 +82,7 @@ def _findings(model: TraceModel, found: list[_Collapse]) -> Iterator[Finding]:
 
 def _lasting_fall(values: Sequence[float], min_noise: float = 0) -> tuple[int, Change] | None:
     """From the level that had been reached, and with no recovery under way. The index is of its beginning."""
-    if len(values) < 2 * thresholds.MIN_RUN_LENGTH:
+    if len(values) < MIN_POINTS:
         return None
     smooth = smoothed(values)
     top = max(range(len(values)), key=smooth.__getitem__)
@@ -96,7 +96,12 @@ def _lasting_fall(values: Sequence[float], min_noise: float = 0) -> tuple[int, C
     return None
 
 
-def _of_rewards(model: TraceModel) -> Iterator[_Collapse]:
+@once
+def _of_rewards(model: TraceModel) -> list[_Collapse]:
+    return list(_fallen_rewards(model))
+
+
+def _fallen_rewards(model: TraceModel) -> Iterator[_Collapse]:
     for its in learning.scores(model):
         if its[0].function is not None:
             continue

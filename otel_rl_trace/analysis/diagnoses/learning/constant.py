@@ -139,9 +139,9 @@ def _log_choose(count: float, chosen: float) -> float:
 
 def _swallowed_in(model: TraceModel, stretch: _Stretch) -> _Swallowed | None:
     """A verifier that is sound may catch what a wrong answer raises, so one that has worked needs more."""
-    found = _swallowed(model, stretch.first)
     is_long = sum(each.draws for each in stretch.steps) >= thresholds.MIN_CONSTANT_DRAWS
-    return found if is_long and not stretch.before and stretch.first.last <= 0 else None
+    is_suspect = is_long and not stretch.before and stretch.first.last <= 0
+    return _swallowed(model, stretch.first) if is_suspect else None
 
 
 def _swallowed(model: TraceModel, first: Scored) -> _Swallowed | None:

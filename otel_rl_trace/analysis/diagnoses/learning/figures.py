@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import takewhile
 from statistics import median
 
+from otel_rl_trace.analysis.diagnoses.hangs.wording import capitalised
 from otel_rl_trace.analysis.diagnoses.learning.context import finding, in_tasks
 from otel_rl_trace.analysis.results.finding import Finding
 from otel_rl_trace.analysis.results.phrases import count_of, joined, listed
@@ -37,7 +38,7 @@ def not_finite(model: TraceModel) -> Iterator[Finding]:
             "not_finite",
             joined(
                 " ",
-                f"{_name(first).capitalize()[0]}{_name(first)[1:]} is "
+                f"{capitalised(_name(first))} is "
                 f"{'NaN' if math.isnan(first.value) else 'infinite'}{where} in step {first.step}{later}.",
                 f"So is {listed(also)}." * bool(also),
             ),
