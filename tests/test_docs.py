@@ -12,7 +12,11 @@ REFERENCE = ROOT / "docs" / "reference"
 
 @pytest.fixture(scope="module")
 def generator():
-    return runpy.run_path(str(REFERENCE / "generate.py"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(REFERENCE)
+        return runpy.run_path(str(REFERENCE / "generate.py")) | runpy.run_path(
+            str(REFERENCE / "code_page.py")
+        )
 
 
 def test_the_reference_is_up_to_date(generator):

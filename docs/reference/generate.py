@@ -8,6 +8,8 @@ from pathlib import Path
 
 import msgspec
 import typer
+from code_page import diagnoses
+from markup import table
 
 from otel_rl_trace import TraceConfig
 from otel_rl_trace.analysis.results import compare, finding, refits, report, rollout, steps, stuck, whatif
@@ -35,18 +37,6 @@ ANSWERS = {
     "import": Imported,
     "doctor": Checkup,
 }
-PAGES_WITH_CODES = {
-    "engines.md#findings": 1,
-    "learning.md#findings": 1,
-    "stuck.md#codes": 1,
-    "analysis.md#diagnoses": 2,
-    "budget.md#diagnoses": 2,
-}
-
-
-def table(header, rows):
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(cell.replace("|", "&#124;") for cell in line) + " |" for line in lines)
 
 
 def commands():
@@ -168,28 +158,6 @@ def comment(kind, key):
             found = re.search(rf"^    {key}:.*  # (.*)$", inspect.getsource(base), re.MULTILINE)
             return found[1] if found else ""
     return ""
-
-
-def diagnosis_codes():
-    """Each code, with the place that explains it and that table's heading and text for it."""
-    for place, column in PAGES_WITH_CODES.items():
-        text = (HERE.parent / place.partition("#")[0]).read_text(encoding="utf-8")
-        header, _, *rows = (
-            re.search(r"^\| code \|.*?\n\n", text, re.MULTILINE | re.DOTALL)[0].strip().splitlines()
-        )
-        for cells in (row.strip("| ").split(" | ") for row in rows):
-            for code in re.findall(r"`(\w+)`", cells[0]) if cells[0].startswith("`") else ():
-                yield code, place, header.strip("| ").split(" | ")[column], cells[column]
-
-
-def diagnoses():
-    yield "# Diagnosis codes"
-    yield "Each links to a rule. `watch` adds `job_stuck` for [`--fail-after`](../watch.md#end-a-stuck-job)."
-    rows = []
-    for code, place, heading, text in sorted(diagnosis_codes()):
-        plain = re.sub(r"\[([^]]*)\]\([^)]*\)", r"\1", text)
-        rows.append([f"[`{code}`](../{place})", f"{heading.capitalize()}: {plain}"])
-    yield table(["code", "in short"], rows)
 
 
 def metrics():

@@ -38,6 +38,8 @@ class Finding(Struct, kw_only=True):
     culprits: list[Culprit] = []
     gpu_hours: float | None = None  # of that time, in a report that knows the number of GPUs
     impact: Impact = "time"  # findings are in this order, and those that cost time by `seconds`
+    since_s: float | None = None  # when it began; null if it is of the whole run
+    until_s: float | None = None  # when it ended; null if it goes on, or is of the whole run
 
 
 class Diagnosed(Struct):
