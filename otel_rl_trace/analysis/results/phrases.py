@@ -74,6 +74,11 @@ def process_name(actor: str | None, host: str | None, pid: int | None, rank: int
     return who or where
 
 
+def rollout_name(rollout: str | None) -> str:
+    """A rollout's id for a sentence: `math:5`, or the uid alone if it has no task. `show` takes both."""
+    return str(rollout).removeprefix("unknown:") or str(rollout)
+
+
 def brief(text: str | None, limit: int = 140) -> str:
     """A message on one line."""
     line = " ".join((text or "no message").split())
