@@ -209,6 +209,7 @@ class Watcher:
             advice=first.advice if first else "`stuck.txt` in the evidence lists what was open.",
             evidence={"fail_after_s": self._options.fail_after_s, "cause": first},
             culprits=first.culprits if first else [],
+            since_s=first.since_s if first else None,
         )
         now_s = time.time()
         folder = self._evidence.save(run, finding.code, answer)

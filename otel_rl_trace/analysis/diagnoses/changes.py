@@ -12,6 +12,7 @@ from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.stats.changes import MIN_POINTS, Change, change_in, ends, smoothed
 from otel_rl_trace.analysis.stats.peers import log_time
 from otel_rl_trace.analysis.tables.calls import grouped, stage_loads
+from otel_rl_trace.analysis.tables.moments import step_start_s
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
 
 # A rollouts' stage by its mean call, as if the mix of tasks were steady. A phase by its slowest rank.
@@ -73,7 +74,7 @@ def slower_stage(model: TraceModel) -> Iterator[Finding]:
         cost_s = _cost_s(model, points, change)
         if cost_s >= thresholds.NEGLIGIBLE_SHARE * sum(point.step_s for point in points):
             found = waits if points[0].may_wait else causes
-            found.append(_finding(points, change, cost_s))
+            found.append(_finding(model, points, change, cost_s))
     return iter(causes or waits)
 
 
@@ -112,7 +113,7 @@ def _cost_s(model: TraceModel, points: list[_Point], change: Change) -> float:
     return cost_s if thresholds.SPIKE_RATIO * steps_grew_s >= cost_s else 0
 
 
-def _finding(points: list[_Point], change: Change, cost_s: float) -> Finding:
+def _finding(model: TraceModel, points: list[_Point], change: Change, cost_s: float) -> Finding:
     jumped = change.jump is not None
     first = points[change.jump or 0]
     ranks = {point.rank for point in points[-thresholds.MIN_RUN_LENGTH :]}
@@ -158,4 +159,5 @@ def _finding(points: list[_Point], change: Change, cost_s: float) -> Finding:
             "chance": change.p_value,
         },
         culprits=[Culprit(stage=first.stage, rank=rank, step=first.step if jumped else None)],
+        since_s=step_start_s(model, first.step, job=first.job),
     )

@@ -32,6 +32,7 @@ class _Attempt(NamedTuple):
     calls: list[int]
     span: int
     reward: float | None
+    start_s: float
 
     @property
     def worker(self) -> WorkerKey:
@@ -119,7 +120,7 @@ def failing_calls(model: TraceModel) -> Iterator[Finding]:
     for stage in stages:
         attempts = model.db.fetch(
             _Attempt,
-            "SELECT * EXCLUDE (stage, start_s) FROM attempts WHERE stage = $stage ORDER BY start_s, span",
+            "SELECT * EXCLUDE (stage) FROM attempts WHERE stage = $stage ORDER BY start_s, span",
             stage=stage,
         )
         risk = thresholds.RISK / len(stages)
@@ -214,6 +215,8 @@ def _outage_finding(model: TraceModel, stage: str, outage: _Outage, attempts: li
         text = text.removesuffix(".")
         text += f". {len(rewards):,} of those rollouts were scored {rewards[0]:g} all the same, "
         text += "so these rewards are not the model's."
+    query = "SELECT end_s FROM selected_spans WHERE span = $span"
+    until_s = model.db.value(query, span=failed[-1].span) if outage.is_over else None
     culprits = [worker.culprit(stage, step=step, task=task) for worker in workers[:MOST_NAMED]]
     return Finding(
         code="errors_began",
@@ -234,6 +237,8 @@ def _outage_finding(model: TraceModel, stage: str, outage: _Outage, attempts: li
         },
         # A caller that is told of a death did not cause it.
         culprits=[] if reports_death else culprits or [Culprit(stage=stage, step=step, task=task)],
+        since_s=failed[0].start_s,
+        until_s=until_s,
     )
 
 

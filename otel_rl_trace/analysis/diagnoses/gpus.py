@@ -43,6 +43,7 @@ def out_of_memory(model: TraceModel) -> Iterator[Finding]:
         advice=found.advice,
         evidence={"count": count},
         culprits=[culprit],
+        since_s=end_s,
     )
 
 
@@ -81,6 +82,7 @@ def throttled_gpus(model: TraceModel) -> Iterator[Finding]:
             advice=THROTTLING_ADVICE,
             evidence={"gpus": [{"host": each.host, "index": each.number} for each in found[:MOST_NAMED]]},
             culprits=_users(model, [writer for each in found for writer in each.writers]),
+            since_s=min(each.since_s for each in found),
         )
 
 
@@ -106,6 +108,7 @@ def failed_gpus(model: TraceModel) -> Iterator[Finding]:
                     "at_s": fault.at_s,
                 },
                 culprits=_users(model, fault.writers),
+                since_s=fault.at_s,
             )
 
 

@@ -27,7 +27,7 @@ WITH extent AS (
     GROUP BY ALL
 )
 SELECT list(low ORDER BY part), actor, host, pid, process_rank, arg_min(low, part), arg_max(last_bytes, part),
-    max(to_s) - min(from_s)
+    max(to_s) - min(from_s), min(from_s)
 FROM parts JOIN writers USING (writer) GROUP BY writer, actor, host, pid, process_rank
 HAVING max(low) - min(low) >= $min_bytes ORDER BY max(low) - min(low) DESC, writer"""
 
@@ -40,6 +40,7 @@ class _Growth(NamedTuple):
     from_bytes: float
     to_bytes: float
     over_s: float
+    since_s: float
 
 
 def growing_memory(model: TraceModel) -> Iterator[Finding]:
@@ -70,6 +71,7 @@ def growing_memory(model: TraceModel) -> Iterator[Finding]:
         "Compare tracemalloc snapshots of two steps.",
         evidence={"processes": [each._asdict() for each in growths[:MOST_NAMED]]},
         culprits=[Culprit(rank=each.rank, host=each.host, pid=each.pid) for each in growths[:MOST_NAMED]],
+        since_s=min(each.since_s for each in growths),
     )
 
 

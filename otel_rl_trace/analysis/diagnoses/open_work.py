@@ -67,6 +67,7 @@ def silent_run(model: TraceModel) -> Iterator[Finding]:
         text=run.description,
         advice="If the job has ended, its log or its scheduler says why. If not, check its trace folder.",
         evidence={"silence_s": run.silence_s, "open": interrupted},
+        since_s=model.db.value("SELECT max(last_s) FROM processes"),
     )
 
 
@@ -83,6 +84,9 @@ def _finding(model: TraceModel, cause: Cause) -> Finding:
     evidence["victims"] = [_victim(item) for item in victims[:MOST_NAMED]]
     for first in (cause.own + victims)[:1]:
         evidence["first"] = judged(model, first)
+    since_s = cause.since_s
+    if since_s is None and cause.stalled_s is not None:
+        since_s = model.liveness.now_s - cause.stalled_s
     return Finding(
         code=cause.code,
         severity=cause.severity,
@@ -91,6 +95,8 @@ def _finding(model: TraceModel, cause: Cause) -> Finding:
         seconds=None if cause.ended_the_job else cause.stalled_s,
         evidence=evidence,
         culprits=cause.culprits[:MOST_NAMED],
+        since_s=since_s,
+        until_s=cause.until_s,
     )
 
 

@@ -9,6 +9,7 @@ from otel_rl_trace.analysis.results.phrases import count_of, seconds
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.calls import grouped, wall_s
 from otel_rl_trace.analysis.tables.locations import processes
+from otel_rl_trace.analysis.tables.moments import over_since_s
 from otel_rl_trace.analysis.tables.pauses import Pause, pauses
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
 
@@ -72,6 +73,7 @@ def _finding(model: TraceModel, kind: str, worst: list[list[Pause]], cost_s: flo
     text = f"{capitalised(described(paused[0]))} {what}."
     if len(paused) > 1:
         text += f" The same goes for {count_of(len(paused) - 1, 'other process', 'other processes')}."
+    stretches = [(pause.start_s, pause.end_s) for each in worst for pause in each]
     is_warning = len(its) > 1 if kind == "gc" else kind == "throttled" or cost_s >= thresholds.MOSTLY * run_s
     return Finding(
         code=_CODES[kind],
@@ -81,4 +83,7 @@ def _finding(model: TraceModel, kind: str, worst: list[list[Pause]], cost_s: flo
         seconds=cost_s,
         evidence={"paused_s": _total_s(its), "processes": len(paused)},
         culprits=[Culprit(rank=each.rank, host=each.host, pid=each.pid) for each in paused[:MOST_NAMED]],
+        since_s=min(start_s for start_s, _ in stretches),
+        # A lack of cores is known only up to the last heartbeat.
+        until_s=over_since_s(model, stretches) if kind == "gc" else None,
     )

@@ -65,7 +65,7 @@ def late_rank(model: TraceModel) -> Iterator[Finding]:
         late = _late_turns(meetings, thresholds.RISK / len(stages))
         cost_s = saved_s(model, {turn.span: turn.took_s - turn.usual_s for turn in late}) if late else 0
         if cost_s >= min_s:
-            yield _finding(model, stage, late, len(meetings), cost_s, cost_s / wall_s)
+            yield _finding(model, stage, late, meetings, cost_s, cost_s / wall_s)
 
 
 def _late_turns(meetings: list[list[_Turn]], risk: float) -> list[_Turn]:
@@ -82,7 +82,7 @@ def _late_turns(meetings: list[list[_Turn]], risk: float) -> list[_Turn]:
 
 
 def _finding(
-    model: TraceModel, stage: str, late: list[_Turn], meetings: int, cost_s: float, share: float
+    model: TraceModel, stage: str, late: list[_Turn], meetings: list[list[_Turn]], cost_s: float, share: float
 ) -> Finding:
     by_rank = grouped(late, lambda turn: turn.lane).values()
     ranks = sorted(by_rank, key=lambda turns: sum(turn.usual_s - turn.took_s for turn in turns))
@@ -92,7 +92,7 @@ def _finding(
         who += f" and {count_of(len(ranks) - 1, 'other rank')}"
     named = None if stage == UNTRACED else stage
     step = turns[0].step if len(turns) == 1 else None
-    when = f"{len(turns):,} of {count_of(meetings, 'time')}" if step is None else f"in step {step}"
+    when = f"{len(turns):,} of {count_of(len(meetings), 'time')}" if step is None else f"in step {step}"
     its_s = fmean(turn.took_s for turn in turns)
     usual_s = fmean(turn.usual_s for turn in turns)
     victims = model.db.column(
@@ -104,6 +104,10 @@ def _finding(
     )
     where = f" in {victims[0]}" if victims else ""
     advice = "Look at that rank's share of the data, its disk and its host. The collective is not slow."
+    ((since_s, until_s),) = model.db.tuples(
+        "SELECT min(start_s), max(end_s) FROM work WHERE span IN (SELECT unnest($spans::UBIGINT[]))",
+        spans=[turn.span for turn in late],
+    )
     gpu = gpus.slowdown_of(model, turns[0].host, turns[0].pid)
     return Finding(
         code="late_rank",
@@ -118,11 +122,13 @@ def _finding(
             "its_s": its_s,
             "usual_s": usual_s,
             "late": len(turns),
-            "times": meetings,
+            "times": len(meetings),
             "victims": [Culprit(stage=name) for name in victims[:MOST_NAMED]],
         },
         culprits=[
             Culprit(stage=named, rank=turn.rank, host=turn.host, pid=turn.pid, step=step)
             for turn, *_ in ranks[:MOST_NAMED]
         ],
+        since_s=since_s,
+        until_s=until_s if len(late) == 1 and late[0].meeting != meetings[-1][0].meeting else None,
     )

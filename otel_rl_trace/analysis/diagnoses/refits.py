@@ -11,6 +11,7 @@ from otel_rl_trace.analysis.results.phrases import count_of, listed, percent, se
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.stats.peers import laggards, log_time, outliers
 from otel_rl_trace.analysis.tables.calls import grouped
+from otel_rl_trace.analysis.tables.moments import over_since_s
 from otel_rl_trace.analysis.tables.refits import versions
 from otel_rl_trace.analysis.tables.stages import Worker
 from otel_rl_trace.analysis.tables.trace_model import TraceModel, once, subjects
@@ -31,6 +32,10 @@ class Cycle(NamedTuple):
     stages: dict[str, float]
     span: int
     waited_s: float = 0  # for other ranks, which its duration and its stages leave out
+
+    @property
+    def end_s(self) -> float:
+        return self.start_s + self.duration_s + self.waited_s
 
 
 class Delay(NamedTuple):
@@ -179,6 +184,7 @@ def _rank_finding(model: TraceModel, backend: str | None, delays: list[Delay]) -
     for each in worst_of_each:
         culprits.append(each.cycle.worker.culprit(each.stage or None, version=each.cycle.version))
     key = cycle.trace, backend
+    slow = [each.cycle for each in delays]
     return Finding(
         code="slow_refit_rank",
         severity="warning",
@@ -193,7 +199,16 @@ def _rank_finding(model: TraceModel, backend: str | None, delays: list[Delay]) -
             "others_stage_s": worst.usual_s,
         },
         culprits=culprits[:MOST_NAMED],
+        since_s=min(each.start_s for each in slow),
+        until_s=None if worst.recurs else _back_to_usual_s(model, slow, _backends(model)[backend][-1]),
     )
+
+
+def _back_to_usual_s(model: TraceModel, slow: list[Cycle], latest: list[Cycle]) -> float | None:
+    """When the slow cycles ended, if the latest version was none of them."""
+    if any(each.trace == latest[0].trace for each in slow):
+        return None
+    return over_since_s(model, [(each.start_s, each.end_s) for each in slow])
 
 
 def _describe(delay: Delay) -> str:
@@ -224,10 +239,12 @@ def slow_version(model: TraceModel) -> Iterator[Finding]:
         slow = sorted(found, key=lambda index: -took[index])
         slow = [index for index in slow if took[index] - usual_s >= _min_spike_s(refits)]
         if slow:
-            yield _version_finding(model, [warm[index] for index in slow], usual)
+            yield _version_finding(model, [warm[index] for index in slow], usual, refits[-1])
 
 
-def _version_finding(model: TraceModel, slow: list[list[Cycle]], usual: list[Cycle]) -> Finding:
+def _version_finding(
+    model: TraceModel, slow: list[list[Cycle]], usual: list[Cycle], latest: list[Cycle]
+) -> Finding:
     def typical_s(cycles: list[Cycle], stage: str) -> float:
         return median(cycle.stages.get(stage, 0) for cycle in cycles)
 
@@ -255,6 +272,8 @@ def _version_finding(model: TraceModel, slow: list[list[Cycle]], usual: list[Cyc
         seconds=saved_s(model, {cycle.span: max(cycle.duration_s - whole_s, 0) for cycle in cycles}),
         evidence={"took_s": took_s, "usual_s": whole_s, "versions": len(slow)},
         culprits=culprits[:MOST_NAMED],
+        since_s=min(cycle.start_s for cycle in cycles),
+        until_s=_back_to_usual_s(model, cycles, latest),
     )
 
 
@@ -291,6 +310,16 @@ def failed_cycles(model: TraceModel) -> Iterator[Finding]:
         """SELECT rank, host, pid, train_step AS step, version FROM cycles
         WHERE outcome IN ('error', 'cancelled') ORDER BY outcome = 'cancelled', end_s LIMIT 1""",
     )
+    # It is over once every rank that failed has since had a cycle that ended well.
+    ((since_s, until_s),) = model.db.tuples(
+        """SELECT min(first_s), CASE WHEN bool_and(coalesce(well_s > last_s, false)) THEN max(last_s) END
+        FROM (
+            SELECT min(end_s) FILTER (has_failed) AS first_s, max(end_s) FILTER (has_failed) AS last_s,
+                max(end_s) FILTER (outcome = 'ok') AS well_s
+            FROM (SELECT *, outcome IN ('error', 'cancelled') AS has_failed FROM cycles)
+            GROUP BY backend, rank
+        ) WHERE first_s NOT NULL"""
+    )
     yield Finding(
         code="refit_failed",
         severity="warning",
@@ -299,4 +328,6 @@ def failed_cycles(model: TraceModel) -> Iterator[Finding]:
         advice="Read the log of the rank that failed first. Until a retry succeeds it serves old weights.",
         evidence={"failed": failed},
         culprits=first,
+        since_s=since_s,
+        until_s=until_s,
     )

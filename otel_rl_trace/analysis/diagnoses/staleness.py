@@ -118,6 +118,7 @@ def stale_rollouts(model: TraceModel) -> Iterator[Finding]:
             "workers": [each._asdict() | {"worker": each.worker._asdict()} for each in histories],
         },
         culprits=culprits or [Culprit(step=stale[0].step)],
+        since_s=min(each.start_s for its in by_worker or [stale] for each in its),
     )
 
 

@@ -11,6 +11,7 @@ from otel_rl_trace.analysis.results.finding import MOST_NAMED, Culprit, Finding
 from otel_rl_trace.analysis.results.phrases import count_of, seconds
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.calls import StageLoad, stage_loads, wall_s
+from otel_rl_trace.analysis.tables.moments import over_since_s
 from otel_rl_trace.analysis.tables.stages import stages
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
 
@@ -19,6 +20,8 @@ class _Stall(NamedTuple):
     span: int
     rollouts: int  # of a call over a list
     step: int | None
+    start_s: float
+    end_s: float
     took_s: float
     usual_s: float  # of its task, or for its tokens
     tokens: float | None
@@ -123,4 +126,6 @@ def _finding(model: TraceModel, load: StageLoad, stalls: list[_Stall]) -> Findin
             "longest_s": longest.took_s,
         },
         culprits=culprits,
+        since_s=min(stall.start_s for stall in stalls),
+        until_s=over_since_s(model, [(stall.start_s, stall.end_s) for stall in stalls]),
     )

@@ -77,6 +77,8 @@ def slowest_step(model: TraceModel) -> Iterator[Finding]:
             "straggler": worst.straggler,
         },
         culprits=[culprit],
+        since_s=worst.start_s,
+        until_s=None if worst.open else worst.end_s,
     )
 
 

@@ -97,6 +97,7 @@ def cascades(model: TraceModel) -> list[Cascade]:
     return sorted(found, key=lambda each: each.began_s)
 
 
+@once
 def all_follow_a_crash(model: TraceModel) -> bool:
     """Whether a crash has stopped the run, and most of the spans that failed did so with it or after it."""
     for each in cascades(model):

@@ -20,6 +20,7 @@ class Throttled(NamedTuple):
     usual_mhz: float | None  # of the other GPUs while they were busy, or else its own highest
     celsius: float | None
     writers: list[str]
+    since_s: float
 
 
 class Fault(NamedTuple):
@@ -83,13 +84,15 @@ def throttled(model: TraceModel) -> list[Throttled]:
             SELECT host, index, avg(is_slowed::INT) AS share, bool_or({IS_SLOWED}) AS is_faulty,
                 list_sort(list_distinct(flatten(list(throttled) FILTER (is_slowed)))) AS reasons,
                 median(clock_mhz) FILTER (is_slowed) AS clock_mhz, median(at_work.clock_mhz) AS mean_mhz,
-                max(max_clock_mhz) AS max_mhz, max(celsius) AS celsius, count(*) FILTER (is_slowed) AS samples
+                max(max_clock_mhz) AS max_mhz, max(celsius) AS celsius,
+                count(*) FILTER (is_slowed) AS samples, min(at_s) FILTER (is_slowed) AS since_s
             FROM at_work GROUP BY ALL
         )
         SELECT host, index AS number, share, reasons, clock_mhz, coalesce(
                 (SELECT median(mean_mhz) FROM each other
                     WHERE (other.host, other.index) <> (own.host, own.index)),
-                CASE WHEN is_faulty THEN max_mhz END) AS usual_mhz, celsius, writers
+                CASE WHEN is_faulty THEN max_mhz END) AS usual_mhz, celsius, writers,
+            since_s
         FROM each own JOIN (SELECT host, index, list(writer) AS writers FROM gpu_users GROUP BY ALL)
             USING (host, index)
         WHERE share >= {thresholds.WASTEFUL_SHARE} AND samples >= {thresholds.MIN_SAMPLES}

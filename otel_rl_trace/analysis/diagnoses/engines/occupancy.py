@@ -89,6 +89,7 @@ def abandoned_requests(model: TraceModel) -> Iterator[Finding]:
                 seconds=share * wall_s(model),
                 evidence={"calls": len(given_up), "share": share},
                 culprits=culprits_of([engine]),
+                since_s=first_s,
             )
 
 

@@ -149,6 +149,9 @@ def preemptions(model: TraceModel) -> Iterator[Finding]:
             "engines": [engine_loads(model)[each] for each in its[:MOST_NAMED]],
         },
         culprits=culprits_of(its),
+        since_s=min(
+            (old.at_s for each in its for old, _, rise in each.rises("preemptions") if rise), default=None
+        ),
     )
 
 

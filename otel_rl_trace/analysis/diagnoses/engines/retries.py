@@ -42,4 +42,5 @@ def hidden_retries(model: TraceModel) -> Iterator[Finding]:
         seconds=cost_s,
         evidence={"calls": len(calls), "unanswered": count, "never_answered": never},
         culprits=culprits_of(its),
+        since_s=min(call.start_s for call in calls),
     )

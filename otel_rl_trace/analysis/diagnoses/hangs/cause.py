@@ -19,6 +19,8 @@ class Cause:
     advice: str
     culprits: list[Culprit]
     stalled_s: float | None  # how long it has held the run up. None if it no longer does
+    since_s: float | None = None  # when it began, if `stalled_s` does not say
+    until_s: float | None = None
     certain: bool = True
     aftermath: str = ""  # follows its text, and who waits for it
     verdict: str | None = None  # on its own items, if they would not have the right one anyway

@@ -17,6 +17,7 @@ from otel_rl_trace.analysis.tables.calls import grouped
 from otel_rl_trace.analysis.tables.cascades import SERVERS_ERROR, Cascade, Manner, manner_of
 from otel_rl_trace.analysis.tables.endings import Ending
 from otel_rl_trace.analysis.tables.locations import processes
+from otel_rl_trace.analysis.tables.moments import relaunched_s
 from otel_rl_trace.analysis.tables.open_items import open_items
 from otel_rl_trace.analysis.tables.process_states import lives
 from otel_rl_trace.analysis.tables.producers import Failure
@@ -72,6 +73,8 @@ def crashed(found: Causes, nodes: list[Crashed]) -> Cause:
         + " The failures after it follow from it." * bool(_consequences(model, cascade)),
         culprits=[_culprit(model, each.cascade) for each in [node, *(set(nodes) - {node})][:MOST_NAMED]],
         stalled_s=node.stood_s if is_present else None,
+        since_s=cascade.began_s,
+        until_s=relaunched_s(model, cascade.began_s) if cascade.is_past else None,
         ended_the_job=cascade.ended_the_job,
         certain=not first.vanished,
         verdict="process dead",
@@ -278,6 +281,7 @@ def dead_thread(found: Causes, nodes: list[DeadThread]) -> Cause:
         advice=f"Fix this error. Have a {kind} that fails end the job, or tell those that wait for it.",
         culprits=[culprit],
         stalled_s=max(work.stood_s for work in waiters) if waiters else None,
+        since_s=last.at_s,
         certain=all(found.path_from(work).observed for work in waiters),
         verdict="waits for the dead",
         stack=stack,

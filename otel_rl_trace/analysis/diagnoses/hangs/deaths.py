@@ -14,6 +14,7 @@ from otel_rl_trace.analysis.results.stuck import OpenItem
 from otel_rl_trace.analysis.tables.calls import grouped
 from otel_rl_trace.analysis.tables.cascades import Cascade, cascades
 from otel_rl_trace.analysis.tables.locations import DEAD_LIVES, FROZEN_LIVES, place_of
+from otel_rl_trace.analysis.tables.moments import last_heard_s, relaunched_s
 from otel_rl_trace.analysis.tables.open_items import open_items
 from otel_rl_trace.analysis.tables.process_states import lives
 from otel_rl_trace.analysis.tables.stacks import freezes, open_stacks
@@ -82,6 +83,7 @@ def _is_told(cascade: Cascade, causes: list[Cause]) -> bool:
 def _died_at_work(model: TraceModel, items: list[OpenItem]) -> Cause:
     first = items[0]
     stack = open_stacks(model).get(first.span)
+    died_s = last_heard_s(model, first.writer)
     return Cause(
         code="process_dead",
         severity="warning",
@@ -90,6 +92,8 @@ def _died_at_work(model: TraceModel, items: list[OpenItem]) -> Cause:
         advice=joined(" ", to_decide(model, first), _READ_ITS_LOG),
         culprits=[culprit_around(items)],
         stalled_s=None,
+        since_s=died_s,
+        until_s=relaunched_s(model, died_s) if first.life == "earlier launch" else None,
         certain=first.life not in UNDECIDED,
         stack=stack,
         evidence={"count": len(items), "process": lives(model).get(first.writer or "")},
@@ -120,6 +124,7 @@ def _died_idle(model: TraceModel, halt: Halt) -> Cause:
         advice=joined(" ", life.to_decide, _READ_ITS_LOG),
         culprits=[],
         stalled_s=halt.stood_s,
+        since_s=last_heard_s(model, halt.process.writer),
         certain=life.certain,
         evidence={"process": life},
     )
@@ -149,6 +154,7 @@ def _frozen(model: TraceModel, halt: Halt, holders: list[OpenItem]) -> Cause:
         ),
         culprits=[culprit_around(holders, place)] if holders else [],
         stalled_s=holders[0].idle_s if holders else halt.stood_s,
+        since_s=model.liveness.now_s - halt.stood_s,
         certain=place is None or freeze.certain,
         stack=freeze.stack,
         evidence={"process": lives(model)[process.writer]},

@@ -108,6 +108,7 @@ def add_the_dead(model: TraceModel, worded: dict[Cause, list[Node]]) -> None:
             advice="Read its log for why it ended, and its host's kernel log for an out-of-memory kill.",
             culprits=[Culprit(engine=engine.address)],
             stalled_s=None if goes_on else ago_s,
+            since_s=failed[0].end_s,
             certain=bool(engine.asked),
             ended_the_job=model.liveness.over,
             evidence={"count": len(failed)},

@@ -7,6 +7,7 @@ from otel_rl_trace.analysis.results.finding import MOST_NAMED, Culprit, Finding
 from otel_rl_trace.analysis.results.phrases import brief, joined, listed, percent, seconds, times
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables import learning
+from otel_rl_trace.analysis.tables.moments import step_start_s
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
 
 _STEPS_BEFORE = 10
@@ -42,6 +43,7 @@ def finding(
     tasks: Collection[str | None] = (),
     stage: str | None = None,
     is_onset: bool = True,
+    until_s: float | None = None,
     **evidence: Any,
 ) -> Finding:
     """`step` is where it began. If it was so from the start, nothing changed then."""
@@ -58,6 +60,8 @@ def finding(
         evidence={"also_changed": changes, **evidence},
         culprits=[Culprit(step=step, stage=stage, task=task) for task in named[:MOST_NAMED]]
         or [Culprit(step=step, stage=stage)],
+        since_s=step_start_s(model, step, run=run),
+        until_s=until_s,
     )
 
 

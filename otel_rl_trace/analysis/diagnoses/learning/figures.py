@@ -14,6 +14,7 @@ from otel_rl_trace.analysis.stats.changes import MIN_POINTS, change_in
 from otel_rl_trace.analysis.tables import learning
 from otel_rl_trace.analysis.tables.calls import grouped
 from otel_rl_trace.analysis.tables.learning import Figure
+from otel_rl_trace.analysis.tables.moments import step_end_s
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
 
 _NAMES = {"loss": "the loss", "grad_norm": "the gradient norm", "rl.reward": "the reward"}
@@ -50,9 +51,22 @@ def not_finite(model: TraceModel) -> Iterator[Finding]:
             step=first.step,
             tasks=tasks,
             stage=first.stage,
+            until_s=_finite_again_s(model, run, each),
             figure=first.figure,
             steps=len(bad),
         )
+
+
+def _finite_again_s(model: TraceModel, run: int, spoilt: list[list[Figure]]) -> float | None:
+    """The end of the last bad step, if each of these figures has been a number for a few steps since."""
+    last = max(bad[-1].step for bad in spoilt)
+    names = {bad[0].figure for bad in spoilt}
+    series = [its for its in learning.figures(model) if its[0].run == run and its[0].figure in names]
+    is_over = all(
+        sum(each.is_finite and each.step > last for each in its) >= thresholds.MIN_RUN_LENGTH
+        for its in series
+    )
+    return step_end_s(model, last, run=run) if is_over else None
 
 
 def _name(figure: Figure) -> str:

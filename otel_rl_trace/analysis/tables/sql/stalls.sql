@@ -51,7 +51,7 @@ WITH of_stage AS MATERIALIZED (
     SELECT span, tokens / nullif((SELECT median(tokens) FROM prompts), 0) AS prompt_ratio
     FROM prompts SEMI JOIN beyond USING (span)
 )
-SELECT span, rollouts, step, took_s, usual_s, tokens,
+SELECT span, rollouts, step, start_s, end_s, took_s, usual_s, tokens,
     coalesce(step = (SELECT min(train_step) FROM step_windows w WHERE w.job = b.job), start_s < warm_from_s) AS is_cold
 FROM beyond b JOIN of_workers USING (worker) LEFT JOIN long_prompts USING (span)
 -- A slow worker, a long prompt and a pause each explain a long call.
