@@ -7,7 +7,6 @@ import stat
 import struct
 import sys
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -15,9 +14,10 @@ from typing import NamedTuple
 from otel_rl_exporters.format.evidence import Wait
 from otel_rl_exporters.format.values import MAX_NAME_BYTES, clean_text
 from otel_rl_exporters.interruptions import ignoring
+from otel_rl_exporters.waits.descriptors import Scan
 from otel_rl_exporters.waits.kernel import UNREADABLE, Call
 
-_LONGEST_SCAN_S = 0.25
+_KERNEL_TIMEOUT_S = 0.25
 _KEPT_S = 10.0
 _KEPT_TIMES_ITS_COST = 1000
 _MAX_KEPT = 256
@@ -42,11 +42,15 @@ class Channels:
 
     def __init__(self) -> None:
         self._kept: dict[object, tuple[float, Wait]] = {}
-        self._owners: dict[str, list[tuple[int, str]]] | None = None
-        self._is_whole = True
+        self._scan: Scan | None = None
+
+    @property
+    def is_scanning(self) -> bool:
+        return self._scan is not None
 
     def end_look(self) -> None:
-        self._owners = None
+        if self._scan is not None and not self._scan.end_look():
+            self._scan = None
 
     def of_call(self, pid: int, call: Call) -> Wait | None:
         """What a process waits for in a system call."""
@@ -79,12 +83,14 @@ class Channels:
         return Wait("file lock", clean_text(path, MAX_NAME_BYTES), pids=holders)
 
     def _remembered(self, key: object, look_up: Callable[[], Wait]) -> Wait:
-        began = time.monotonic()
-        if key not in self._kept or self._kept[key][0] < began:
+        now, began_s = time.monotonic(), time.thread_time()
+        if key not in self._kept or self._kept[key][0] < now:
             if len(self._kept) >= _MAX_KEPT:
                 self._kept.clear()
             wait = look_up()
-            self._kept[key] = began + max(_KEPT_S, _KEPT_TIMES_ITS_COST * (time.monotonic() - began)), wait
+            if not wait.sure and self._scan is not None and self._scan.goes_on:
+                return wait
+            self._kept[key] = now + max(_KEPT_S, _KEPT_TIMES_ITS_COST * (time.thread_time() - began_s)), wait
         return self._kept[key][1]
 
     def _of_link(self, pid: int, link: str, writes: bool) -> Wait:
@@ -117,40 +123,16 @@ class Channels:
     def _to(self, wait: Wait, waiter: int | None, links: Sequence[str], mode: int = 0o777) -> Wait:
         """Fill in the processes that have one of `links` open in this way."""
         pids = set()
+        if self._scan is None or not all(map(self._scan.covers, links)):
+            self._scan = Scan()
         for link in links:
-            for pid, path in self._scanned().get(link, ()):
+            for pid, path in self._scan.owners(link):
                 with ignoring(OSError):
                     if pid != waiter and os.lstat(path).st_mode & mode:
                         pids.add(pid)
         wait.pids = sorted(pids)[:_MAX_PEERS]
-        wait.sure = self._is_whole and len(pids) <= _MAX_PEERS
+        wait.sure = (self._scan.is_whole or not links) and len(pids) <= _MAX_PEERS
         return wait
-
-    def _scanned(self) -> dict[str, list[tuple[int, str]]]:
-        """The pipes and sockets of all processes, or if that takes too long, of those nearest to ours."""
-        if self._owners is not None:
-            return self._owners
-        self._owners = defaultdict(list)
-        self._is_whole = True
-        deadline = time.monotonic() + _LONGEST_SCAN_S
-        pids = [int(name) for name in os.listdir("/proc") if name.isdecimal()]
-        own = os.getpid()
-        for pid in sorted(pids, key=lambda pid: abs(pid - own)):
-            for path, link in _links_of(pid):
-                if time.monotonic() > deadline:
-                    self._is_whole = False
-                    return self._owners
-                if link.startswith(("pipe:", "socket:")):
-                    self._owners[link].append((pid, path))
-        return self._owners
-
-
-def _links_of(pid: int) -> Iterator[tuple[str, str]]:
-    with ignoring(OSError):
-        for name in os.listdir(f"/proc/{pid}/fd"):
-            path = f"/proc/{pid}/fd/{name}"
-            with ignoring(OSError):
-                yield path, os.readlink(path)
 
 
 def _children(pid: int) -> list[int]:
@@ -163,7 +145,7 @@ def _unix_peer(inode: int) -> int | None:
     any_cookie = 0xFFFFFFFF
     request = (_UNIX_REQUEST.size, 20, 1, 0, 0, socket.AF_UNIX, 0, 0, any_cookie, inode, 4, *[any_cookie] * 2)
     with ignoring(*UNREADABLE), socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _SOCK_DIAG) as kernel:
-        kernel.settimeout(_LONGEST_SCAN_S)
+        kernel.settimeout(_KERNEL_TIMEOUT_S)
         kernel.send(_UNIX_REQUEST.pack(*request))
         reply = kernel.recv(256)
         _, kind, peer = _UNIX_PEER.unpack_from(reply)

@@ -90,7 +90,8 @@ class WaitRecorder:
                 self._channels.end_look()
                 self._cpu_s -= time.thread_time() - began_s
         if _timeless(waits) == _timeless(self._recorded):
-            self._next_look = now + (_SETTLED_S if now - self._changed_at > _SETTLED_S else 0)
+            is_settled = now - self._changed_at > _SETTLED_S and not self._channels.is_scanning
+            self._next_look = now + (_SETTLED_S if is_settled else 0)
             return None
         self._changed_at = now
         self._recorded = waits
