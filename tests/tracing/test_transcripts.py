@@ -90,6 +90,18 @@ def test_a_batch_that_is_done_is_written_though_its_process_never_closes(configu
     assert eventually(lambda: holding_the_secret(folder))
 
 
+def test_so_is_one_that_has_no_reward_yet_while_the_next_has_begun(configure, folder, monkeypatch):
+    monkeypatch.setattr(keeper, "ROUND_S", 1e6)
+    monkeypatch.setattr(keeper, "SETTLED_S", 1e6)
+    configure(transcripts=True)
+    rollout(1, reward=None)
+    with rl.trace_span({"uid": 2, "task_name": "t"}, "rollout"):
+        assert eventually(lambda: holding_the_secret(folder))
+    with rl.trace_span({"uid": 1, "task_name": "t"}, "judge", reward=0):
+        pass
+    assert kept(folder)["t:1"]["kept_as"] == "worst"
+
+
 def test_one_that_is_still_open_at_the_end_is_kept(configure, folder):
     configure(transcripts=True)
     with rl.trace_span({"uid": 1, "task_name": "t"}, "rollout"):

@@ -31,6 +31,7 @@ MOST_OF_A_KIND = 2
 RANDOM_SHARE = 0.02
 _MAX_CHARACTERS = 2**26  # in memory
 _MAX_ROLLOUTS = 50_000
+_LATER_NEWS = ("failed", "worst", "best")  # reasons for which one is written again
 
 _guard = Guard("writing transcripts")
 
@@ -48,7 +49,7 @@ class _Rollout:
     is_truncated: bool = False
     messages: list[Message] = field(default_factory=list)
     size: int = 0
-    is_written: bool = False  # with these messages, while it was open
+    is_written: bool = False  # with these messages
 
 
 class Keeper:
@@ -61,6 +62,7 @@ class Keeper:
         self._news: deque[RolloutLine | tuple[str, list[Message]]] = deque(maxlen=10 * _MAX_ROLLOUTS)
         self._rollouts: OrderedDict[str, _Rollout] = OrderedDict()  # the longest silent first
         self._size = 0
+        self._open = 0  # rollouts
         self._next_round_s = time.monotonic() + ROUND_S
         self._tending = threading.Lock()
 
@@ -82,13 +84,12 @@ class Keeper:
             return
         try:
             with _guard, ignoring(OSError):  # a full disk is told of elsewhere
-                self._read_the_news()
-                is_full = self._size > _MAX_CHARACTERS or len(self._rollouts) > _MAX_ROLLOUTS
                 # Ray kills its workers when a job ends, so a batch that is done does not wait.
-                is_done = self._size > 0 and not any(each.open for each in self._rollouts.values())
+                is_done = self._read_the_news() and self._size > 0
+                is_full = self._size > _MAX_CHARACTERS or len(self._rollouts) > _MAX_ROLLOUTS
                 if is_last or is_full or is_done or time.monotonic() >= self._next_round_s:
                     self._next_round_s = time.monotonic() + ROUND_S
-                    self._files.write(self._round(is_last, is_full))
+                    self._files.write(self._round(is_last, is_full, is_done))
         finally:
             self._tending.release()
 
@@ -97,7 +98,9 @@ class Keeper:
             Keeper.__init__(self, self._files, self._run)
         self._news.append(news)
 
-    def _read_the_news(self) -> None:
+    def _read_the_news(self) -> bool:
+        """True if no rollout was open at some moment since the last call."""
+        was_idle = False
         for _ in range(len(self._news)):
             news = self._news.popleft()
             key = news[0] if isinstance(news, tuple) else news.trace_id
@@ -109,9 +112,13 @@ class Keeper:
                 self._size += size - rollout.size
                 rollout.messages, rollout.size, rollout.is_written = news[1], size, False
             else:
+                self._open -= bool(rollout.open)
                 _note(rollout, news)
+                self._open += bool(rollout.open)
+                was_idle |= not self._open
+        return was_idle or not self._open
 
-    def _round(self, is_last: bool, is_full: bool) -> list[Transcript]:
+    def _round(self, is_last: bool, is_full: bool, is_done: bool) -> list[Transcript]:
         now = time.monotonic()
         ended, late = [], []
         for rollout in list(self._rollouts.values()):
@@ -122,12 +129,16 @@ class Keeper:
             elif is_last or is_full or (rollout.messages and _is_settled(rollout, now)):
                 ended.append(self._rollouts.pop(rollout.id))
                 self._size -= rollout.size
+                self._open -= bool(rollout.open)
+            elif is_done:
+                ended.append(rollout)  # and it stays, since a reward may follow
         chosen = {each.id: (each, "unfinished") for each in [it for it in late if it.messages][:MOST_FAILED]}
-        for rollout, _ in chosen.values():
-            rollout.is_written = True
         for reason, rollouts in _worth_reading([each for each in ended if each.messages]):
             for rollout in rollouts:
-                chosen.setdefault(rollout.id, (rollout, reason))
+                if not rollout.is_written or reason in _LATER_NEWS:
+                    chosen.setdefault(rollout.id, (rollout, reason))
+        for rollout, _ in chosen.values():
+            rollout.is_written = True
         return [
             Transcript(each.id, self._run, each.trace, time.time(), reason, each.messages)
             for each, reason in chosen.values()
