@@ -27,6 +27,14 @@ def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail where a test would be skipped")
 
 
+def pytest_sessionstart(session):
+    """Tests match whole sentences, so no command wraps them, here or in any process that a test starts."""
+    if session.config.pluginmanager.has_plugin("terminalreporter"):
+        writer = session.config.get_terminal_writer()
+        writer.fullwidth = writer.fullwidth  # pinned, or pytest's own lines would grow too
+    os.environ["COLUMNS"] = "2000"
+
+
 def _jobs_of(item):
     """The names by which a test asks for a real run: its fixtures, and its parameters."""
     parameters = getattr(item, "callspec", None) and item.callspec.params

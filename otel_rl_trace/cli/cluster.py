@@ -48,7 +48,7 @@ def collect(
     else:
         columns = [
             Column("node", "node"),
-            Column("shards", "shards", whole),
+            Column("files", "shards", whole),
             Column("fetched", "bytes", size),
             Column("clock ahead by", "clock_offset_s", seconds),
             Column("could not be reached", "problem"),
@@ -76,7 +76,10 @@ def doctor(
     address: Address = None,
     local: Annotated[bool, typer.Option("--local", help="Check this host alone.")] = False,
     framework: Annotated[
-        str | None, typer.Option(help="Import this framework, such as verl, and check each row of its table.")
+        str | None,
+        typer.Option(
+            help="Import this framework, such as verl, and check each function that we trace in it."
+        ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -99,7 +102,7 @@ def doctor(
                 if address is not None:
                     raise
         checkup = examine(config, named_functions, cluster)
-    checkup.frameworks = installed.frameworks()
+    checkup.frameworks = _one_row_each(installed.frameworks())
     if as_json:
         print_json(checkup)
     else:
@@ -110,17 +113,29 @@ def doctor(
         raise typer.Exit(FINDING)
 
 
+def _one_row_each(frameworks: list[installed.Framework]) -> list[installed.Framework]:
+    """A framework can have several integrations. The first row is of one that is installed, if any is."""
+    rows: dict[str, installed.Framework] = {}
+    for row in frameworks:
+        if (first := rows.setdefault(row.framework, row)) is not row:
+            first.hooks += row.hooks
+    return list(rows.values())
+
+
 def _print_checkup(checkup: Checkup) -> None:
     print_table("Config", [Column(key, key) for key in ("setting", "value", "source")], checkup.config)
     columns = [
         Column("node", lambda node: node["node"]),
         Column("version", lambda node: node.get("version")),
         Column("free MiB", lambda node: node.get("free_mb"), whole),
-        Column("folder shared", lambda node: node.get("shared")),
+        Column("shares the folder", lambda node: {True: "yes", False: "no"}.get(node.get("shared"))),
     ]
     print_table("Nodes", columns, checkup.nodes)
     columns = [Column(key.replace("_", " "), key) for key in ("framework", "version", "written_for", "state")]
-    print_table("Frameworks on this host", columns, checkup.frameworks)
+    legend = {"written for": "the versions that we support"}
+    if any(row.state.startswith("would attach") for row in checkup.frameworks):
+        legend["would attach"] = "a job that imports it would be traced"
+    print_table("Frameworks on this host", columns, checkup.frameworks, legend)
     if checkup.functions:
         columns = [Column(key, itemgetter(key)) for key in ("name", "stage", "state", "detail")]
         print_table("Named functions", columns, checkup.functions)

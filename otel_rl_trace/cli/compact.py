@@ -26,11 +26,13 @@ def compact(
     to: Annotated[str, typer.Option(help="The archive: a folder, which may be the same one, or a URL.")],
     path: Annotated[str, typer.Argument(help="A folder of trace files, or a URL.")] = DEFAULT_LOCATION,
     remove: Annotated[
-        bool, typer.Option("--remove", help="Delete each finished shard once its copy has been read back.")
+        bool, typer.Option("--remove", help="Delete each finished file once its copy has been read back.")
     ] = False,
-    follow: Annotated[bool, typer.Option("--follow", help="Go on until every writer has ended.")] = False,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Go on until every process of the job has ended.")
+    ] = False,
     everything: Annotated[
-        bool, typer.Option("--all", help="The job is over, so take the last shards of every writer too.")
+        bool, typer.Option("--all", help="The job is over, so also take the files that could still grow.")
     ] = False,
     on_ray: Annotated[
         bool, typer.Option("--ray", help="Do the work on each node of a Ray cluster, for its own folder.")
@@ -38,7 +40,7 @@ def compact(
     address: Address = None,
     as_json: AsJson = False,
 ) -> None:
-    """Turn finished shards into Parquet, which every command reads. Run again, it does only what is new."""
+    """Turn finished files into Parquet, which every command reads. Run again, it does only what is new."""
     if follow and everything:
         raise InputError("--all is for a job that is over, and --follow for one that runs")
     if address is not None and not on_ray:
@@ -107,11 +109,11 @@ def _follow(one_pass: Callable[[], None], total: Compacted) -> None:
 
 
 def _print_compacted(total: Compacted, request: Request) -> None:
-    sentence = f"Compacted {count_of(total.shards, 'shard')} into {request.destination}"
+    sentence = f"Compacted {count_of(total.shards, 'file')} into {request.destination}"
     if total.shards:
         ratio = times(total.bytes / total.archive_bytes)
         sentence += f": {size(total.bytes)} became {size(total.archive_bytes)}, a ratio of {ratio}"
-    say(f"{sentence}.")
+    say(f"{sentence}.", keep=[request.destination])
     hint = "" if request.unfinished_too else ". If it is over, --all removes them"
     remarks = {
         "had been compacted before": total.already_there,
@@ -124,6 +126,7 @@ def _print_compacted(total: Compacted, request: Request) -> None:
         if count:
             say(f"{count:,} {remark}.")
     for problem in total.problems[:_MOST_LISTED]:
-        say(f"Left as it is: {problem.file}: {problem.reason}", "bold red", stderr=True)
+        text = f"Left as it is: {problem.file}: {problem.reason}"
+        say(text, "bold red", stderr=True, keep=[problem.file])
     if more := len(total.problems[_MOST_LISTED:]):
         say(f"{more:,} more are in --json.", stderr=True)

@@ -17,7 +17,7 @@ from otel_rl_trace.analysis import InputError, Run
 from otel_rl_trace.analysis.results.phrases import seconds
 from otel_rl_trace.analysis.tables.stages import stages as stages_of
 from otel_rl_trace.cli.options import DEFAULT_FOLDER, AsJson, writable_folder
-from otel_rl_trace.cli.output import print_json, print_table, say
+from otel_rl_trace.cli.output import print_json, print_table, say, say_as_it_is
 from otel_rl_trace.cli.report import STAGE_COLUMNS
 from otel_rl_trace.config.settings import TraceConfig
 from otel_rl_trace.demo.cluster import private_ray
@@ -64,6 +64,7 @@ def demo(
 
     tell("Starting a private Ray cluster: a controller, two rollout workers, a judger and a learner.")
     tell("The learning and the weight transfers are real. Generation and judging times are simulated.")
+    tell("Each step's line has its time and its mean reward, from 0 to 1. The bar is that reward.")
     with private_ray(runtime_env=trace_runtime_env()):
         from otel_rl_trace.demo.job import Job
 
@@ -81,7 +82,7 @@ def demo(
         print_table(f"Run {pipeline.run_id}, read back from {folder}", _COLUMNS, stages)
         say()
         arguments = [COMMANDS[fault] if fault else "report", str(output_dir), "--run", pipeline.run_id]
-        say(f"Next: {shlex.join([*_own_command(), *arguments])}")
+        say_as_it_is(f"Next: {shlex.join([*_own_command(), *arguments])}")
         if pipeline.sender is None:
             say("Set OTEL_EXPORTER_OTLP_ENDPOINT to send the spans to Jaeger, Tempo or a collector too.")
         elif not pipeline.sender.dropped:

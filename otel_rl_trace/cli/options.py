@@ -46,7 +46,7 @@ Steps = Annotated[
     str | None, typer.Option("--step", "--steps", help="Only this step, or a range such as 3:7.")
 ]
 Task = Annotated[str | None, typer.Option("--task", help="Only the rollouts of this task.")]
-Limit = Annotated[int, typer.Option(min=1, help="How many of the latest to list. --json lists all.")]
+Limit = Annotated[int, typer.Option(min=1, help="How many of the latest to list in a table.")]
 Gpus = Annotated[
     float | None, typer.Option("--gpus", help="How many GPUs the run had. By default, its Ray cluster's.")
 ]

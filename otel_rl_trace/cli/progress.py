@@ -55,7 +55,8 @@ class Progress:
                 self.tell(f"otel-rl-trace: {warning}")
             if self._new_files():
                 self.tell(f"Traces of run {self._run_id} are in {self._folder}")
-                self.tell(f"Read them with: otel-rl-trace {command} {shlex.quote(str(self._folder))}")
+                reading = f"otel-rl-trace {command} {shlex.quote(str(self._folder))}"
+                self.tell(f"Read them with: {reading}", keep=reading)
             else:
                 self.tell(f"No traces were written to {self._folder}. {self._why_silent()}")
 
@@ -89,12 +90,12 @@ class Progress:
     def _new_files(self) -> set[Path]:
         return set(self._folder.glob("*.jsonl")) - self._files_before
 
-    def tell(self, message: str) -> None:
+    def tell(self, message: str, keep: str = "") -> None:
         if message not in self._told:
             self._told.add(message)
             # A standard error that is closed, full or has lost its reader costs only the message.
             with suppress(Exception, SystemExit):
-                say(message, stderr=True)
+                say(message, stderr=True, keep=[self._folder, keep])
 
 
 def _has_a_span(shard: Path) -> bool:

@@ -4,9 +4,18 @@ from otel_rl_trace.analysis.questions.refits import refit_report
 from otel_rl_trace.analysis.results.phrases import joined, labelled, percent, seconds, size, whole
 from otel_rl_trace.analysis.results.refits import RefitVersion
 from otel_rl_trace.cli.options import DEFAULT_LOCATION, AsJson, Limit, Location, RunId, Steps, opened
-from otel_rl_trace.cli.output import Column, left_out, print_diagnoses, print_json, print_notes, print_table
+from otel_rl_trace.cli.output import (
+    Column,
+    left_out,
+    percentile_columns,
+    print_diagnoses,
+    print_json,
+    print_notes,
+    print_table,
+)
 
-_RATE = Column("GB/s", "wire_gb_per_s", "{:.2f}".format)
+_RATE = Column("GB/s", "wire_gb_per_s", "{:.2f}".format, "the median rate of a rank's transfer")
+_CYCLE = "a cycle is one rank's try at loading one version"
 
 
 def refit(
@@ -27,28 +36,33 @@ def refit(
             Column("version", "version"),
             Column("backend", "backend"),
             Column("ranks", "ranks", whole),
-            Column("start", "cold_warm"),
-            Column("slowest", "slowest_s", seconds),
-            Column("who", _slowest),
+            Column(
+                "start", "cold_warm", means="cold for a first transfer, which also sets up; warm after that"
+            ),
+            Column("slowest", "slowest_s", seconds, "the time of the slowest rank"),
+            Column("who", _slowest, means="that rank, if it is clearly slower than the others"),
             Column("slow in", "slowest_stage"),
             Column("bytes", lambda version: version.bytes or None, size),
             _RATE,
-            Column("attributed", "attributed_share", percent),
+            Column(
+                "attributed", "attributed_share", percent, "the share of the time that is in a named stage"
+            ),
         ]
         if any(map(_trouble, result.versions)):
-            columns.append(Column("cycles", _trouble))
+            columns.append(Column("cycles", _trouble, means=_CYCLE))
         if any(version.phases for version in result.versions):
             columns.append(Column("phases", _phases))
         print_table("Versions", columns, result.versions[-limit:])
+    if result.stages:
         columns = [
             Column("backend", "backend"),
             Column("start", "cold_warm"),
             Column("stage", "stage"),
-            Column("cycles", "cycles", whole),
-            *(Column(name, f"{name}_s", seconds) for name in ("p50", "p95", "max")),
-            _RATE,
+            Column("cycles", "cycles", whole, _CYCLE),
+            *percentile_columns("cycles"),
+            _RATE._replace(means=""),
         ]
-        print_table("Stages, over the cycles that measured them", columns, result.stages)
+        print_table("Stages of a refit", columns, result.stages)
     print_notes(result.notes + left_out(result.versions, limit))
 
 

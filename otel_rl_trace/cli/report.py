@@ -1,6 +1,7 @@
 """`report`, `compare` and `sql`."""
 
 import re
+from collections.abc import Sized
 from operator import itemgetter
 from typing import Annotated
 
@@ -22,9 +23,10 @@ from otel_rl_trace.analysis.results.phrases import (
     times,
     whole,
 )
-from otel_rl_trace.analysis.results.report import Report
+from otel_rl_trace.analysis.results.report import Report, Stage
 from otel_rl_trace.cli.budget import print_budget
 from otel_rl_trace.cli.engines import print_engines_and_gpus
+from otel_rl_trace.cli.importance import most_important
 from otel_rl_trace.cli.options import (
     DEFAULT_LOCATION,
     AsJson,
@@ -39,30 +41,31 @@ from otel_rl_trace.cli.options import (
 )
 from otel_rl_trace.cli.output import (
     Column,
+    percentile_columns,
     print_diagnoses,
     print_json,
+    print_legend,
     print_notes,
     print_run_state,
     print_table,
+    rollout_cell,
     say,
 )
 
 STAGE_COLUMNS = [
     Column("stage", "stage"),
     Column("count", "count", whole),
-    Column("p50", "p50_s", seconds),
-    Column("p95", "p95_s", seconds),
-    Column("max", "max_s", seconds),
+    *percentile_columns("calls"),
     Column("total", "total_s", seconds),
-    Column("self", "self_s", seconds),
+    Column("self", "self_s", seconds, "the total, without the time of the stages inside it"),
     Column("errors", "errors", whole),
-    Column("open", "open", whole),
+    Column("open", "open", whole, "calls that began and have not ended"),
 ]
 _ERROR_COLUMNS = [
     Column("count", "count", whole),
     Column("stage", "stage"),
     Column("message", lambda error: brief(error.message)),
-    Column("first in", "example"),
+    Column("first rollout", lambda error: rollout_cell(error.example)),
 ]
 _WORKER_COLUMNS = [
     Column("stage", "stage"),
@@ -72,8 +75,8 @@ _WORKER_COLUMNS = [
         lambda worker: process_name(worker.actor, worker.host, worker.pid, worker.process_rank) or None,
     ),
     Column("rank", "rank", str),
-    Column("its p50", "p50_s", seconds),
-    Column("others' p50", "others_p50_s", seconds),
+    Column("its median", "p50_s", seconds),
+    Column("others' median", "others_p50_s", seconds),
     Column("ratio", "ratio", times),
 ]
 _WASTE_COLUMNS = [
@@ -81,11 +84,14 @@ _WASTE_COLUMNS = [
     Column("why", lambda waste: waste.reason.replace("_", " ")),
     Column("rollouts", "rollouts", whole),
     Column("tokens", "tokens", whole),
-    Column("of the task", "share_of_task", percent),
+    Column(
+        "of the task", "share_of_task", percent, "their share of its tokens, or of its time if it has none"
+    ),
     Column("of the run", "share_of_run", percent),
-    Column("wall time", "seconds", seconds),
+    Column("wall time", "seconds", seconds, "their share of the time that steps spent on rollouts"),
 ]
 _MOST_LISTED = 10
+_MAX_STAGES = 60
 _MOST_SQL_ROWS = 1000
 
 
@@ -108,21 +114,33 @@ def report(
     print_budget(result.budget)
     print_engines_and_gpus(result)
     if result.waste:
-        print_table("Rollouts that taught nothing", _WASTE_COLUMNS, result.waste[:_MOST_LISTED])
+        title = _title("Rollouts that taught nothing", result.waste, _MOST_LISTED)
+        print_table(title, _WASTE_COLUMNS, result.waste[:_MOST_LISTED])
     if result.trials:
         print_table("Tune trials", _job_columns("results", "checkpoints", "pauses", "retries"), result.trials)
     if result.train_attempts:
         print_table("Train attempts", _job_columns("attempt", "workers"), result.train_attempts)
-    print_table("Stages", STAGE_COLUMNS, result.stages)
+    if result.stages:
+        print_table(_title("Stages", result.stages, _MAX_STAGES), STAGE_COLUMNS, _main_stages(result.stages))
     if result.errors:
-        print_table("Errors, where they arose", _ERROR_COLUMNS, result.errors)
+        print_table("Errors, by the stage that raised them", _ERROR_COLUMNS, result.errors)
     if result.workers:
-        print_table("Worker skew", _WORKER_COLUMNS, result.workers[:_MOST_LISTED])
+        title = _title("The slowest worker of each stage", result.workers, _MOST_LISTED)
+        legend = {"slowest": "a worker is named only if it is clearly slower than the others"}
+        print_table(title, _WORKER_COLUMNS, result.workers[:_MOST_LISTED], legend)
     notes = result.health.notes or ["No event was dropped and no line was skipped."]
     if len(result.runs) > 1:
         runs = ", ".join(each.run for each in result.runs[-_MOST_LISTED:])
         notes = [f"These figures mix {len(result.runs)} runs. Choose one with --run: {runs}", *notes]
     print_notes(notes)
+
+
+def _title(title: str, rows: Sized, limit: int) -> str:
+    return title if len(rows) <= limit else f"{title} ({limit} of {len(rows):,}; --json --full has all)"
+
+
+def _main_stages(stages: list[Stage]) -> list[Stage]:
+    return most_important(stages, _MAX_STAGES)
 
 
 def _print_findings(result: Report) -> None:
@@ -157,11 +175,13 @@ def _print_totals(result: Report) -> None:
         extent += f", steps {result.first_step} to {result.last_step}"
     say(f"{count_of(result.events, 'event')} over {extent}.")
     print_run_state(result.run, result.diagnoses)
-    states = ", ".join(f"{count:,} {state}" for state, count in result.totals.items())
-    say(f"{count_of(result.rollouts, 'rollout')}: {states}.")
+    states = ", ".join(f"{count:,} {state}" for state, count in result.totals.items() if count)
+    say(joined(": ", count_of(result.rollouts, "rollout"), states) + ".")
+    if result.totals.get("lost"):
+        print_legend({"lost": "its process ended before it did"})
     if result.staleness:
         counts = ", ".join(f"{each.rollouts:,} at {each.staleness:g}" for each in result.staleness)
-        say(f"Rollouts by staleness: {counts}.")
+        say(f"Rollouts by staleness (how many steps old their weights were): {counts}.")
 
 
 def _job_columns(*counts: str) -> list[Column]:
@@ -200,14 +220,23 @@ def compare(
             say(f"{side} ran commit {listed(names)}.")
     columns = [Column("stage", "stage"), Column("change", "change"), Column("ratio", "ratio", times)]
     columns.append(Column("adds to a step", "adds_s", seconds))
+    legend = {
+        "ratio": "self B divided by self A",
+        "adds to a step": "how much longer a step of B is because of this stage",
+        "self": "the mean time of a call, without the stages inside it",
+        "p95": "95% of the calls took no longer than this",
+    }
+    if any(stage.change == "too few" for stage in result.stages):
+        legend["too few"] = "there are too few calls or steps to rule out chance"
     for title, key, number in (
         ("self", "self_{}_s", seconds),
-        ("p50", "p50_{}_s", seconds),
+        ("median", "p50_{}_s", seconds),
         ("p95", "p95_{}_s", seconds),
         ("count", "count_{}", whole),
     ):
         columns += [Column(f"{title} {side.upper()}", key.format(side), number) for side in "ab"]
-    print_table("", columns, result.stages)
+    title = _title(f"Stages in A ({a}) and B ({b})", result.stages, _MAX_STAGES)
+    print_table(title, columns, result.stages[:_MAX_STAGES], legend)
 
 
 def sql(

@@ -1,12 +1,13 @@
 """`steps`."""
 
+import heapq
 from collections.abc import Callable
 from operator import attrgetter, itemgetter
 
 from otel_rl_trace.analysis.graph.steps import slowest
 from otel_rl_trace.analysis.questions.steps import steps_report
 from otel_rl_trace.analysis.results.budget import Budget, RunBudget
-from otel_rl_trace.analysis.results.phrases import joined, labelled, seconds, whole
+from otel_rl_trace.analysis.results.phrases import joined, labelled, rollout_name, seconds, whole
 from otel_rl_trace.analysis.results.steps import Step
 from otel_rl_trace.cli.budget import print_budget, visible_parts
 from otel_rl_trace.cli.options import (
@@ -27,10 +28,12 @@ from otel_rl_trace.cli.output import (
     print_json,
     print_notes,
     print_table,
+    rollout_cell,
     say,
 )
 
 _VISIBLE_S = 0.0005
+_MAX_STAGES = 30
 
 
 def steps(
@@ -54,20 +57,23 @@ def steps(
             Column("step", lambda step: f"{step.step} (open)" if step.open else step.step, str),
             Column("took", "duration_s", seconds),
             Column("rollouts", "rollouts", whole),
-            Column("most exposed", _most_exposed),
-            Column("slowest 5%", "tail_s", seconds),
+            Column(
+                "most exposed", _most_exposed, means="the stage that delayed the step most, and by how much"
+            ),
+            Column("slowest 5%", "tail_s", seconds, "how long the step waited for its last 5% of rollouts"),
             Column("queued", "queued_s", seconds),
             Column("generating", "generating_s", seconds),
-            Column("straggler", _straggler),
+            Column("straggler", _straggler, means="the rollout that finished last"),
         ]
-        print_table("Steps (queued and generating are means for one rollout)", columns, listed)
+        print_table("Steps", columns, listed, {"queued, generating": "the mean for one rollout"})
         _print_budgets(listed, result.budget)
         _print_path(slowest(listed)[0])
     if touched := [refit for refit in result.refits if refit.in_flight]:
         columns = [Column("version", "version"), Column("took", "duration_s", seconds)]
         for key in ("in_flight", "aborted", "resumed"):
             columns += [Column(key.replace("_", " "), key, whole), Column("tokens", f"{key}_tokens", whole)]
-        print_table("Rollouts around refits", columns, touched[-limit:])
+        legend = {"in flight": "running when it began", "tokens": "the output tokens of those to the left"}
+        print_table("Rollouts during each refit (weight sync)", columns, touched[-limit:], legend)
     print_notes(result.notes + left_out(result.steps, limit))
 
 
@@ -75,7 +81,7 @@ def _straggler(step: Step) -> str | None:
     last = step.straggler
     if last is None:
         return None
-    return last.rollout or f"one call of {last.stage} for {last.tied:,} rollouts"
+    return rollout_cell(last.rollout) or f"one call of {last.stage} for {last.tied:,} rollouts"
 
 
 def _most_exposed(step: Step) -> str | None:
@@ -98,22 +104,38 @@ def _print_budgets(listed: list[Step], run: RunBudget) -> None:
     columns += map(part_column, visible_parts(run))
     if run.tokens_per_s is not None:
         columns.append(column("tokens/s", attrgetter("tokens_per_s"), whole))
-    print_table("Time budget of each step", columns, budgets)
+    legend = {"added": "what the step added to the run's time. The parts beside it add up to this"}
+    print_table("Time budget of each step", columns, budgets, legend)
 
 
 def _print_path(step: Step) -> None:
     exposed = {stage: cost_s for stage, cost_s in step.exposed.items() if cost_s > _VISIBLE_S}
     columns = [
         Column("stage", str),
-        Column("on the path", step.path_totals.get, seconds),
-        Column("exposed", step.exposed.get, seconds),
+        Column(
+            "on the path",
+            step.path_totals.get,
+            seconds,
+            "its time in the chain of work that the step waited for",
+        ),
+        Column(
+            "exposed",
+            step.exposed.get,
+            seconds,
+            "how much sooner the step would end if this stage took no time",
+        ),
     ]
-    print_table(f"Critical path of step {step.step}", columns, step.path_totals | exposed)
+    stages = step.path_totals | exposed
+    longest = set(heapq.nlargest(_MAX_STAGES, stages, key=stages.__getitem__))
+    title = f"Critical path of step {step.step}, the slowest of these"
+    if len(stages) > _MAX_STAGES:
+        title += f" ({_MAX_STAGES} of {len(stages):,} stages)"
+    print_table(title, columns, [stage for stage in stages if stage in longest])
     straggler = step.straggler
     if straggler and straggler.rollout is None:
         say(f"It waited for {_straggler(step)}.")
-    elif straggler:
-        who = joined(" ", straggler.rollout, labelled("of group", straggler.group))
+    elif straggler and straggler.rollout:
+        who = joined(" ", rollout_name(straggler.rollout), labelled("of group", straggler.group))
         say(joined(", ", f"The straggler was {who}", labelled("mostly in", straggler.stage)) + ".")
     if step.overlap_s > 0.001:
-        say(f"Its first {seconds(step.overlap_s)} ran under the step before, and is not counted.")
+        say(f"Its first {seconds(step.overlap_s)} overlapped the step before, and is not counted.")

@@ -7,11 +7,21 @@ import typer
 
 from otel_rl_trace.analysis.diagnoses.hangs.wording import process_of
 from otel_rl_trace.analysis.questions.rollout import show as show_rollout
+from otel_rl_trace.analysis.questions.stuck import concerning
 from otel_rl_trace.analysis.questions.stuck import stuck as stuck_in
-from otel_rl_trace.analysis.results.phrases import count_of, joined, labelled, process_name, seconds, times
+from otel_rl_trace.analysis.results.finding import Finding
+from otel_rl_trace.analysis.results.phrases import (
+    count_of,
+    joined,
+    labelled,
+    process_name,
+    rollout_name,
+    seconds,
+    times,
+)
 from otel_rl_trace.analysis.results.rollout import Attempt, Rollout, RolloutSpan
 from otel_rl_trace.analysis.results.stacks import Frame
-from otel_rl_trace.analysis.results.stuck import JudgedItem, Stuck
+from otel_rl_trace.analysis.results.stuck import JudgedItem, OpenCounts, Stuck
 from otel_rl_trace.cli.options import (
     DEFAULT_LOCATION,
     FINDING,
@@ -28,10 +38,12 @@ from otel_rl_trace.cli.output import (
     Column,
     print_diagnoses,
     print_json,
+    print_legend,
     print_notes,
     print_run_state,
     print_table,
     say,
+    say_as_it_is,
 )
 
 _BAR_CELLS = 30
@@ -45,7 +57,7 @@ def stuck(
     fail_after: Annotated[
         float | None, amount("Exit 1 if something is stuck, or no data has come, for this many seconds.")
     ] = None,
-    limit: Annotated[int, typer.Option(min=1, help="How many to list. --json lists all.")] = 15,
+    limit: Annotated[int, typer.Option(min=1, help="How many to list in the terminal.")] = 15,
     run: RunId = None,
     steps: Steps = None,
     task: Task = None,
@@ -67,10 +79,7 @@ def print_stuck(result: Stuck) -> None:
     print_diagnoses(result.diagnoses)
     print_run_state(result.run, result.diagnoses)
     if counts.open:
-        say(
-            f"{counts.open:,} open: {counts.overdue:,} overdue, {counts.waiting:,} only waiting "
-            f"for another, {counts.lost:,} lost."
-        )
+        _print_counts(counts)
     elif all(finding.severity == "info" for finding in result.diagnoses):
         say("Nothing is open.")
     shown: dict[tuple[Frame, ...], str] = {}
@@ -79,13 +88,21 @@ def print_stuck(result: Stuck) -> None:
         _print_item(item, said)
         _print_stack(item, shown)
     if more := counts.open - len(result.stuck):
-        print_notes([f"{more:,} more; use --limit or --json."])
+        print_notes([f"{more:,} more are open. To list them, use --limit."])
     for failure in result.failures:
-        say(f"Failing: {failure}.", "bold red")
+        say(f"The limit of --fail-after is passed: {failure}.", "bold red")
+
+
+def _print_counts(counts: OpenCounts) -> None:
+    kinds = {"overdue": counts.overdue, "only waiting for another": counts.waiting, "lost": counts.lost}
+    of_each = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items() if count)
+    say(joined(": ", f"{counts.open:,} open (begun and not ended)", of_each) + ".")
+    meanings = {"overdue": "it is late, and can hold up the run", "lost": "its process ended before it did"}
+    print_legend({kind: meaning for kind, meaning in meanings.items() if kinds[kind]})
 
 
 def _print_item(item: JudgedItem, said: set[str]) -> None:
-    usual = "no baseline"
+    usual = "no usual time is known"
     if item.times_usual is not None and item.usual_s is not None:
         usual = f"{times(item.times_usual)} the usual {seconds(item.usual_s)}"
     age = f"  in {item.stage} for {seconds(item.age_s)} ({usual})"
@@ -101,11 +118,12 @@ def _print_stack(item: JudgedItem, shown: dict[tuple[Frame, ...], str]) -> None:
     if item.at is None:
         return
     if item.severity is None:
-        say(f"  at {item.at}", "dim")
+        say_as_it_is(f"  at {item.at}", "dim")
     elif item.stack in shown:
-        say(f"  at {item.at}, with the same stack as {shown[item.stack]}", "dim")
+        say(f"  at {item.at}, with the same stack as {shown[item.stack]}", "dim", keep=[item.at])
     else:
         shown[item.stack] = item.what
+        say("  Its stack, with the latest call first:", "dim")
         _print_frames(item.stack)
 
 
@@ -116,7 +134,7 @@ def _print_frames(stack: tuple[Frame, ...]) -> None:
     for is_shown, frames in groupby(enumerate(stack), lambda each: each[1].user or each[0] in kept):
         if is_shown:
             for _, frame in frames:
-                say(f"    {frame}", "" if frame.user else "dim")
+                say_as_it_is(f"    {frame}", "" if frame.user else "dim")
         else:
             say(f"    {count_of(len(list(frames)), 'library frame')}, in --json", "dim")
 
@@ -131,21 +149,28 @@ def show(
     task: Task = None,
     as_json: AsJson = False,
 ) -> None:
-    """One rollout's waterfall, attempts, OpenTelemetry trace id and any transcript."""
+    """One rollout's stages over time, its trace id, any transcript, and why it is stuck if it is."""
     path, rollout = path_first(path, rollout)
     with opened(path, run, steps, task, about=rollout) as found:
         result = show_rollout(found.model, rollout)
     if as_json:
         return print_json(result)
     attempts = count_of(len(result.attempts), "attempt")
-    say(f"{result.rollout}: {result.state}, {seconds(result.duration_s)}, {attempts}", "bold")
+    say(f"{rollout_name(result.rollout)}: {result.state}, {seconds(result.duration_s)}, {attempts}", "bold")
     say(joined(", ", f"OpenTelemetry trace id {result.trace_id}", labelled("group", result.group)))
     surroundings = [labelled("Tune trial", result.trial), labelled("Train attempt", result.train_attempt)]
     surroundings += [f"GPU profile {profile}" for profile in result.profiles]
     for line in filter(None, surroundings):
         say(line)
+    if result.state in ("running", "lost"):
+        # `about` has skipped the other rollouts and the heartbeats, which a diagnosis needs.
+        with opened(path, result.run or run, recent=True) as found:
+            _print_why_open(*concerning(found.model, result.rollout))
     for attempt in result.attempts:
         _print_waterfall(result, attempt)
+    print_legend(
+        {"at": "when it began, from the attempt's start", "#": "when it ran, within the whole attempt"}
+    )
     stage_of_error = {span.error: span.name for span in result.spans if span.error}
     notes = [f"{stage}: {' '.join(error.split())}" for error, stage in stage_of_error.items()]
     if result.cut:
@@ -153,11 +178,21 @@ def show(
     print_notes(notes)
     if result.transcript is not None:
         say()
-        say(f"Transcript, kept as {result.transcript.kept_as}", "bold")
+        say(f"Transcript (why it was kept: {result.transcript.kept_as})", "bold")
         for message in result.transcript.messages:
             say(f"{message.role}:", "dim")
             for line in message.text.expandtabs(4).split("\n"):
-                say(f"  {line}")
+                say_as_it_is(f"  {line}")
+
+
+def _print_why_open(diagnoses: list[Finding], items: list[JudgedItem]) -> None:
+    if diagnoses:
+        say()
+        print_diagnoses(diagnoses)
+    shown: dict[tuple[Frame, ...], str] = {}
+    for item in items:
+        _print_item(item, {finding.text for finding in diagnoses})
+        _print_stack(item, shown)
 
 
 def _print_waterfall(rollout: Rollout, attempt: Attempt) -> None:
@@ -169,7 +204,7 @@ def _print_waterfall(rollout: Rollout, attempt: Attempt) -> None:
         Column("stage", lambda span: "  " * min(span.depth, _DEEPEST_INDENT) + span.name),
         Column("at", lambda span: span.start_s - attempt.start_s, seconds),
         Column("took", "duration_s", seconds),
-        Column("", lambda span: _bar(span, attempt)),
+        Column("timeline", lambda span: _bar(span, attempt)),
         Column("outcome", "ending"),
         Column(
             "where", lambda span: process_name(span.actor, span.host, span.pid, span.process_rank) or None

@@ -32,8 +32,8 @@ _RANGE_COLUMNS = [
     Column("range", "name"),
     Column("count", "count", whole),
     Column("total", "duration_s", seconds),
-    Column("kernels", "kernel_s", seconds),
-    Column("communication", "communication_s", seconds),
+    Column("kernels", "kernel_s", seconds, "the time of its GPU kernels, without those of NCCL"),
+    Column("communication", "communication_s", seconds, "the time of NCCL's kernels"),
     Column("GPU idle", "idle_s", seconds),
 ]
 
@@ -60,20 +60,24 @@ def import_(
     if result.spans.read:
         _say_of_spans(result.spans, output_dir)
     if result.dumps.read:
+        command = f"otel-rl-trace stuck {shlex.quote(str(output_dir))}"
         say(
             f"Read {count_of(result.dumps.read, 'Flight Recorder dump')}: {result.dumps.added:,} added. "
-            f"See who waits for whom with: otel-rl-trace stuck {shlex.quote(str(output_dir))}"
+            f"See who waits for whom with: {command}",
+            keep=[command],
         )
     if result.ranges.read:
         say(
             f"Read {count_of(result.ranges.read, 'NVTX range')}: {result.ranges.added:,} added to "
-            f"{output_dir}."
+            f"{output_dir}.",
+            keep=[output_dir],
         )
         print_table("The longest, by name", _RANGE_COLUMNS, result.ranges.totals[:_MOST_RANGES])
     if result.read or not (result.spans.read or result.dumps.read or result.ranges.read):
         say(
             f"Read {count_of(result.read, 'record')}: {result.added:,} added to {output_dir}, "
-            f"{result.already_there:,} already there. Skipped {result.skipped:,}."
+            f"{result.already_there:,} already there. Skipped {result.skipped:,}.",
+            keep=[output_dir],
         )
     elif result.skipped:
         say(f"Skipped {count_of(result.skipped, 'damaged line or span', 'damaged lines or spans')}:")
@@ -85,7 +89,7 @@ def import_(
             f"added, {train.never_ended:,} that never ended."
         )
     for problem in result.problems:
-        say(f"  {problem.file}:{problem.line}: {problem.reason}")
+        say(f"  {problem.file}:{problem.line}: {problem.reason}", keep=[problem.file])
     if result.hidden_by_ray:
         say(
             f"Ray's log deduplication hid ranks: about {count_of(result.hidden_by_ray, 'record')}, marked "
@@ -101,7 +105,8 @@ def import_(
 def _say_of_spans(spans: ImportedSpans, folder: Path) -> None:
     say(
         f"Read {count_of(spans.read, 'span')}: {spans.added:,} added to {folder}, "
-        f"{spans.already_there:,} already there."
+        f"{spans.already_there:,} already there.",
+        keep=[folder],
     )
     if spans.traced_live:
         say(
@@ -144,23 +149,24 @@ def export(
             count = write_tensorboard(found.model, output)
         if as_json:
             return print_json({"steps": count, "output": output, "format": kind})
-        logdir = shlex.quote(str(output))
-        return say(f"Wrote {count_of(count, 'step')}. See them with: tensorboard --logdir {logdir}")
+        command = f"tensorboard --logdir {shlex.quote(str(output))}"
+        return say(f"Wrote {count_of(count, 'step')}. See them with: {command}", keep=[command])
     known_kind = _format_of(output, kind)
     with opened(path, run, steps, task) as found:
         count = exporting.export(found.model, output, known_kind)
     if as_json:
         return print_json({"spans": count, "output": output, "format": known_kind})
     hint = " Open it in Perfetto's UI." if known_kind == "perfetto" else ""
-    say(f"Wrote {count_of(count, 'span')} to {output}.{hint}")
+    say(f"Wrote {count_of(count, 'span')} to {output}.{hint}", keep=[output])
 
 
 def _print_restored(result: Restored, as_json: bool) -> None:
     if as_json:
         return print_json(result)
-    say(f"Wrote {count_of(result.lines, 'line')} to {result.output}.")
+    say(f"Wrote {count_of(result.lines, 'line')} to {result.output}.", keep=[result.output])
     if result.damaged:
-        say(f"Kept {count_of(result.damaged, 'damaged line')} aside, in {result.damaged_file}.")
+        lines = count_of(result.damaged, "damaged line")
+        say(f"Kept {lines} aside, in {result.damaged_file}.", keep=[result.damaged_file])
 
 
 def _format_of(output: Path, given: str | None) -> exporting.Format:

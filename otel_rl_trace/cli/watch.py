@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import signal
 import threading
 import time
@@ -28,6 +29,7 @@ from otel_rl_trace.watch.watchdog import Uptime, Verdict
 SHORTEST_REST_S = 1.5
 _LONGEST_REST_S = 5.0  # so that a hang is announced within 10 s
 _REST = 4  # times as long as a look took
+_PATH = re.compile(r"(?:Watching|The evidence is in) (.+)")  # which may have spaces
 _STYLES = {"critical": "bold red", "warning": "bold yellow"}
 
 Webhooks = Annotated[
@@ -146,7 +148,7 @@ def _show(notice: Data, in_jobs_log: bool) -> None:
 def _say(text: str, style: str = "", *, prefix: bool, stderr: bool) -> None:
     """A terminal that has hung up must not stop the webhooks."""
     with suppress(OSError, SystemExit):
-        say(f"otel-rl-trace: {text}" if prefix else text, style, stderr=stderr)
+        say(text, style, stderr=stderr, keep=_PATH.findall(text), prefix="otel-rl-trace: " * prefix)
 
 
 def _print_line(notice: Data) -> None:

@@ -75,11 +75,11 @@ def _print(result: Prediction, limit: int) -> None:
     ]
     if result.cut_off_share:
         say(f"It cuts off {percent(result.cut_off_share)} of the rollouts.")
-        columns.append(Column("cut off", "cut_off", whole))
+        columns.append(Column("cut off", "cut_off", whole, "rollouts that would not finish"))
     print_table("", columns, result.steps[-limit:])
     seen = [
-        f"Limit {'seen' if each.certain else 'estimated'}: {each.stage}, "
-        f"{each.slots:,} at once{SCOPE_WORDS[each.scope]}."
+        f"In the trace, {each.stage} {'is' if each.certain else 'seems to be'} limited to "
+        f"{count_of(each.slots, 'call')} at once{SCOPE_WORDS[each.scope]}."
         for each in result.limits
     ]
     print_notes(seen + result.notes + left_out(result.steps, limit))

@@ -1,4 +1,4 @@
-"""Checks that tracing would work on every node, and says how to mend what would not."""
+"""Checks that tracing would work on every node, and says how to fix what would not."""
 
 import ipaddress
 import os
@@ -75,7 +75,8 @@ def examine(config: TraceConfig, functions: list[Data], cluster: list[Node] | No
         )
     if kinds := sorted({node["file_system"] for node in nodes if node.get("network_disk")}):
         notes.append(
-            f"{folder} is on a network disk ({', '.join(kinds)}), so `auto` writes in the background."
+            f"{folder} is on a network disk ({', '.join(kinds)}), so the default write mode, `auto`, "
+            "writes in the background."
         )
     return Checkup(list(_settings(config, destination)), functions, nodes, problems, notes)
 
@@ -125,13 +126,14 @@ def _inspect_nodes(
 def _config_faults(config: TraceConfig, destination: Destination | None, nodes: int) -> Iterator[Fault]:
     if not config.enabled:
         yield Fault(
-            "Tracing is not turned on by this environment.",
-            "Set OTEL_RL_TRACE_ENABLED=1, unless your code calls configure_trace, and unset "
-            "OTEL_SDK_DISABLED.",
+            "Tracing is off in this environment.",
+            "Start the job with `otel-rl-trace run`, set OTEL_RL_TRACE_ENABLED=1, or call configure_trace. "
+            "OTEL_SDK_DISABLED must not be true.",
         )
     elif config.output_dir is None and destination is None:
         yield Fault(
-            "Spans would stay in memory.", "Set OTEL_RL_TRACE_OUTPUT_DIR or OTEL_EXPORTER_OTLP_ENDPOINT."
+            "Spans would stay in memory, since no folder or collector is set.",
+            "Set OTEL_RL_TRACE_OUTPUT_DIR or OTEL_EXPORTER_OTLP_ENDPOINT.",
         )
     if nodes > 1 and destination is not None and _is_loopback(destination.endpoint):
         yield Fault(
