@@ -13,53 +13,44 @@ validation:
   anchors: warn
 nav:
   - Start here: index.md
-  - Tutorial: tutorial.md
-  - How to:
-      - Find out why a job hangs: hung.md
-      - Find out why steps are slow: slow.md
-      - Find out why a run has stopped learning: learning.md
-      - See inside engines and GPUs: engines.md
-      - Be told when something is wrong: watch.md
-      - Keep a long run: archive.md
-      - Trace your own code: api.md
-      - Trace code that you do not edit: frameworks.md
-      - Trace on Ray: ray.md
-      - Trace a job on Slurm: slurm.md
-      - Time weight refits: refit.md
-      - Send spans to Jaeger or Tempo: backends.md
-      - Ship or export the files: shipping.md
-      - Keep secrets out of traces: redaction.md
-      - Use the viewer: viewer.md
-      - Install beside a pinned stack: installing.md
-      - When tracing itself is at fault: troubleshooting.md
-  - Frameworks:
-      - TRL: trl.md
-      - RLlib: rllib.md
+  - What is wrong:
+      - It hangs: hung.md
+      - It crashed: crashed.md
+      - It is slow: slow.md
+      - It stopped learning: learning.md
+      - It ran out of memory: memory.md
+  - Trace a job:
+      - Tutorial: tutorial.md
+      - Install: installing.md
+      - A framework, or code that you do not edit: frameworks.md
+      - Notes on each framework: framework-notes.md
       - verl: verl.md
-      - slime: slime.md
       - XTuner: xtuner.md
-      - OpenRLHF: openrlhf.md
-      - SkyRL: skyrl.md
-      - AReaL: areal.md
-      - verifiers: verifiers.md
-      - The openai client: openai.md
-      - Tune, Train and Nsight: ray-libraries.md
+      - Your own code: api.md
+      - On Ray or Slurm: ray.md
+      - Engines and GPUs: engines.md
+      - Keep secrets out: redaction.md
+  - Use the traces:
+      - The viewer: viewer.md
+      - Alerts and metrics: watch.md
+      - JSON, SQL and Python: analysis.md
+      - Keep a long run: archive.md
+      - Send spans to a backend: backends.md
+      - Ship or export the files: shipping.md
   - How it judges:
-      - The evidence: evidence.md
-      - What is stuck: stuck.md
-      - Reports: analysis.md
-      - The time budget: budget.md
+      - A hang: stuck.md
+      - Time: budget.md
   - Reference:
       - Glossary: glossary.md
+      - Diagnosis codes: reference/diagnoses.md
       - Commands: reference/commands.md
       - Python API: reference/python.md
       - JSON keys: reference/json.md
-      - Diagnosis codes: reference/diagnoses.md
       - Metrics: reference/metrics.md
       - Settings: configuration.md
       - Attributes: attributes.md
       - File formats: file-format.md
   - The project:
+      - Accuracy and cost: performance.md
       - What has and has not been run: testing.md
-      - Performance: performance.md
       - Architecture: architecture.md

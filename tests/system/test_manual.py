@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,12 @@ from support.programs import environment_python
 pytestmark = pytest.mark.timeout(600)
 
 THOROUGH_JOBS = {"slow-judge"}
+EXIT_CODES = {
+    "--fail-after 15 -- python trl_tutorial.py": 86,
+    "faulty_job.py crash": 1,
+    "faulty_job.py leak": 128 + signal.SIGKILL,
+    "faulty_job.py gpu": 1,
+}
 
 
 def sessions(page):
@@ -31,6 +38,10 @@ def words(text):
     return " ".join(re.findall(r"[A-Za-z_]+", text))
 
 
+def exit_code(command):
+    return next((code for ending, code in EXIT_CODES.items() if command.endswith(ending)), 0)
+
+
 def run(command, shown, folder, python=sys.executable):
     env = {
         "PATH": f"{Path(python).parent}:{os.environ['PATH']}",
@@ -43,7 +54,7 @@ def run(command, shown, folder, python=sys.executable):
     done = subprocess.run(
         f"{command} 2>&1", shell=True, cwd=folder, env=os.environ | env, capture_output=True, text=True
     )
-    assert done.returncode == (86 if "--fail-after" in command else 0), done.stdout
+    assert done.returncode == exit_code(command), done.stdout
     printed = words(done.stdout)
     assert [line for piece in shown for line in piece.splitlines() if words(line) not in printed] == []
     return done.stdout
@@ -64,6 +75,15 @@ def test_the_how_to_pages(page, fault, faulty, cli, tmp_path):
     culprit = cli("report", tmp_path / "traces", "--json")["diagnoses"][0]["culprits"][0]["rollout"]
     for command, shown in sessions(f"docs/{page}.md"):
         run(re.sub(r"next-token:\d+", culprit, command), shown, tmp_path)
+
+
+@pytest.mark.parametrize("page", ["crashed", "learning", "memory"])
+def test_the_how_to_pages_of_the_toy_job(page, tmp_path):
+    shutil.copy(ROOT / "examples" / "faulty_job.py", tmp_path)
+    printed = [run(*session, tmp_path) for session in sessions(f"docs/{page}.md")]
+    text = (ROOT / "docs" / f"{page}.md").read_text()
+    places = set(re.findall(r"faulty_job\.py:\d+", text))
+    assert places and [place for place in places if place not in "".join(printed)] == []
 
 
 def test_compacting(faulty, tmp_path):
