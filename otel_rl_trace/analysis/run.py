@@ -26,7 +26,7 @@ from otel_rl_trace.analysis.tables.trace_model import TraceModel
 
 
 class Run:
-    """The spans under a path, ready for questions. Answers are what `--json` prints, as dicts and lists.
+    """The spans under a path, ready for questions. An answer is what `--json --full` prints, as data.
 
     >>> with Run.open("traces") as run:
     ...     print(run.report()["findings"])

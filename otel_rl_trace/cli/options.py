@@ -41,6 +41,10 @@ Location = Annotated[
     typer.Argument(help="A trace file, a folder of them or above that, or a URL such as s3://bucket/run."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Full = Annotated[
+    bool,
+    typer.Option("--full", help="Print all as JSON. With --json alone, over 150 kB is shortened to 50 kB."),
+]
 RunId = Annotated[str | None, typer.Option("--run", help="Only this run id.")]
 Steps = Annotated[
     str | None, typer.Option("--step", "--steps", help="Only this step, or a range such as 3:7.")

@@ -3,16 +3,16 @@
 from otel_rl_trace.analysis.questions.refits import refit_report
 from otel_rl_trace.analysis.results.phrases import joined, labelled, percent, seconds, size, whole
 from otel_rl_trace.analysis.results.refits import RefitVersion
-from otel_rl_trace.cli.options import DEFAULT_LOCATION, AsJson, Limit, Location, RunId, Steps, opened
+from otel_rl_trace.cli.options import DEFAULT_LOCATION, AsJson, Full, Limit, Location, RunId, Steps, opened
 from otel_rl_trace.cli.output import (
     Column,
     left_out,
     percentile_columns,
     print_diagnoses,
-    print_json,
     print_notes,
     print_table,
 )
+from otel_rl_trace.cli.shortening import print_answer
 
 _RATE = Column("GB/s", "wire_gb_per_s", "{:.2f}".format, "the median rate of a rank's transfer")
 _CYCLE = "a cycle is one rank's try at loading one version"
@@ -24,12 +24,13 @@ def refit(
     run: RunId = None,
     steps: Steps = None,
     as_json: AsJson = False,
+    full: Full = False,
 ) -> None:
     """Which rank and which stage cost each weight refit its time."""
     with opened(path, run, steps) as found:
         result = refit_report(found.model)
-    if as_json:
-        return print_json(result)
+    if as_json or full:
+        return print_answer(result, full=full)
     print_diagnoses(result.diagnoses)
     if result.versions:
         columns = [

@@ -23,13 +23,14 @@ from otel_rl_trace.analysis.results.phrases import (
     times,
     whole,
 )
-from otel_rl_trace.analysis.results.report import Report, Stage
+from otel_rl_trace.analysis.results.report import Report
 from otel_rl_trace.cli.budget import print_budget
 from otel_rl_trace.cli.engines import print_engines_and_gpus
 from otel_rl_trace.cli.importance import most_important
 from otel_rl_trace.cli.options import (
     DEFAULT_LOCATION,
     AsJson,
+    Full,
     Gpus,
     Location,
     RunId,
@@ -51,6 +52,7 @@ from otel_rl_trace.cli.output import (
     rollout_cell,
     say,
 )
+from otel_rl_trace.cli.shortening import print_answer
 
 STAGE_COLUMNS = [
     Column("stage", "stage"),
@@ -102,12 +104,13 @@ def report(
     task: Task = None,
     gpus: Gpus = None,
     as_json: AsJson = False,
+    full: Full = False,
 ) -> None:
     """What is worth fixing, the time budget, waste, stage times, errors and the trace's own health."""
     with opened(path, run, steps, task) as found:
         result = report_on(found.model, gpus)
-    if as_json:
-        return print_json(result)
+    if as_json or full:
+        return print_answer(result, full=full)
     _print_findings(result)
     say()
     _print_totals(result)
@@ -121,7 +124,8 @@ def report(
     if result.train_attempts:
         print_table("Train attempts", _job_columns("attempt", "workers"), result.train_attempts)
     if result.stages:
-        print_table(_title("Stages", result.stages, _MAX_STAGES), STAGE_COLUMNS, _main_stages(result.stages))
+        stages = most_important(result.stages, _MAX_STAGES, result.diagnoses)
+        print_table(_title("Stages", result.stages, _MAX_STAGES), STAGE_COLUMNS, stages)
     if result.errors:
         print_table("Errors, by the stage that raised them", _ERROR_COLUMNS, result.errors)
     if result.workers:
@@ -137,10 +141,6 @@ def report(
 
 def _title(title: str, rows: Sized, limit: int) -> str:
     return title if len(rows) <= limit else f"{title} ({limit} of {len(rows):,}; --json --full has all)"
-
-
-def _main_stages(stages: list[Stage]) -> list[Stage]:
-    return most_important(stages, _MAX_STAGES)
 
 
 def _print_findings(result: Report) -> None:
@@ -202,6 +202,7 @@ def compare(
     steps: Steps = None,
     task: Task = None,
     as_json: AsJson = False,
+    full: Full = False,
 ) -> None:
     """How the step time and each stage changed between two runs, or two ranges of steps."""
     path_a, steps_a = _split(a)
@@ -211,8 +212,8 @@ def compare(
         opened(path_b, run_b, steps_b or steps, task) as after,
     ):
         result = compare_models(before.model, after.model)
-    if as_json:
-        return print_json(result)
+    if as_json or full:
+        return print_answer(result, full=full)
     for finding in result.findings:
         say(f"* {finding}", "bold")
     for side, commits in (("A", result.commits_a), ("B", result.commits_b)):

@@ -13,6 +13,7 @@ from otel_rl_trace.cli.budget import print_budget, visible_parts
 from otel_rl_trace.cli.options import (
     DEFAULT_LOCATION,
     AsJson,
+    Full,
     Gpus,
     Limit,
     Location,
@@ -25,12 +26,12 @@ from otel_rl_trace.cli.output import (
     Column,
     left_out,
     print_diagnoses,
-    print_json,
     print_notes,
     print_table,
     rollout_cell,
     say,
 )
+from otel_rl_trace.cli.shortening import print_answer
 
 _VISIBLE_S = 0.0005
 _MAX_STAGES = 30
@@ -44,12 +45,13 @@ def steps(
     task: Task = None,
     gpus: Gpus = None,
     as_json: AsJson = False,
+    full: Full = False,
 ) -> None:
     """Where the time went, and what held up each train step."""
     with opened(path, run, steps, task) as found:
         result = steps_report(found.model, gpus)
-    if as_json:
-        return print_json(result)
+    if as_json or full:
+        return print_answer(result, full=full)
     print_diagnoses(result.diagnoses)
     print_budget(result.budget)
     if listed := result.steps[-limit:]:

@@ -26,6 +26,7 @@ from otel_rl_trace.cli.options import (
     DEFAULT_LOCATION,
     FINDING,
     AsJson,
+    Full,
     Location,
     RunId,
     Steps,
@@ -37,7 +38,6 @@ from otel_rl_trace.cli.options import (
 from otel_rl_trace.cli.output import (
     Column,
     print_diagnoses,
-    print_json,
     print_legend,
     print_notes,
     print_run_state,
@@ -45,6 +45,7 @@ from otel_rl_trace.cli.output import (
     say,
     say_as_it_is,
 )
+from otel_rl_trace.cli.shortening import print_answer
 
 _BAR_CELLS = 30
 _DEEPEST_INDENT = 12
@@ -62,12 +63,13 @@ def stuck(
     steps: Steps = None,
     task: Task = None,
     as_json: AsJson = False,
+    full: Full = False,
 ) -> None:
     """What is open, where, and why."""
     with opened(path, run, steps, task, recent=True) as found:
-        result = stuck_in(found.model, fail_after_s=fail_after, limit=None if as_json else limit)
-    if as_json:
-        print_json(result)
+        result = stuck_in(found.model, fail_after_s=fail_after, limit=None if as_json or full else limit)
+    if as_json or full:
+        print_answer(result, full=full)
     else:
         print_stuck(result)
     if result.failures:
@@ -148,13 +150,14 @@ def show(
     steps: Steps = None,
     task: Task = None,
     as_json: AsJson = False,
+    full: Full = False,
 ) -> None:
     """One rollout's stages over time, its trace id, any transcript, and why it is stuck if it is."""
     path, rollout = path_first(path, rollout)
     with opened(path, run, steps, task, about=rollout) as found:
         result = show_rollout(found.model, rollout)
-    if as_json:
-        return print_json(result)
+    if as_json or full:
+        return print_answer(result, full=full)
     attempts = count_of(len(result.attempts), "attempt")
     say(f"{rollout_name(result.rollout)}: {result.state}, {seconds(result.duration_s)}, {attempts}", "bold")
     say(joined(", ", f"OpenTelemetry trace id {result.trace_id}", labelled("group", result.group)))

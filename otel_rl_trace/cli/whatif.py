@@ -9,8 +9,19 @@ from otel_rl_trace.analysis import InputError
 from otel_rl_trace.analysis.questions import whatif as question
 from otel_rl_trace.analysis.results.phrases import count_of, hours, percent, seconds, whole
 from otel_rl_trace.analysis.results.whatif import SCOPE_WORDS, Prediction
-from otel_rl_trace.cli.options import DEFAULT_LOCATION, AsJson, Gpus, Limit, Location, RunId, Steps, opened
-from otel_rl_trace.cli.output import Column, left_out, print_json, print_notes, print_table, say
+from otel_rl_trace.cli.options import (
+    DEFAULT_LOCATION,
+    AsJson,
+    Full,
+    Gpus,
+    Limit,
+    Location,
+    RunId,
+    Steps,
+    opened,
+)
+from otel_rl_trace.cli.output import Column, left_out, print_notes, print_table, say
+from otel_rl_trace.cli.shortening import print_answer
 
 T = TypeVar("T")
 
@@ -35,6 +46,7 @@ def whatif(
     steps: Steps = None,
     gpus: Gpus = None,
     as_json: AsJson = False,
+    full: Full = False,
 ) -> None:
     """Replay the recorded steps under one change, and give the step time."""
     change = question.one_change(
@@ -50,8 +62,8 @@ def whatif(
     )
     with opened(path, run, steps) as found:
         result = question.whatif(found.model, change, gpus)
-    if as_json:
-        return print_json(result)
+    if as_json or full:
+        return print_answer(result, full=full)
     _print(result, limit)
 
 
