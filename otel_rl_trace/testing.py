@@ -33,9 +33,11 @@ class Capture(SpanProcessor):
 
     @property
     def stages(self) -> list[str]:
+        """The name of each of `events`, in order, such as `judge.start`."""
         return [event.stage for event in self.events]
 
     def named(self, name: str) -> list[ReadableSpan]:
+        """All ended spans of this name, in the order in which they ended."""
         return [span for span in self.spans if span.name == name]
 
     def span(self, name: str) -> ReadableSpan:
@@ -47,6 +49,7 @@ class Capture(SpanProcessor):
         return found[0]
 
     def on_end(self, span: ReadableSpan) -> None:
+        """Keep a span that has ended. OpenTelemetry's SDK calls this."""
         self.spans.append(span)
 
 

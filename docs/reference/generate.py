@@ -6,7 +6,6 @@ import re
 import typing
 from pathlib import Path
 
-import msgspec
 import typer
 from code_page import diagnoses
 from markup import table
@@ -14,8 +13,11 @@ from markup import table
 from otel_rl_trace import TraceConfig
 from otel_rl_trace.analysis.results import compare, finding, refits, report, rollout, steps, stuck, whatif
 from otel_rl_trace.cli import app
+from otel_rl_trace.cli.shortening import MAX_SHORTENED_BYTES, MAX_WHOLE_BYTES, Omitted
 from otel_rl_trace.cluster.doctor import Checkup
 from otel_rl_trace.transfer.archive.compact import Compacted
+from otel_rl_trace.transfer.archive.records import Restored
+from otel_rl_trace.transfer.collect import Collected
 from otel_rl_trace.transfer.importing.importer import Imported
 from otel_rl_trace.transfer.ship import Shipment
 from otel_rl_trace.watch.metrics import METRICS
@@ -37,6 +39,7 @@ ANSWERS = {
     "import": Imported,
     "doctor": Checkup,
 }
+SHORTENED = ["report", "stuck", "steps", "whatif", "refit", "show", "compare"]
 
 
 def commands():
@@ -45,7 +48,9 @@ def commands():
         "A command exits 0, or 1 when it has something to complain of. With `--fail-after`, `run` and "
         "`watch` exit 86 for a job that is stuck. Otherwise `run` exits as its job does.\n\n"
         "A command that cannot answer never uses those codes. It exits 2 for bad input or a machine that "
-        "lacks something, such as memory or temporary space; 70 for a bug of ours; and 130 for Ctrl-C."
+        "lacks something, such as memory or temporary space; 70 for a bug of ours; and 130 for Ctrl-C.\n\n"
+        "Sentences are wrapped at `COLUMNS` if that is set, else at the terminal's width, and in a pipe or a "
+        "file at 100. For whole sentences, use `--json` or set `COLUMNS` high."
     )
     for name, command in typer.main.get_command(app).commands.items():
         yield f"## {name}"
@@ -85,14 +90,18 @@ def described(name, thing):
     elif inspect.isfunction(thing) or inspect.isfunction(vars(thing).get("__init__")):
         yield f"`{name}{signature(thing)}`"
     yield prose(thing.__doc__ or "")
-    members = vars(thing) if inspect.isclass(thing) and thing is not TraceConfig else {}
-    methods = [
-        [f"`{member}{signature(method)}`", " ".join((method.__doc__ or "").partition("\n\n")[0].split())]
-        for member in members
-        if not member.startswith("_") and inspect.isroutine(method := getattr(thing, member))
-    ]
-    if methods:
-        yield table(["method", "what it does"], methods)
+    if rows := list(members(thing) if inspect.isclass(thing) else ()):
+        yield table(["method or property", "what it does"], rows)
+
+
+def members(kind):
+    """Each public method and property that the class defines, with the first paragraph of its docstring."""
+    for name in vars(kind):
+        member = getattr(kind, name, None)
+        is_property = isinstance(member, property)
+        if not name.startswith("_") and (is_property or inspect.isroutine(member)):
+            summary = " ".join((member.__doc__ or "").partition("\n\n")[0].split())
+            yield [f"`{name}{'' if is_property else signature(member)}`", summary]
 
 
 def signature(function):
@@ -117,16 +126,31 @@ def json_keys():
     yield "# JSON keys"
     yield (
         "What `--json` prints, and what the methods of `Run` return. A key that ends in `_s` is in seconds, "
-        "and a moment is Unix time. Later releases may add keys. [Reports](../analysis.md), "
-        "[the time budget](../budget.md) and [what is stuck](../stuck.md) define the figures."
+        "a moment is Unix time, and a share is from 0 to 1. What the trace does not show is null. Later "
+        "releases may add keys. [The glossary](../glossary.md) explains the terms."
     )
-    yield table(["command", "prints"], ([f"`{name}`", link(kind)] for name, kind in ANSWERS.items()))
-    kinds = [finding.Finding, *ANSWERS.values()]
+    yield (
+        f"An answer of {', '.join(f'`{name}`' for name in SHORTENED[:-1])} or `{SHORTENED[-1]}` that is over "
+        f"{MAX_WHOLE_BYTES // 1000} kB is shortened to {MAX_SHORTENED_BYTES // 1000} kB. Its lists keep "
+        "their most important rows, in their order, and its first key is `omitted`, a list of "
+        f"{link(Omitted)}. "
+        "Counts and totals are still of everything. `--full` prints all, and `Run` always returns all."
+    )
+    prints = {name: link(kind) for name, kind in ANSWERS.items()} | {
+        "export --format jsonl": link(Restored),
+        "export": "`output`, `format`, and how many `spans` it wrote, or for TensorBoard how many `steps`",
+        "collect": f"`nodes`, a list of {link(Collected)}, and `unreachable`, the nodes that had a problem",
+        "demo": "`run_id`, `output_dir`, `rewards` (each step's mean) and `stages`, a list of "
+        + link(report.Stage),
+        "sql": "a list with an object for each row, which is never shortened",
+    }
+    yield table(["command", "prints"], ([f"`{name}`", text] for name, text in prints.items()))
+    kinds = [finding.Finding, *ANSWERS.values(), Restored, Collected, Omitted]
     for kind in kinds:
         yield f"## {kind.__name__}"
         yield prose(vars(kind).get("__doc__") or "")
         hints = typing.get_type_hints(kind)
-        rows = [[f"`{key}`", type_name(hint, kinds), comment(kind, key)] for key, hint in hints.items()]
+        rows = [[f"`{key}`", type_name(hint, kinds), note(kind, key)] for key, hint in hints.items()]
         yield table(["key", "type", "note"], rows)
 
 
@@ -148,16 +172,17 @@ def type_name(hint, kinds):
         return f"object of {inner[1]}"
     if origin in (list, tuple):
         return f"list of {', '.join(inner)}"
-    names = {str: "text", int: "integer", float: "number", bool: "boolean", type(None): "null"}
+    names = {str: "text", int: "integer", float: "number", bool: "boolean", Path: "text", type(None): "null"}
     return " or ".join(inner) or names.get(hint, "anything")
 
 
-def comment(kind, key):
-    for base in kind.__mro__:
-        if key in vars(base).get("__annotations__", {}) and base is not msgspec.Struct:
-            found = re.search(rf"^    {key}:.*  # (.*)$", inspect.getsource(base), re.MULTILINE)
-            return found[1] if found else ""
-    return ""
+def note(kind, key):
+    """The comment beside a field, or the lines of comment right above it."""
+    base = next(each for each in kind.__mro__ if key in inspect.get_annotations(each))
+    field = re.search(
+        rf"^((?:    # .*\n)*)    {key}:.*?(?:  # (.*))?$", inspect.getsource(base), re.MULTILINE
+    )
+    return " ".join([*re.findall(r"# (.*)", field[1]), field[2] or ""]).strip()
 
 
 def metrics():
@@ -179,8 +204,10 @@ def pages():
         "diagnoses": diagnoses,
         "metrics": metrics,
     }
-    note = "<!-- `make docs` writes this page. -->"
-    return {f"{name}.md": "\n\n".join([note, *filter(None, make())]) + "\n" for name, make in makers.items()}
+    header = "<!-- `make docs` writes this page. -->"
+    return {
+        f"{name}.md": "\n\n".join([header, *filter(None, make())]) + "\n" for name, make in makers.items()
+    }
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ class Run:
 
     @property
     def frame(self) -> TraceModel:
-        """The first name of `model`."""
+        """An older name of `model`: the loaded trace, which the other methods ask."""
         return self.model
 
     @classmethod

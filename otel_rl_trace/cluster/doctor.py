@@ -26,25 +26,32 @@ _Call = Callable[..., Any]
 
 
 class Setting(Struct):
-    setting: str
-    value: object
-    source: str
+    """One setting, as this environment gives it."""
+
+    setting: str  # its name in `TraceConfig`
+    value: object  # its value, with secrets hidden
+    source: str  # the environment variable that sets it, or `default`
 
 
 class Fault(Struct):
     """Something that would keep tracing from working, and what to do about it."""
 
-    finding: str
-    mend: str
+    finding: str  # what is wrong, as a sentence
+    mend: str  # how to fix it
 
 
 class Checkup(Struct):
-    config: list[Setting]
-    functions: list[Data]  # as `functions.status` gives them
-    nodes: list[Data]  # as `probes.inspect` gives them, with `node` and perhaps `shared` or `unreachable`
-    problems: list[Fault]
-    notes: list[str]
-    frameworks: list[Framework] = []
+    """Whether tracing would work, on each node."""
+
+    config: list[Setting]  # the settings that this environment gives
+    functions: list[Data]  # the `name`, `stage`, `state` and `detail` of each function that is to be traced
+    # each `node`, with what could be learned of it: `version`, `free_mb`, `disk_mb`, `shared`, `file_system`,
+    # `network_disk` and `bucket_driver`; or the messages `unreachable`, `import_error`, `folder_error` and
+    # `collector_error`
+    nodes: list[Data]
+    problems: list[Fault]  # what would keep tracing from working; with any, the command exits 1
+    notes: list[str]  # sentences on what is good to know, and no problem
+    frameworks: list[Framework] = []  # each framework that can be traced, those on this host first
 
 
 def examine(config: TraceConfig, functions: list[Data], cluster: list[Node] | None) -> Checkup:

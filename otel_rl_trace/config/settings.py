@@ -142,4 +142,5 @@ class TraceConfig(BaseModel):
         return url
 
     def plain_headers(self) -> dict[str, str]:
+        """`otlp_headers` with their secret values as plain text, for sending. Do not log them."""
         return {name: value.get_secret_value() for name, value in (self.otlp_headers or {}).items()}

@@ -13,11 +13,13 @@ from otel_rl_trace.integrations.table import Hook, Integration, Known
 
 
 class Framework(Struct):
-    framework: str
-    version: str | None
-    written_for: str
-    hooks: int
-    state: str
+    """A framework that there is an integration for."""
+
+    framework: str  # the name of its package
+    version: str | None  # the one that is installed on this host
+    written_for: str  # the versions that the integration supports
+    hooks: int  # how many of its functions the integration wraps
+    state: str  # `would attach`, `would attach what matches this version` or `not installed`
 
 
 def frameworks() -> list[Framework]:

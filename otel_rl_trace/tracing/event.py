@@ -37,10 +37,12 @@ class TraceEvent:
         otel = None
 
     def to_dict(self) -> dict[str, Any]:
+        """Its fourteen fields as a dict, with the keys of XTuner's trace files."""
         return {key: getattr(self, key) for key in KEYS}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "TraceEvent":
+        """The event for a parsed line of a trace file. It needs `trace_id`, `stage` and `timestamp_s`."""
         rest = (data.get(key) for key in KEYS[3:])
         event = cls(str(data["trace_id"]), str(data["stage"]), float(data["timestamp_s"]), *rest)
         if isinstance(otel := data.get("otel"), dict):

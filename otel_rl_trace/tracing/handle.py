@@ -107,25 +107,30 @@ class SpanHandle(trace.Span):
             _guard.caught(fault)
 
     def set_attribute(self, key: str, value: Any) -> None:
+        """Set one attribute on each open span. Unlike `set`, it never takes the key for a rollout field."""
         self.set_attributes({key: value})
 
     def set_attributes(self, attributes: Mapping[str, Any]) -> None:
+        """`set_attribute` for each item of a mapping."""
         with _guard:
             for span in self._open():
                 span.add_attributes(clean_attributes(attributes, mode=span.mode))
 
     def add_event(self, name: str, attributes: Any = None, timestamp: int | None = None) -> None:
+        """Add an OpenTelemetry event to each open span. `timestamp` is in nanoseconds, by default now."""
         with _guard:
             for span in self._open():
                 span.append_event(name, attributes, time_ns() if timestamp is None else timestamp)
 
     def add_link(self, context: SpanContext, attributes: Any = None) -> None:
+        """Link each open span to the span that `context` names."""
         with _guard:
             for span in self._open():
                 if context.is_valid or attributes:
                     span.append_link(context, attributes)
 
     def set_status(self, status: Status | StatusCode, description: str | None = None) -> None:
+        """Set OpenTelemetry's status, which is not the rollout's. OK is final, and UNSET is ignored."""
         with _guard:
             if isinstance(status, Status):
                 description = status.description
@@ -142,6 +147,7 @@ class SpanHandle(trace.Span):
         timestamp: int | None = None,
         escaped: bool = False,
     ) -> None:
+        """Add an `exception` event with the type, message and traceback. It sets no status."""
         with _guard:
             for span in self._open()[:1]:
                 kind = type(exception)
@@ -157,6 +163,7 @@ class SpanHandle(trace.Span):
                 self.add_event("exception", {**own, **(attributes or {})}, timestamp)
 
     def get_span_context(self) -> SpanContext:
+        """The trace id and span id of the first span, or an invalid context if there is none."""
         for span in self.spans:
             return span_context(
                 span.otel.trace, span.otel.span, not span.otel.unsampled, span.state == REMOTE
@@ -164,6 +171,7 @@ class SpanHandle(trace.Span):
         return trace.INVALID_SPAN_CONTEXT
 
     def is_recording(self) -> bool:
+        """Whether any of the spans is still open, and so takes attributes."""
         return bool(self._open())
 
     def update_name(self, name: str) -> None:

@@ -36,11 +36,11 @@ _CLOCK_FILE = shard_name(OTHER_PREFIX, "clocks", 0)
 class Collected(Struct):
     """What one pass got from one node."""
 
-    node: str
-    shards: int = 0
-    bytes: int = 0
-    clock_offset_s: float | None = None
-    problem: str | None = None
+    node: str  # its host name, its address and the start of Ray's id for it
+    shards: int = 0  # how many trace files it has
+    bytes: int = 0  # how much of them was new, and was fetched
+    clock_offset_s: float | None = None  # how far its clock is ahead of this host's
+    problem: str | None = None  # why it could not be reached or read
 
 
 class Collector:

@@ -42,18 +42,19 @@ class Policy:
 class Shipment(Struct):
     """What became of the spans."""
 
-    sent: int = 0
-    unfinished: int = 0  # these two are among `sent`, if all was delivered
-    markers: int = 0
-    already_sent: int = 0
-    sampled_out: int = 0
-    still_open: int = 0
-    undelivered: int = 0
-    reason: str | None = None
-    rejected: int = 0  # in a partial success, or as too large; these are not among `undelivered`
-    rejection: str | None = None
-    rejected_before: int = 0  # among `already_sent`
-    headers_changed: bool = False  # since `already_sent` were sent
+    sent: int = 0  # how many spans the collector accepted
+    unfinished: int = 0  # spans that never ended, and are marked so; among `sent`, if all was delivered
+    markers: int = 0  # marker spans for stuck rollouts; among `sent`, if all was delivered
+    already_sent: int = 0  # spans that were sent before, and are left out
+    sampled_out: int = 0  # spans that `--keep-share` left out
+    still_open: int = 0  # spans that may still end, and are held back
+    undelivered: int = 0  # spans that did not reach the collector; the next `ship` tries them again
+    reason: str | None = None  # why those did not
+    rejected: int = 0  # spans that the collector refused, or that were too large; not among `undelivered`
+    rejection: str | None = None  # the collector's reason for that
+    rejected_before: int = 0  # how many of `already_sent` were rejected then
+    # whether `already_sent` may have gone out with other headers or credentials
+    headers_changed: bool = False
 
 
 class Shipper:

@@ -56,15 +56,19 @@ class NoopTraceRecorder:
     pipeline: Pipeline | None = None
 
     def record(self, *args: Any, **kwargs: Any) -> None:
+        """Ignore the event, and return None."""
         return None
 
     def record_many(self, *args: Any, **kwargs: Any) -> list[TraceEvent]:
+        """Ignore the events, and return an empty list."""
         return []
 
     async def mark(self, *args: Any, **kwargs: Any) -> None:
+        """`record`, for callers that await."""
         return None
 
     async def mark_many(self, *args: Any, **kwargs: Any) -> list[TraceEvent]:
+        """`record_many`, for callers that await."""
         return []
 
 

@@ -83,6 +83,7 @@ class InMemoryTraceStore:
 
     @property
     def timelines(self) -> Timelines:
+        """What the queries read. Its first use loads the events that were written before."""
         if self._writer is not None:
             with self._timelines.lock:
                 if (writer := self._writer) is not None:

@@ -22,12 +22,12 @@ Place = tuple[str, int, str]  # file, line and function
 
 
 class Frame(Struct, frozen=True, gc=False):
-    """One line of a stack. `user` is false in the standard library and in installed packages."""
+    """One line of a stack."""
 
-    file: str
-    line: int
-    function: str
-    user: bool
+    file: str  # the path of the source file
+    line: int  # the line's number in that file
+    function: str  # the name of the function that it is in
+    user: bool  # false in the standard library and in installed packages
 
     def __str__(self) -> str:
         return f"{self.function} ({self.file}:{self.line})"

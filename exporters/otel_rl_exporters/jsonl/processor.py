@@ -43,6 +43,7 @@ class JsonlSpanProcessor(SpanProcessor):
         self.writer = _writer(output_dir, write_mode, heartbeat_interval_s, min_free_mb)
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
+        """Write the span's `.start` line. OpenTelemetry's SDK calls this."""
         with _guard:
             _adopt_resource(self.writer, span)
             record = record_of(span)
@@ -51,13 +52,16 @@ class JsonlSpanProcessor(SpanProcessor):
                 self.writer.write(record.start_line(owner), owner)
 
     def on_end(self, span: ReadableSpan) -> None:
+        """Write the span's last line, with its outcome and its time. OpenTelemetry's SDK calls this."""
         with _guard:
             self.writer.write(record_of(span).end_line())
 
     def force_flush(self, timeout_millis: int = 30000) -> bool:
+        """Wait until all lines so far are written. False if they are late, or the disk refuses them."""
         return self.writer.flush(timeout_millis / 1000)
 
     def shutdown(self) -> None:
+        """Write what is left and the closing record, and close the files."""
         self.writer.close()
 
 
@@ -75,6 +79,7 @@ class JsonlSpanExporter(SpanExporter):
         self.writer = _writer(output_dir, write_mode, heartbeat_interval_s, min_free_mb)
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
+        """Write both lines of each span. It returns FAILURE if any span or line was dropped."""
         lines: list[Line] = []
         converted = 0
         for span in spans:
@@ -95,9 +100,11 @@ class JsonlSpanExporter(SpanExporter):
         return SpanExportResult.SUCCESS if whole else SpanExportResult.FAILURE
 
     def force_flush(self, timeout_millis: int = 30000) -> bool:
+        """Wait until all lines so far are written. False if they are late, or the disk refuses them."""
         return self.writer.flush(timeout_millis / 1000)
 
     def shutdown(self) -> None:
+        """Write what is left and the closing record, and close the files."""
         self.writer.close()
 
 

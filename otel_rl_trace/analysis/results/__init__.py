@@ -1,4 +1,7 @@
-"""The types of every answer. Times are in seconds, and a field's name is its key in `--json`."""
+"""The types of every answer. Times are in seconds, and a field's name is its key in `--json`.
+
+The comment beside a field, or right above it, is that key's note in the reference.
+"""
 
 from typing import Any
 

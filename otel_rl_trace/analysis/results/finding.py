@@ -6,7 +6,6 @@ from typing import Literal, get_args
 from msgspec import Struct
 
 Severity = Literal["critical", "warning", "info"]
-# "run": it ends the run or spoils what it learns. "time": it only costs time. "none": it is for context.
 Impact = Literal["run", "time", "none"]
 MOST_SHOWN = 12  # on a terminal or a page
 MOST_NAMED = 20  # culprits or victims in one finding
@@ -15,29 +14,33 @@ MOST_NAMED = 20  # culprits or victims in one finding
 class Culprit(Struct, kw_only=True, omit_defaults=True):
     """Where a cause lies, by whichever of these apply. Never something that only suffers from it."""
 
-    rollout: str | None = None
-    stage: str | None = None
-    rank: int | None = None
-    host: str | None = None
-    pid: int | None = None
-    step: int | None = None
-    version: str | None = None
-    task: str | None = None
-    engine: str | None = None  # its address
+    rollout: str | None = None  # the rollout's id, as `show` takes it
+    stage: str | None = None  # the name of the span that is at fault
+    rank: int | None = None  # the rank of the worker or the process
+    host: str | None = None  # the name of its machine
+    pid: int | None = None  # its process id on that machine
+    step: int | None = None  # the train step that is at fault, or at which the trouble began
+    version: str | None = None  # the version of the weights
+    task: str | None = None  # the dataset or environment
+    engine: str | None = None  # the inference engine's address
 
 
 class Finding(Struct, kw_only=True):
     """One thing that a diagnosis found."""
 
-    code: str
-    severity: Severity
-    text: str
-    advice: str
-    seconds: float | None = None  # the wall time that it cost
+    code: str  # the kind of finding, as listed in [the codes](diagnoses.md)
+    severity: Severity  # a warning is worth fixing, as is what is critical; info needs no fix
+    text: str  # what happened, for people; its wording can change between releases
+    advice: str  # what to do about it
+    # the wall time that it cost; for something that is open, how long it has stood still
+    seconds: float | None = None
+    # the figures behind it, by its code. `victims` lists up to 20 that only suffer from it
     evidence: dict[str, object] = {}
-    culprits: list[Culprit] = []
-    gpu_hours: float | None = None  # of that time, in a report that knows the number of GPUs
-    impact: Impact = "time"  # findings are in this order, and those that cost time by `seconds`
+    culprits: list[Culprit] = []  # up to 20 causes, each with only the keys that apply
+    gpu_hours: float | None = None  # that time on all GPUs, in a report that knows their number
+    # `run` if it ends the run or spoils what it learns, `time` if it only costs time, `none` if it is
+    # context. Findings are in this order, and those that cost time by `seconds`
+    impact: Impact = "time"
     since_s: float | None = None  # when it began; null if it is of the whole run
     until_s: float | None = None  # when it ended; null if it goes on, or is of the whole run
 
@@ -45,8 +48,8 @@ class Finding(Struct, kw_only=True):
 class Diagnosed(Struct):
     """How an answer opens: with plain sentences, and with the findings as data, most important first."""
 
-    findings: list[str]
-    diagnoses: list[Finding]
+    findings: list[str]  # the sentences of the main diagnoses alone
+    diagnoses: list[Finding]  # all that was found, the most important first
 
 
 def by_importance(findings: Iterable[Finding]) -> list[Finding]:

@@ -46,17 +46,17 @@ class Request(Struct, frozen=True):
 
 
 class Compacted(Struct):
-    """What became of the shards."""
+    """What became of the trace files."""
 
-    shards: int = 0
-    bytes: int = 0
-    archive_bytes: int = 0
-    already_there: int = 0
-    removed: int = 0
-    unfinished: int = 0
-    kept: int = 0  # copied, but not removed, since they may be in use
-    awaiting_upload: int = 0  # copied, but not removed, since the job's uploader has yet to take them
-    problems: list[Problem] = []  # shards that were left as they are
+    shards: int = 0  # how many files were turned into Parquet
+    bytes: int = 0  # their size before
+    archive_bytes: int = 0  # their size as Parquet
+    already_there: int = 0  # files that had been compacted before
+    removed: int = 0  # files that `--remove` deleted, after their copies were read back
+    unfinished: int = 0  # files that may still grow, and were left; `--all` takes them
+    kept: int = 0  # files that were copied but not removed, since they may be in use
+    awaiting_upload: int = 0  # files that were copied but not removed, since the job has yet to upload them
+    problems: list[Problem] = []  # files that could not be compacted, and were left as they are
 
     def add(self, other: "Compacted") -> None:
         for field in self.__struct_fields__:

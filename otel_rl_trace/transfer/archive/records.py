@@ -20,10 +20,12 @@ from otel_rl_trace.transfer.export import replacing
 
 
 class Restored(Struct):
-    output: Path
-    lines: int = 0
-    damaged: int = 0
-    damaged_file: Path | None = None
+    """The records that were written back as JSON lines."""
+
+    output: Path  # the file or folder that was written
+    lines: int = 0  # how many lines were written there
+    damaged: int = 0  # how many damaged lines were kept out of a single file
+    damaged_file: Path | None = None  # the file that has those
 
 
 def restore(storage: Storage, output: Path) -> Restored:

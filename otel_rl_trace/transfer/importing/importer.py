@@ -31,32 +31,34 @@ _DUMP = "rl.imported.dump"
 
 
 class ImportedTrain(Struct):
-    events: int
-    spans: int
-    never_ended: int
+    """What came from Ray Train's export events."""
+
+    events: int  # how many events were read
+    spans: int  # how many runs and attempts were added, or got their ends
+    never_ended: int  # how many runs and attempts have no final status in these events
 
 
 class ImportedDumps(Struct):
-    """Of PyTorch's Flight Recorder, one for each rank."""
+    """Dumps of PyTorch's Flight Recorder, one for each rank."""
 
-    read: int
-    added: int
+    read: int  # how many dumps were read
+    added: int  # how many of those were new to the folder
 
 
 class Imported(Struct):
-    """The counts at its top level are of refit records. `skipped` is of all."""
+    """What was imported, by kind. The counts at the top level are of refit records, apart from `skipped`."""
 
-    train: ImportedTrain
-    read: int
-    added: int
-    already_there: int
-    skipped: int
-    problems: list[Problem]
-    hidden_by_ray: int
-    time_estimated: int
-    spans: ImportedSpans
-    dumps: ImportedDumps
-    ranges: nsight.ImportedRanges
+    train: ImportedTrain  # what came from Ray Train's export events
+    read: int  # how many refit records the logs have
+    added: int  # how many of those were new to the folder
+    already_there: int  # how many the folder had already
+    skipped: int  # how many damaged lines or spans, of any kind, could not be used
+    problems: list[Problem]  # where the first 20 of those are
+    hidden_by_ray: int  # about how many records Ray's log deduplication hid
+    time_estimated: int  # added records with no timestamp, whose time of day is estimated
+    spans: ImportedSpans  # what came from OTLP JSON
+    dumps: ImportedDumps  # what came from Flight Recorder dumps
+    ranges: nsight.ImportedRanges  # what came from Nsight's exports
 
 
 def import_logs(paths: Sequence[Path], folder: Path, run_id: str | None = None) -> Imported:

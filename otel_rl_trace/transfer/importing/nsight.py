@@ -48,22 +48,22 @@ class Range(NamedTuple):
 
 
 class RangeTotal(Struct):
-    """Over the ranges of one name. Those that nest count the same time again."""
+    """The NVTX ranges of one name. Those that nest count the same time again."""
 
-    name: str
-    count: int
-    duration_s: float
-    kernel_s: float  # of the kernels that were launched in them, but for NCCL's
-    communication_s: float  # of NCCL's
-    idle_s: float  # of their own time, in which their process ran no kernel
+    name: str  # their text, without the details that differ between them
+    count: int  # how many ranges have this name
+    duration_s: float  # their times added up
+    kernel_s: float  # the time of the kernels that were launched in them, without NCCL's
+    communication_s: float  # the time of NCCL's kernels that were launched in them
+    idle_s: float  # the part of `duration_s` in which their process ran no kernel
 
 
 class ImportedRanges(Struct):
-    """Of Nsight's exports."""
+    """NVTX ranges from Nsight's exports."""
 
-    read: int
-    added: int
-    totals: list[RangeTotal]  # the longest first
+    read: int  # how many ranges were read
+    added: int  # how many of those were new to the folder
+    totals: list[RangeTotal]  # their times by name, for the 100 longest, the longest first
 
 
 class _Kernel(NamedTuple):

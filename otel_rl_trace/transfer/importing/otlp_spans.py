@@ -30,13 +30,13 @@ _LINKED_TRACES = f"""SELECT DISTINCT attr(link, 'attrs/{XTUNER_RUN_ID}'), attr(l
 
 
 class ImportedSpans(Struct):
-    """The last four add up to the first."""
+    """Spans from OTLP JSON. The last four counts add up to the first."""
 
-    read: int
-    added: int = 0
-    already_there: int = 0
-    traced_live: int = 0
-    in_no_rollout: int = 0
+    read: int  # how many spans the files have
+    added: int = 0  # how many of those were written to the folder
+    already_there: int = 0  # how many the folder had already
+    traced_live: int = 0  # left out, since the folder has their rollouts from our own tracer
+    in_no_rollout: int = 0  # left out, since they have no `xtuner.rollout_id` and no parent of ours
 
 
 @dataclass
