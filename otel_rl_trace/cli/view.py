@@ -1,7 +1,10 @@
 """`otel-rl-trace view`."""
 
 import math
-from contextlib import closing
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -9,14 +12,16 @@ import typer
 from pydantic import ValidationError
 
 from otel_rl_trace.analysis import InputError
-from otel_rl_trace.analysis.ingest.storage import Storage, storage_at
+from otel_rl_trace.analysis.ingest.storage import Storage, is_url, storage_at
 from otel_rl_trace.analysis.results.phrases import size
 from otel_rl_trace.cli.options import DEFAULT_LOCATION, Location, RunId, amount
-from otel_rl_trace.cli.output import say
+from otel_rl_trace.cli.output import console, say
 from otel_rl_trace.config import environment
 from otel_rl_trace.config.settings import TraceConfig
 from otel_rl_trace.transfer.export import replacing
 from otel_rl_trace.viewer.settings import Settings, listen
+
+_PROGRESS_INTERVAL_S = 5.0
 
 
 def view(
@@ -62,7 +67,9 @@ def view(
         flag = str(problem["loc"][0]).removeprefix("viewer_").removesuffix("_s").replace("_", "-")
         raise InputError(f"--{flag}: {problem['msg']}") from None
     storage = storage_at(path)
-    list(storage.shards())  # a live view would wait for a mistyped folder to appear
+    is_to_come = output is None and not is_url(path) and not os.path.lexists(storage.location)
+    if not is_to_come:
+        list(storage.shards())  # say at once what is wrong with it
     settings = Settings(
         storage.location,
         config.viewer_scope,
@@ -75,7 +82,7 @@ def view(
     if output is not None:
         _write(settings, output, storage, math.inf if time_limit is None else time_limit)
     if output is None or serve:
-        _serve(settings, config.viewer_host, config.viewer_port)
+        _serve(settings, config.viewer_host, config.viewer_port, is_to_come=is_to_come)
 
 
 def _write(settings: Settings, output: Path, storage: Storage, time_limit_s: float) -> None:
@@ -83,16 +90,33 @@ def _write(settings: Settings, output: Path, storage: Storage, time_limit_s: flo
     from otel_rl_trace.viewer.snapshot import snapshot
     from otel_rl_trace.viewer.views import Views
 
-    with closing(Views(settings)) as views:
+    with closing(Views(settings)) as views, _progress() as progress:
         if empty := views.get("now").get("empty"):
             raise InputError(empty)
-        taken = snapshot(views, time_limit_s)
+        taken = snapshot(views, time_limit_s, progress)
     with replacing(output, storage) as partial:
         partial.write_text(render(settings, taken), encoding="utf-8")
     say(f"Wrote {output} ({size(output.stat().st_size)}). {taken['left_out']}")
 
 
-def _serve(settings: Settings, host: str, port: int) -> None:
+@contextmanager
+def _progress() -> Iterator[Callable[[str], None]]:
+    """On standard error: a spinner on a terminal, and elsewhere a line now and then."""
+    errors = console(stderr=True)
+    said_s = time.monotonic()
+
+    def show(done: str) -> None:
+        nonlocal said_s
+        spinner.update(f"Writing the page: {done}")
+        if not errors.is_terminal and time.monotonic() - said_s >= _PROGRESS_INTERVAL_S:
+            said_s = time.monotonic()
+            say(f"Writing the page: {done}.", stderr=True)
+
+    with errors.status("Reading the trace") as spinner:
+        yield show
+
+
+def _serve(settings: Settings, host: str, port: int, *, is_to_come: bool) -> None:
     from otel_rl_trace.viewer.server import serve
 
     try:
@@ -100,4 +124,7 @@ def _serve(settings: Settings, host: str, port: int) -> None:
     except OSError as error:
         raise InputError(f"cannot listen on {host} port {port}: {error.strerror}") from None
     say(f"Producer Trace Viewer: {url}")
+    if is_to_come:
+        waiting = f"{settings.path} does not exist yet. The page fills in once a job writes there."
+        say(waiting, stderr=True, keep=[settings.path])
     serve(settings, listener)

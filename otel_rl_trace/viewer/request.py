@@ -56,7 +56,10 @@ class Request(NamedTuple):
 
 
 def usual_run(runs: list[RunExtent]) -> str | None:
-    """Of the traced runs that were heard from last, the one that began last, which does not change."""
+    """Of the traced runs that were heard from last, the one that began last, which does not change.
+
+    Workers that outlive their driver do not keep its run on the page.
+    """
     traced = [each for each in runs if not each.is_imported] or runs
-    heard_s = max((each.last_s for each in traced), default=0)
-    return next((each.run for each in traced if each.last_s >= heard_s - _GOES_ON_S), None)
+    heard_s = max((each.driver_s for each in traced), default=0)
+    return next((each.run for each in traced if each.driver_s >= heard_s - _GOES_ON_S), None)

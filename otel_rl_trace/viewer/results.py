@@ -2,6 +2,7 @@
 
 from msgspec import Struct, field
 
+from otel_rl_trace.analysis.results.budget import RunBudget
 from otel_rl_trace.analysis.results.finding import Diagnosed
 from otel_rl_trace.analysis.results.health import Liveness
 from otel_rl_trace.analysis.results.refits import RefitCycle, RefitReport, RefitVersion
@@ -9,7 +10,7 @@ from otel_rl_trace.analysis.results.report import ErrorGroup, SlowestWorker, Sta
 from otel_rl_trace.analysis.results.rollout import Match, Rollout
 from otel_rl_trace.analysis.results.steps import RefitOverlap, Step
 from otel_rl_trace.analysis.results.stuck import JudgedItem, OpenCounts, OpenStage
-from otel_rl_trace.analysis.results.timeline import Lanes, RolloutBar, Timeline
+from otel_rl_trace.analysis.results.timeline import History, Lanes, RolloutBar, Timeline, WaitChain
 from otel_rl_trace.analysis.tables.runs import RunExtent
 
 
@@ -17,16 +18,20 @@ class Heading(Struct):
     """What every view shows at its top."""
 
     run: str | None
+    usual_run: str | None  # the one that a page opens on
     runs: int
     run_list: list[RunExtent]
     latest_step: int | None
     step_range: tuple[int | None, int | None]
     step_numbers: list[int]
     liveness: Liveness
+    read_at_s: float  # when the files were, by this machine's clock
+    no_spans_s: float  # for how long none has begun or ended
+    no_driver_s: float | None  # for how long only its workers have been heard from
     skips_history: bool
     first_step_at_hand: int | None  # if older ones were skipped
     trouble: str | None  # why what is shown may be out of date
-    stage_order: list[str]  # as first seen, which gives each its colour
+    stage_order: list[tuple[str, str | None]]  # as first seen; the main one of a role comes with it
 
 
 class Lead(Struct):
@@ -42,6 +47,7 @@ class Now(Diagnosed):
     notes: list[str]
     remarks: list[str]  # the refits' sentences and the notes, for callers of the route
     totals: dict[str, int]
+    earlier_totals: dict[str, int]  # the part of them that is of earlier launches
     totals_at_hand: dict[str, int]  # of every step that the diagnoses are of
     step: int | None
     counts: OpenCounts
@@ -59,11 +65,13 @@ class StepColumn(Struct):
     open: bool | None = None
     path_totals: dict[str, float] | None = None
     launch: str | None = None
-    parts: dict[str, float] | None = None  # of its budget
+    parts: dict[str, float] | None = None  # of its budget, and of the time up to the next step
+    between_s: float = 0  # that time; for a launch's first step, also the time before it
 
 
 class Steps(Diagnosed):
     steps: list[StepColumn]
+    budget: RunBudget  # of all those that were read
     step: Step | None = None
     timeline: Timeline | None = None
     lanes: Lanes | None = None
@@ -86,6 +94,11 @@ class Hotspots(Diagnosed):
     slowest: list[RolloutBar]
     waste: list[Waste]
     stages_left_out: int
+    step_range: tuple[int | None, int | None]  # that all of this is of
+
+
+class OverTime(Diagnosed):
+    history: History
 
 
 class Suggestions(Struct):
@@ -94,12 +107,16 @@ class Suggestions(Struct):
 
 class Matches(Struct):
     matches: list[Match]
+    count: int  # of which `matches` are the latest
+    has_more: bool = False  # than were counted
+    are_elsewhere: bool = False  # in other runs
 
 
 class OneRollout(Struct):
     rollout: Rollout
     link: str | None
     exact: bool = True
+    waits: WaitChain | None = None
 
 
 class KeyedVersion(RefitVersion):

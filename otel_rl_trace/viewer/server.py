@@ -44,7 +44,9 @@ def _view(views: Views, query: QueryParams) -> Data:
         query.get("argument", ""),
         query.get("run", ""),
     )
-    return views.cache.get_without_waiting(question, lambda: views.get(*question))
+    answer = views.cache.get_without_waiting(question, lambda: views.get(*question))
+    # By our own clock, since the browser's may differ.
+    return answer | {"age_s": time.time() - answer.get("read_at_s", time.time())}
 
 
 def _trace(views: Views, query: QueryParams) -> Data:

@@ -2,15 +2,16 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from otel_rl_trace.analysis.results import Data
+from otel_rl_trace.analysis.results.phrases import size
 from otel_rl_trace.viewer.contents import BAR_ROWS
 from otel_rl_trace.viewer.page import in_script
 from otel_rl_trace.viewer.views import Views
 
 STATIC_DATA_BYTES = 8 * 2**20
-_TABS = ("now", "steps", "hotspots", "rollout", "refit")
+_TABS = ("now", "steps", "hotspots", "rollout", "refit", "timeline")
 _STEPS_OF_EACH_KIND = 6  # those that a diagnosis names, the slowest, and the last
 _ROLLOUTS = 400
 _LAST_BARS = 3
@@ -23,7 +24,8 @@ _Question = tuple[str, str, str]  # view, scope and argument
 class _Answers:
     """Answers that are kept for as long as there is room and time for them."""
 
-    def __init__(self, views: Views, time_limit_s: float) -> None:
+    def __init__(self, views: Views, time_limit_s: float, progress: Callable[[str], None]) -> None:
+        self._progress = progress
         self._deadline = time.monotonic() + time_limit_s
         self.kept: dict[str, Data] = {}
         self.rollouts = 0
@@ -43,6 +45,7 @@ class _Answers:
             if "|".join(question) not in self.kept
         }
         self._room -= len(in_script(new))
+        self._progress(f"{len(self.kept) + len(new):,} views, {size(STATIC_DATA_BYTES - self._room)} so far")
         if self._room >= 0 or always:
             self.kept |= new
         return self._room >= 0 or always
@@ -76,6 +79,9 @@ class _Answers:
         if self.add(("rollout", "all", wanted)):
             found = self.get("rollout", "all", wanted)
             self.rollouts += "rollout" in found
+            for link in (found.get("waits") or {}).get("links", []):
+                self.add_rollout(link["rollout"] or wanted)
+            self.add_linked(found, "all")
             for match in found.get("matches", []):  # one in each trial
                 self.add_rollout(match["trace_id"] or wanted)
 
@@ -88,11 +94,13 @@ class _Answers:
                     self.add_rollout(bar["rollout"])
 
 
-def snapshot(views: Views, time_limit_s: float = math.inf) -> Data:
+def snapshot(
+    views: Views, time_limit_s: float = math.inf, progress: Callable[[str], None] = lambda _: None
+) -> Data:
     """The answers that the page will ask for, the most wanted first, until size or time runs out."""
-    heading = views.get("now")
+    heading = views.get("now", refresh=False)
     del heading["view"]
-    answers = _Answers(views, time_limit_s)
+    answers = _Answers(views, time_limit_s, progress)
     for scope in ("all", "latest"):
         answers.add_scope(scope, always=True)
     columns = answers.get("steps", "all")["steps"]

@@ -7,12 +7,13 @@ from contextlib import suppress
 from otel_rl_trace.analysis.errors import InputError
 from otel_rl_trace.analysis.ingest.following import READING_ERRORS
 from otel_rl_trace.analysis.results import Data, as_data
-from otel_rl_trace.analysis.results.finding import Diagnosed
+from otel_rl_trace.analysis.results.finding import Diagnosed, Finding
 from otel_rl_trace.analysis.xtuner import viewer_payload
 from otel_rl_trace.viewer.cache import Cache
 from otel_rl_trace.viewer.contents import VIEWS, heading
 from otel_rl_trace.viewer.leads import leads_of
 from otel_rl_trace.viewer.request import EVERY_RUN, Request, usual_run
+from otel_rl_trace.viewer.results import OneRollout
 from otel_rl_trace.viewer.settings import Settings
 from otel_rl_trace.viewer.sources import Sources
 
@@ -73,5 +74,11 @@ class Views:
         answer = as_data(self.cache.get(("heading", shown), lambda: heading(request, shown)))
         answer["view"] = as_data(view)
         if isinstance(view, Diagnosed):
-            answer["view"]["leads"] = [list(map(as_data, leads_of(each))) for each in view.diagnoses]
+            answer["view"]["leads"] = _leads(view.diagnoses)
+        if isinstance(view, OneRollout) and view.waits is not None:
+            answer["view"]["leads"] = _leads(view.waits.findings)
         return answer
+
+
+def _leads(findings: list[Finding]) -> list[list[Data]]:
+    return [list(map(as_data, leads_of(each))) for each in findings]

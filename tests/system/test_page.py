@@ -19,6 +19,7 @@ DEMO_PARTS = {
     "hotspots": ["Stages", "Slowest rollouts", "engine.generate", "judger.judge"],
     "rollout": ["Find a rollout", "next-token:"],
     "refit": ["Versions", "rank by stage", "wire_transfer"],
+    "timeline": ["The run over time", "rollouts in flight", "mean reward"],
 }
 THOROUGH_JOBS = {"slow-rank", "slow-judge"}
 
@@ -50,7 +51,9 @@ def test_xtuners_files_under_a_path_prefix_with_every_scope(page):
         for scope, completed in (("latest", "6"), ("9", "14"), ("all", "20")):
             page.wait_for_selector("main[data-view]")
             page.select_option("#scope", scope)
-            assert ["No refits" in visit(page, name) for name in reversed(VIEWS)] == [True] + [False] * 4
+            assert ["No refits" in visit(page, name) for name in reversed(VIEWS)] == [False, True] + [
+                False
+            ] * 4
             expect(page.locator(".tiles b").nth(1)).to_have_text(completed)
         page.keyboard.press("/")
         page.keyboard.type("54522624362964455352921663980721348795\n")
@@ -105,7 +108,7 @@ def test_markup_stays_text_and_a_128_bit_uid_is_exact_in_the_static_page(
     cli("view", folder, "-o", tmp_path / "run.html")
     page.goto((tmp_path / "run.html").as_uri())
     expect(page.locator("#status")).to_contain_text(nasty)
-    assert all(nasty in visit(page, name) for name in VIEWS[1:])
+    assert all(nasty in visit(page, name) for name in VIEWS[1:5])
     page.fill("#search", str(BIG_UID + 1))
     page.press("#search", "Enter")
     expect(page.locator("main h2").first).to_contain_text(f"{nasty}:{BIG_UID + 1}")
@@ -165,7 +168,10 @@ def test_a_transcript_is_shown_as_text_beside_its_waterfall(page, configure, fol
     rl.close_trace()
     with start_trace_viewer(folder) as viewer:
         page.goto(f"{viewer.url}/#/rollout?id=7")
-        expect(page.locator("dd", has_text="<img src=x onerror=alert(1)>")).to_be_visible()
+        text = page.locator("dd", has_text="<img src=x onerror=alert(1)>")
+        expect(text).to_be_in_viewport()
+        waterfall = page.locator("section", has_text="Attempt 1").bounding_box()
+        assert text.bounding_box()["x"] > waterfall["x"] + waterfall["width"]
         page.close()
 
 

@@ -7,14 +7,13 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import expect
 
 from otel_rl_trace.viewer import start_trace_viewer
 from support.common import DATA, tracing_on
-from support.pages import shown, visit
+from support.pages import alarm, calm, shown, viewing, visit
 from support.programs import running
 from support.runs import long_run, restarted_run
 from support.scripted import Script
@@ -30,24 +29,6 @@ import itertools, time, otel_rl_trace as rl
 for step in itertools.count():
     with rl.trace_step(step), rl.trace_span({"uid": 100 + step}, "judge"):
         time.sleep(0.5)"""
-
-
-@contextmanager
-def viewing(page, folder, fragment=""):
-    with start_trace_viewer(folder, refresh_interval_s=0.2) as viewer:
-        page.goto(f"{viewer.url}/{fragment}")
-        try:
-            yield viewer
-        finally:
-            page.goto("about:blank")
-
-
-def alarm(page, text):
-    return page.locator(".diagnoses li:is(.warn, .bad)", has_text=text)
-
-
-def calm(page):
-    return page.locator(".findings.good")
 
 
 def tab_stops(page):
@@ -216,7 +197,10 @@ class TestALongRun:
         page.goto(f"{long_viewer.url}/#/steps?scope=all")
         assert "The slowest step, 7," in shown(page, "steps")
         columns = page.locator("[data-key=parts] a")
-        assert columns.count() == 520 and columns.first.bounding_box()["width"] >= 8 and tab_stops(page) < 25
+        assert columns.count() == 520 and tab_stops(page) < 25
+        first, last = columns.first.bounding_box(), columns.last.bounding_box()
+        assert first["width"] >= 2 and first["x"] > 0 and last["x"] + last["width"] < 1280
+        assert page.locator("[data-key=parts] .tick").all_inner_texts() == ["0", "5 s", "10 s", "15 s"]
         assert page.locator("#scope option").count() == 522
         columns.last.focus()
         for key in ("Home", "ArrowRight", "Enter"):

@@ -47,7 +47,7 @@ def test_each_view_gives_its_commands_answer(two_runs, run, scope):
     view = {name: views.get(name, scope, "", run)["view"] for name in ("now", "steps", "hotspots", "refit")}
     step = view["steps"]["step"]["step"]
     with Run.open(folder, run=run) as whole, Run.open(folder, run=run, steps=step) as one:
-        # The latest step's tables are its own, and its diagnoses are the run's.
+        # The latest step's totals are its own, and its diagnoses are the run's.
         counted = whole if scope == "all" else one
         diagnosed = whole if scope in ("all", "latest") else one
         report, stuck, tables = diagnosed.report(), whole.stuck(), counted.report()
@@ -55,8 +55,8 @@ def test_each_view_gives_its_commands_answer(two_runs, run, scope):
         assert [row["span_id"] for row in view["now"]["open"]] == [row["span_id"] for row in stuck["stuck"]]
         others = [each for each in said(report) if each not in said(diagnosed.stuck())]
         assert sorted(said(view["now"]), key=str) == sorted(said(stuck) + others, key=str)
-        assert without(view["hotspots"]["stages"], "bins") == alike(tables["stages"])
-        assert view["hotspots"]["errors"] == tables["errors"]
+        assert without(view["hotspots"]["stages"], "bins") == alike(report["stages"])
+        assert view["hotspots"]["errors"] == report["errors"]
         assert (view["hotspots"]["workers"], view["hotspots"]["waste"]) == tuple(
             alike([report["workers"], report["waste"]])
         )

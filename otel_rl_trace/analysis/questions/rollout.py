@@ -19,22 +19,28 @@ _OUTCOME_OF_STATE = {"completed": "ok", "failed": "error", "running": "open"}
 
 
 def find(model: TraceModel, wanted: str, limit: int = 20) -> list[Match]:
-    """Rollouts by id, uid or OpenTelemetry trace id; failing that, by the start of one of those."""
+    """Rollouts by id, uid or OpenTelemetry trace id; failing that, by the start of one of those.
+
+    Case matters only between rollouts that differ in nothing else.
+    """
+    wanted = wanted.encode(errors="backslashreplace").decode()
     matches = model.db.fetch(
         Match,
         """SELECT rollout, run, rollout_key AS key, max(train_step) AS train_step,
-            bool_or($wanted IN (rollout, hex_trace(trace)) OR ends_with(rollout, ':' || $wanted)) AS exact,
+            bool_or($wanted IN (lower(rollout), hex_trace(trace))
+                OR ends_with(lower(rollout), ':' || $wanted)) AS exact,
             hex_trace(arg_max(trace, at_s)) AS trace_id
-        FROM selected_events WHERE rollout IS NOT NULL AND (starts_with(rollout, $wanted)
-            OR starts_with(ltrim(uid, '"'), $wanted) OR ends_with(rollout, ':' || $wanted)
+        FROM selected_events WHERE rollout IS NOT NULL AND (starts_with(lower(rollout), $wanted)
+            OR starts_with(lower(ltrim(uid, '"')), $wanted) OR ends_with(lower(rollout), ':' || $wanted)
             OR trace = try_cast($wanted AS UUID))
             -- A start whose end was dropped or skipped is no span, and there would be nothing to show.
             AND (edge <> '.start' OR row_id IN (SELECT row_id FROM paired WHERE end_s IS NULL))
         GROUP BY ALL ORDER BY exact DESC, max(at_s) DESC LIMIT $limit""",
-        wanted=wanted.encode(errors="backslashreplace").decode(),
+        wanted=wanted.lower(),
         limit=limit,
     )
-    return [match for match in matches if match.exact] or matches
+    exact = [match for match in matches if match.exact]
+    return [match for match in exact if f":{match.rollout}".endswith(f":{wanted}")] or exact or matches
 
 
 def show(model: TraceModel, wanted: str) -> Rollout:

@@ -93,7 +93,8 @@ def slowest_rollouts(model: TraceModel, count: int) -> list[RolloutBar]:
     """By their own work, so that a slow sample's siblings do not fill the list."""
     wanted = f"""SELECT trace,
             row_number() OVER (ORDER BY sum(coalesce(work_s, idle_s)) DESC, trace) AS position
-        FROM timed LEFT JOIN (SELECT span, idle_s FROM stuck WHERE blamed) USING (span)
+        FROM timed LEFT JOIN (
+            SELECT span, least(idle_s, until_s - start_s) AS idle_s FROM stuck WHERE blamed) USING (span)
         WHERE rollout IS NOT NULL GROUP BY trace ORDER BY position LIMIT {count}"""
     return _with_spans(model.need("stuck", "children"), wanted, model.liveness.now_s)
 
@@ -115,13 +116,20 @@ def _order_bars(model: TraceModel, step: Step) -> Queries:
             JOIN (FROM rollouts WHERE state IN ('failed', 'lost', 'cancelled') AND train_step = $step) r
                 USING (rollout_key)
             GROUP BY trace
+        ), interrupted AS (
+            -- It was resumed if the last try of each stage was let finish.
+            SELECT trace, CASE WHEN bool_or(at_last) THEN 'aborted' ELSE 'resumed' END AS ending FROM (
+                SELECT trace, arg_max(aborted, (start_s, NOT aborted)) AS at_last FROM rollout_work
+                WHERE train_step = $step AND trace IN (
+                    SELECT trace FROM finishes WHERE aborted AND train_step = $step)
+                GROUP BY trace, name
+            ) GROUP BY trace
         )
         SELECT own.*, name, least(from_s, end_s) AS busy_from_s, least(to_s, end_s) AS busy_to_s,
-            coalesce(state, CASE WHEN trace IN (
-                SELECT trace FROM finishes WHERE aborted AND train_step = $step) THEN 'aborted' END
-            ) AS ending,
+            coalesce(state, interrupted.ending) AS ending,
             row_number() OVER (ORDER BY end_s, start_s, trace) - 1 AS position
-        FROM own JOIN busiest USING (trace) LEFT JOIN unfinished USING (trace)""",
+        FROM own JOIN busiest USING (trace) LEFT JOIN unfinished USING (trace)
+        LEFT JOIN interrupted USING (trace)""",
         step=step.step,
         launch=step.launch,
         end_s=step.end_s,
@@ -130,14 +138,17 @@ def _order_bars(model: TraceModel, step: Step) -> Queries:
 
 
 def _with_spans(db: Queries, wanted: str, now_s: float) -> list[RolloutBar]:
-    """`wanted` is a query that gives each rollout's `trace` and `position`. Open spans run to `now_s`."""
+    """`wanted` is a query that gives each rollout's `trace` and `position`. Open spans run to `now_s`.
+
+    One whose process is dead runs to that death.
+    """
     rows = db.fetch(
         _BarSpan,
         f"""SELECT position, rollout, span, coalesce("within", parent) AS parent, name, start_s,
-            coalesce(end_s, greatest($now_s, start_s)) AS end_s,
+            coalesce(end_s, greatest(least($now_s, until_s), start_s)) AS end_s,
             coalesce(ending_of(outcome, status), CASE WHEN lost THEN 'lost' ELSE 'open' END) AS outcome
         FROM selected_spans JOIN ({wanted}) USING (trace)
-        LEFT JOIN (SELECT span, lost FROM open_spans) USING (span) WHERE rollout IS NOT NULL
+        LEFT JOIN (SELECT span, lost, until_s FROM open_spans) USING (span) WHERE rollout IS NOT NULL
         QUALIFY row_number() OVER (PARTITION BY position ORDER BY duration_s DESC NULLS FIRST)
             <= {_MOST_SPANS}
         ORDER BY position, start_s""",

@@ -97,12 +97,21 @@ def _unname_within_noise(model: TraceModel, of_backend: list[RefitVersion]) -> N
 
 
 def cycles(model: TraceModel, version: RefitVersion, limit: int) -> list[RefitCycle]:
-    """The cycles of one version, slowest first."""
-    return model.need("refits").fetch(
+    """The cycles of one version, slowest first. What is open counts for as long as it has lasted."""
+    return model.need("refits", "open_spans").fetch(
         RefitCycle,
-        """SELECT rank, host, pid, attempt, outcome, duration_s, unattributed_s, wire_gb_per_s, stages,
-            waited_s
-        FROM cycles WHERE hex_trace(trace) = $trace AND backend IS NOT DISTINCT FROM $backend
+        """FROM (
+            SELECT rank, host, pid, attempt, outcome, coalesce(duration_s, until_s - start_s) AS duration_s,
+                unattributed_s, wire_gb_per_s, waited_s,
+                map_concat(coalesce(stages, MAP {}), coalesce(open_stages, MAP {})) AS stages
+            FROM cycles LEFT JOIN (SELECT span, until_s FROM open_spans) USING (span) LEFT JOIN (
+                SELECT span, map(list(stage), list(took_s)) AS open_stages FROM (
+                    SELECT parent AS span, attr(attrs, 'rl.refit.stage') AS stage,
+                        max(until_s - start_s) AS took_s
+                    FROM open_spans WHERE subject = 'refit' AND stage NOT NULL GROUP BY ALL
+                ) GROUP BY span
+            ) USING (span)
+            WHERE hex_trace(trace) = $trace AND backend IS NOT DISTINCT FROM $backend)
         ORDER BY duration_s - waited_s DESC NULLS FIRST, rank LIMIT $limit""",
         trace=version.trace_id,
         backend=version.backend,

@@ -26,6 +26,15 @@ def totals(model: TraceModel, step: int | None = None) -> dict[str, int]:
     return counts
 
 
+def totals_of_earlier_launches(model: TraceModel) -> dict[str, int]:
+    """The part of `totals` that a later launch has taken over from."""
+    if not model.db.value("SELECT 1 FROM processes WHERE life = 'earlier launch' LIMIT 1"):
+        return {}
+    query = """SELECT r.state, count(*) FROM rollouts r JOIN selected_events ON last_row = row_id
+        JOIN processes USING (writer) WHERE life = 'earlier launch' GROUP BY ALL"""
+    return dict(model.need("rollouts").tuples(query))
+
+
 def staleness(model: TraceModel) -> list[Staleness]:
     """How many rollouts had each staleness, the freshest first."""
     counts: Counter[float] = Counter()

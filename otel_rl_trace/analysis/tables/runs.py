@@ -12,20 +12,27 @@ class RunExtent(Struct):
     first_s: float
     last_s: float
     is_imported: bool  # from logs, so its times are those of the import
-    is_current: bool = True  # no run has begun since it was last heard from
+    driver_s: float  # when its driver was last heard from; `last_s` if it has none that should be
 
 
 def runs_in(source: Source) -> list[RunExtent]:
     """Those that were traced first, and of those the one that began last."""
-    found = source.db.fetch(
+    return source.db.fetch(
         RunExtent,
-        """SELECT run, min(first_s) AS first_s, max(last_s) AS last_s,
-            coalesce(bool_and(launch = 'imported'), false) AS is_imported
-        FROM writers WHERE run IS NOT NULL GROUP BY run ORDER BY is_imported, first_s DESC, run""",
+        """WITH parents AS (
+            SELECT DISTINCT launch, host, try_cast(attr(identity, 'parent') AS BIGINT) AS pid FROM writers
+        ), launches AS (
+            SELECT run, launch, min(first_s) AS first_s, max(last_s) AS heard_s,
+                coalesce(max(CASE WHEN closed THEN 'infinity' ELSE last_s END) FILTER (
+                    ray_role = 'driver' OR ray_role IS NULL AND (launch, host, pid) IN (FROM parents SELECT
+                        (launch, host, pid))), heard_s) AS led_s
+            FROM writers WHERE run IS NOT NULL GROUP BY run, launch
+        )
+        SELECT run, min(first_s) AS first_s, max(heard_s) AS last_s,
+            coalesce(bool_and(launch = 'imported'), false) AS is_imported,
+            least(max(led_s), last_s) AS driver_s
+        FROM launches GROUP BY run ORDER BY is_imported, 2 DESC, run""",
     )
-    for each in found[1:]:
-        each.is_current = not each.is_imported and each.last_s >= found[0].first_s
-    return found
 
 
 def whole_steps(model: TraceModel) -> Selection:

@@ -27,6 +27,7 @@ export const canShow = (name, scope, argument = "") => !config.snapshot || store
 
 function stored(name, scope, argument) {
   const { answers } = config.snapshot;
+  if (name === "timeline") return answers[`timeline|${scope}|`]; // its argument is only a moment to mark
   if (name === "rollout" && argument) return answers[`rollout|all|${argument}`];
   const ofAll = name === "refit" && argument && ["all", "latest"].includes(scope) && answers[`refit|all|${argument}`];
   return answers[`${name}|${scope}|${argument}`] ?? (ofAll || null);
@@ -36,10 +37,12 @@ function fromSnapshot(name, scope, argument) {
   const found = stored(name, scope, argument);
   if (found || name !== "rollout" || !argument) return found;
   const kept = Object.entries(config.snapshot.answers).filter(([key, answer]) => key.startsWith("rollout|all|") && answer.rollout);
-  const exact = kept.filter(([, { rollout }]) => [rollout.uid, rollout.rollout, rollout.trace_id].includes(argument));
+  const wanted = argument.toLowerCase();
+  const names = ({ uid, rollout, trace_id }) => [uid, rollout, trace_id].filter(Boolean).map((name) => name.toLowerCase());
+  const exact = kept.filter(([, { rollout }]) => names(rollout).includes(wanted));
   if (exact.length === 1) return exact[0][1];
   // The very one may have been left out, so one that only starts alike is offered and not opened.
-  const alike = exact.length ? exact : kept.filter(([, { rollout }]) => rollout.rollout.startsWith(argument) || rollout.uid?.startsWith(argument));
+  const alike = exact.length ? exact : kept.filter(([, { rollout }]) => names(rollout).slice(0, 2).some((name) => name.startsWith(wanted)));
   const match = ([key, { rollout }]) => ({ rollout: rollout.rollout, run: rollout.run, id: key.slice("rollout|all|".length), exact: exact.length > 0 });
-  return alike.length ? { matches: alike.map(match) } : null;
+  return alike.length ? { matches: alike.map(match), count: alike.length } : null;
 }

@@ -1,8 +1,10 @@
 // Builds elements and brings the page up to date with them. Strings only ever become text nodes.
 
+const SVG = "http://www.w3.org/2000/svg";
+
 export function h(tag, properties, ...children) {
   const [name, ...classes] = tag.split(".");
-  const element = document.createElement(name);
+  const element = name.startsWith("svg:") ? document.createElementNS(SVG, name.slice(4)) : document.createElement(name);
   for (const [key, value] of Object.entries(properties ?? {})) {
     if (value == null || value === false) continue;
     if (key === "style") Object.assign(element.style, value);

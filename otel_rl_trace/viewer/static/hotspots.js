@@ -7,12 +7,18 @@ import { percent, processName, seconds, times, whole } from "viewer/format.js";
 export default function hotspots(view) {
   if (!view.stages.length) return empty("No spans in this scope", "Choose another scope above.");
   return [
+    h("p.scope", null, scopeOf(view.step_range)),
     diagnoses(view),
     stages(view.stages, view.stages_left_out),
     view.waste.length > 0 && waste(view.waste),
     h("div.pair", null, view.workers.length > 0 && workers(view.workers), view.errors.length > 0 && errors(view.errors)),
-    view.slowest.length > 0 && card("Slowest rollouts", "each on its own scale; hatched spans are open", nestedBars(view.slowest)),
+    view.slowest.length > 0 && card("Slowest rollouts", "each on its own scale", nestedBars(view.slowest)),
   ];
+}
+
+function scopeOf([first, last]) {
+  if (first == null) return "Everything here is of the whole run.";
+  return first === last ? `Everything here is of step ${first}.` : `Everything here is of steps ${first} to ${last}. For one step's own figures, choose it as the scope.`;
 }
 
 function stages(rows, leftOut) {
@@ -28,10 +34,10 @@ function stages(rows, leftOut) {
   };
   const time = (title, key) => [title, (row) => seconds(row[key]), "number"];
   const count = (key) => [key, (row) => whole(row[key]), "number"];
-  const range = bins.length ? `${seconds(2 ** (low / 2))} to ${seconds(2 ** (high / 2))}, log scale` : "";
-  return card("Stages", `self time leaves out the spans inside${leftOut ? `; ${whole(leftOut)} smaller stages are only in \`report\`` : ""}`, table("stages", [
+  const range = bins.length ? `how many took ${seconds(2 ** (low / 2))} to ${seconds(2 ** (high / 2))} (log scale)` : "";
+  return card("Stages", `95% of spans took less than p95; self is the total less the spans inside${leftOut ? `; ${whole(leftOut)} smaller stages are only in \`report\`` : ""}`, table("stages", [
     ["stage", (row) => stage(row.stage)], count("count"), [range, histogram],
-    time("p50", "p50_s"), time("p95", "p95_s"), time("max", "max_s"), time("total", "total_s"), time("self", "self_s"),
+    time("median", "p50_s"), time("p95", "p95_s"), time("longest", "max_s"), time("total", "total_s"), time("self", "self_s"),
     count("errors"), count("open"),
   ], rows));
 }
@@ -49,7 +55,7 @@ const waste = (rows) => card("Wasted tokens", "rollouts that taught the policy n
 const workers = (rows) => card("Worker skew", "the slowest worker's median against the others'", table("workers", [
   ["stage", (row) => stage(row.stage)],
   ["slowest worker", (row) => processName({ ...row, process_rank: row.rank ?? row.process_rank })],
-  ["its p50", (row) => seconds(row.p50_s), "number"],
+  ["its median", (row) => seconds(row.p50_s), "number"],
   ["others", (row) => seconds(row.others_p50_s), "number"],
   ["ratio", (row) => times(row.ratio), "number"],
 ], rows));

@@ -4,7 +4,8 @@ import { ask, Refused } from "viewer/api.js";
 import { h, update } from "viewer/dom.js";
 import { oneStopEach, remember, returnTo } from "viewer/focus.js";
 import { seconds } from "viewer/format.js";
-import { showHeading, showTrouble } from "viewer/heading.js";
+import { doubtOf, showHeading, showTrouble } from "viewer/heading.js";
+import timeline, { showValues } from "viewer/history.js";
 import hotspots from "viewer/hotspots.js";
 import now from "viewer/now.js";
 import { empty } from "viewer/parts.js";
@@ -13,7 +14,7 @@ import rollout from "viewer/rollout.js";
 import { config, href, route } from "viewer/route.js";
 import steps from "viewer/steps.js";
 
-const VIEWS = new Map(Object.entries({ now, steps, hotspots, rollout, refit }));
+const VIEWS = new Map(Object.entries({ now, steps, hotspots, rollout, refit, timeline }));
 const SILENCE_MS = 4000;
 const [main, nav, search] = ["main", "nav", "#search"].map((selector) => document.querySelector(selector));
 const capital = (word) => word[0].toUpperCase() + word.slice(1);
@@ -21,8 +22,24 @@ const capital = (word) => word[0].toUpperCase() + word.slice(1);
 let turn = 0;
 let timer;
 let shown = {}; // the fragment and the answer that are on the page
-let adopted = null; // the run in the URL, if the page chose it and the reader did not
 let lastTookMs = 0;
+// The run in the URL, if the page chose it and the reader did not. It outlasts a reload, and a copied link lacks it.
+let adopted = stored(() => sessionStorage.getItem("adopted"));
+
+// A browser may refuse storage, as to a page in a sandbox.
+function stored(use) {
+  try {
+    return use();
+  } catch {
+    return null;
+  }
+}
+
+function adopt(run) {
+  adopted = run;
+  stored(() => sessionStorage.setItem("adopted", run));
+  return run;
+}
 
 async function refresh() {
   clearTimeout(timer);
@@ -36,11 +53,11 @@ async function refresh() {
     outOfDate("No answer", `The viewer has not answered for ${seconds(waitedMs / 1000)}, so anything below is out of date. It may be reading a large run.`);
   }, 500);
   try {
-    const answer = VIEWS.has(name) ? await ask(name, scope, argument) : { missing: true };
+    const answer = VIEWS.has(name) ? await ask(name, scope, name === "timeline" ? "" : argument) : { missing: true };
     if (mine !== turn) return;
     lastTookMs = performance.now() - began;
     if (hasMovedOn(answer)) return setRun("", refresh);
-    if (answer.run && !route().run) setRun((adopted = answer.run));
+    if (answer.run && !route().run) setRun(adopt(answer.run));
     show(name, answer);
   } catch (error) {
     if (mine !== turn) return;
@@ -61,11 +78,11 @@ function outOfDate(word, advice) {
 }
 
 // A page that was opened on a folder goes on to the job's next run. A link stays with the run that it names.
-function hasMovedOn({ missing_run, run_list = [] }) {
+function hasMovedOn({ missing_run, usual_run }) {
   const { run, argument } = route();
   if (!run || run !== adopted || config.snapshot) return false;
   if (missing_run != null) return true;
-  return !argument && run_list.some((each) => each.run === run && !each.is_current && !run_list[0].is_imported);
+  return !argument && usual_run != null && usual_run !== run;
 }
 
 function setRun(run, then) {
@@ -78,7 +95,7 @@ function setRun(run, then) {
 function show(name, answer) {
   main.classList.toggle("stale", answer.trouble != null);
   showHeading(answer);
-  const text = JSON.stringify([answer.view ?? answer, answer.liveness?.state, answer.trouble]);
+  const text = JSON.stringify([answer.view ?? answer, answer.liveness?.state, answer.trouble, answer.liveness && doubtOf(answer)?.[0]]);
   const hasMoved = shown.fragment !== location.hash;
   if (!hasMoved && text === shown.text) return;
   const isOtherView = main.dataset.view !== name;
@@ -89,13 +106,11 @@ function show(name, answer) {
   main.dataset.view = name;
   if (hasMoved) arrive(isFirst, isOtherView);
   oneStopEach(main);
+  showValues();
 }
 
 // Put before the reader what the link was about.
 function arrive(isFirst, isOtherView) {
-  for (const chosen of main.querySelectorAll(".columns .chosen")) {
-    chosen.parentNode.scrollLeft = chosen.offsetLeft - chosen.parentNode.clientWidth / 2;
-  }
   if (returnTo(location.hash, main)) return;
   const subject = route().argument && main.querySelector("[data-subject]");
   if (subject) {
@@ -136,28 +151,20 @@ function navigate() {
 
 history.scrollRestoration = "manual";
 addEventListener("hashchange", navigate);
-document.getElementById("run").addEventListener("change", () => (adopted = null));
+document.getElementById("run").addEventListener("change", () => adopt(""));
 document.addEventListener("visibilitychange", () => document.hidden || (main.classList.add("stale"), refresh()));
 search.form.addEventListener("submit", (event) => {
   event.preventDefault();
   location.hash = href("rollout", search.value.trim());
 });
-// A browser may refuse storage, as to a page in a sandbox.
-function stored(use) {
-  try {
-    return use(localStorage);
-  } catch {
-    return null;
-  }
-}
 
-const theme = stored((storage) => storage.getItem("theme"));
+const theme = stored(() => localStorage.getItem("theme"));
 if (theme) document.documentElement.dataset.theme = theme;
 document.getElementById("theme").addEventListener("click", () => {
   const { dataset } = document.documentElement;
   const dark = dataset.theme ? dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
   dataset.theme = dark ? "light" : "dark";
-  stored((storage) => storage.setItem("theme", dataset.theme));
+  stored(() => localStorage.setItem("theme", dataset.theme));
   dispatchEvent(new Event("resize")); // the canvas draws itself again
 });
 addEventListener("keydown", (event) => {

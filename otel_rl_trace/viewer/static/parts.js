@@ -1,14 +1,20 @@
 // Pieces that several views share.
 
 import { canShow } from "viewer/api.js";
-import { colour } from "viewer/colours.js";
+import { colour, inkOn } from "viewer/colours.js";
 import { h } from "viewer/dom.js";
 import { href, route } from "viewer/route.js";
-import { seconds } from "viewer/format.js";
+import { rolloutName, seconds } from "viewer/format.js";
 
-export const swatch = (name, background) => h("span.stage", null, h("i", { style: { background } }), name);
+export const swatch = (name, background) => h("span.stage", null, h("i", { style: { background } }), h("span", { title: name }, name));
 export const stage = (name) => (name == null ? "–" : swatch(name, colour(name)));
 export const legend = (names) => h("div.legend", null, [...new Set(names)].map(stage));
+// What the patterns on bars mean, for those that occur.
+export function endingsLegend(outcomes) {
+  const meanings = { open: "still open", lost: "lost with its process", error: "raised an error", failed: "failed", aborted: "aborted", cancelled: "cancelled" };
+  const found = Object.keys(meanings).filter((outcome) => outcomes.includes(outcome));
+  return found.length > 0 && h("div.legend", null, found.map((outcome) => h("span.stage", null, h("span.track.sample", null, h("i", { class: outcome })), meanings[outcome])));
+}
 export const badge = (text, tone) => h("span.badge", { class: tone }, text);
 export const card = (title, hint, ...body) =>
   h("section", { "data-key": typeof title === "string" && title.replace(/[\d(].*/, "") }, h("h2", null, title, hint && h("small", null, hint)), body);
@@ -23,7 +29,7 @@ export function link(words, name, argument = "", scope = route().scope) {
   return h("a", { href: href(name, argument, scope) }, words);
 }
 
-export const rolloutLink = (id) => (id == null ? "–" : h("span.id", { title: id }, link(id, "rollout", id)));
+export const rolloutLink = (id) => (id == null ? "–" : h("span.id", { title: id }, link(rolloutName(id), "rollout", id)));
 export const traceLink = (url) =>
   url && h("a", { href: url, target: "_blank", rel: "noreferrer" }, "Open this trace in the backend ↗");
 export const tiles = (items) =>
@@ -41,7 +47,7 @@ export function table(key, columns, rows, { rowClass = () => null, rowKey = (row
 
 export function bar(name, start, length, scale, { outcome, lane = 0, label } = {}) {
   const share = (value) => `${(100 * value) / (scale || 1)}%`;
-  const style = { left: share(start), width: share(length), top: `${lane * 16}px`, backgroundColor: colour(name) };
+  const style = { left: share(start), width: share(length), top: `${lane * 16}px`, backgroundColor: colour(name), color: inkOn(name) };
   return h("i", { class: outcome, style, title: `${name}: ${seconds(length)}` }, label);
 }
 
@@ -55,30 +61,11 @@ export function nestedBars(rollouts) {
   };
   return [
     legend(rollouts.flatMap(({ spans }) => spans.map(([name]) => name))),
+    endingsLegend(rollouts.flatMap(({ spans }) => spans.map((span) => span[4]))),
     table("slowest", [
       ["rollout", (row) => rolloutLink(row.rollout)],
       ["took", (row) => seconds(row.duration_s), "number"],
       ["spans", track],
     ], rollouts),
   ];
-}
-
-const COLUMN_PX = { least: 10, most: 90 };
-const LETTER_PX = 7.5;
-
-// A column is {label, to: [view, argument, scope], title, chosen, parts: [[colour, value]]}. It scrolls if need be.
-export function columnChart(key, columns, widthPx = Math.min(innerWidth, 1480) - 100) {
-  const total = ({ parts }) => parts.reduce((sum, [, value]) => sum + value, 0);
-  const top = columns.reduce((most, column) => Math.max(most, total(column)), 0) || 1;
-  const pitchPx = Math.min(Math.max(Math.floor(widthPx / columns.length), COLUMN_PX.least), COLUMN_PX.most);
-  const letters = columns.reduce((most, { label }) => Math.max(most, `${label}`.length), 0);
-  const every = Math.ceil(((letters + 2) * LETTER_PX) / pitchPx);
-  const column = ({ label, to: [name, argument, scope = route().scope], title, chosen, parts }, number) => {
-    let reached = 0;
-    const bands = parts.map(([fill, value]) => `${fill ?? "var(--faint)"} ${reached}% ${(reached += (100 * value) / top)}%`);
-    const style = { width: `${pitchPx}px`, backgroundImage: `linear-gradient(to top, ${[...bands, `transparent ${reached}% 100%`]})` };
-    const address = canShow(name, scope, argument) && href(name, argument, scope);
-    return h("a", { href: address, title, "aria-label": title, class: chosen && "chosen", style }, number % every === 0 && h("span", null, label));
-  };
-  return h("div.columns", { "data-key": key, "data-arrows": "", role: "group", "aria-label": "The arrow keys move along the columns" }, columns.map(column));
 }

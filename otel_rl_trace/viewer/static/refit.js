@@ -1,8 +1,9 @@
 import { diagnoses } from "viewer/diagnoses.js";
 import { colour } from "viewer/colours.js";
+import { columnChart } from "viewer/columns.js";
 import { h } from "viewer/dom.js";
-import { badge, bar, card, columnChart, empty, findings, legend, link, stage, table, traceLink } from "viewer/parts.js";
-import { percent, processName, rate, seconds, whole } from "viewer/format.js";
+import { badge, bar, card, empty, endingsLegend, findings, legend, link, stage, table, traceLink } from "viewer/parts.js";
+import { figure, percent, processName, rate, seconds, whole } from "viewer/format.js";
 
 const spanName = (name) => (name == null ? null : `refit.${name}`);
 
@@ -17,16 +18,16 @@ export default function refit(view) {
     findings(view.notes),
     ranks(view),
     h("div.pair", null, bandwidth(versions, chosen), coldAndWarm(view.stages.filter((row) => row.backend === chosen.backend), chosen.backend)),
-    card("Versions", "newest first", table("versions", [
+    card("Versions", "newest first; a cold refit is a first one, which also sets up connections; measured is the share of the time that is in named stages", table("versions", [
       ["version", (row) => link(row.version ?? "–", "refit", row.key)],
       ["backend", (row) => row.backend ?? "–"],
-      ["start", (row) => row.cold_warm],
+      ["start", (row) => (row.cold_warm === "unknown" ? "–" : row.cold_warm)],
       ["ranks", (row) => [["failed", "dropped", "open"].map((key) => row[key] > 0 && [badge(`${row[key]} ${key}`, "bad"), " "]), whole(row.ranks)], "number"],
       ["slowest", (row) => seconds(row.slowest_s), "number"],
       ["slowest rank", (row) => processName({ process_rank: row.slowest_rank, host: row.slowest_host, pid: row.slowest_pid })],
       ["slow in", (row) => stage(spanName(row.slowest_stage))],
       ["GB/s", (row) => rate(row.wire_gb_per_s), "number"],
-      ["attributed", (row) => percent(row.attributed_share), "number"],
+      ["measured", (row) => percent(row.attributed_share), "number"],
     ], versions.toReversed(), { rowClass: (row) => row.key === chosen.key && "chosen", rowKey: (row) => row.key })),
   ];
 }
@@ -37,18 +38,20 @@ function ranks({ ranks: rows, chosen, stages, link: url }) {
   const scale = Math.max(...rows.map((row) => Math.max(row.duration_s ?? 0, sum(row))));
   const stack = (row) => {
     let at = 0;
+    const outcome = row.outcome === "open" ? "open" : null;
     const piece = (name) => {
       const took = row.stages[name];
       at += took;
-      return bar(spanName(name), at - took, took, scale, { label: took > scale / 14 && seconds(took) });
+      return bar(spanName(name), at - took, took, scale, { outcome, label: took > scale / 14 && seconds(took) });
     };
     const pieces = order.filter((name) => row.stages?.[name] != null).map(piece);
-    return h("div.track", { style: { minWidth: "45vw" } }, pieces, row.unattributed_s > 0 && bar("(untraced)", at, row.unattributed_s, scale));
+    const rest = outcome ? row.duration_s - at : row.unattributed_s;
+    return h("div.track", { style: { minWidth: "45vw" } }, pieces, rest > 0 && bar("(untraced)", at, rest, scale, { outcome }));
   };
   const phases = Object.entries(chosen.phases).map(([name, took]) => `${name} ${seconds(took)}`);
   const shown = rows.length < chosen.cycles ? `the slowest ${rows.length} of ${chosen.cycles}` : "slowest first";
-  const made = card(`Version ${chosen.version}, rank by stage`, [chosen.backend, chosen.cold_warm, ...phases, shown].filter(Boolean).join(" · "),
-    legend([...order.map(spanName), "(untraced)"]),
+  const made = card(`Version ${chosen.version}, rank by stage`, [chosen.backend, chosen.cold_warm !== "unknown" && chosen.cold_warm, ...phases, shown].filter(Boolean).join(" · "),
+    legend([...order.map(spanName), "(untraced)"]), endingsLegend(rows.map((row) => row.outcome).filter((outcome) => outcome === "open")),
     table("ranks", [
       ["rank", (row) => [row.rank ?? "–", row.outcome !== "ok" && [" ", badge(row.outcome, "bad")]]],
       ["where", processName],
@@ -72,13 +75,13 @@ function bandwidth(versions, chosen) {
     chosen: row.key === chosen.key,
     parts: [[colour("refit.wire_transfer"), row.wire_gb_per_s]],
   }));
-  return card("GB/s over time", `the median rank of each version; the best is ${rate(measured.reduce((best, row) => Math.max(best, row.wire_gb_per_s), 0))}`, columnChart("bandwidth", columns, Math.min(innerWidth, 1480) / 2 - 80));
+  return card("GB/s over time", `the median rank of each version; the best is ${rate(measured.reduce((best, row) => Math.max(best, row.wire_gb_per_s), 0))}`, columnChart("bandwidth", columns, figure, Math.min(innerWidth, 1480) / 2 - 140));
 }
 
 function coldAndWarm(rows, backend) {
   const kinds = [...new Set(rows.map((row) => row.cold_warm))];
   const cell = (kind, key) => (name) => seconds(rows.find((row) => row.stage === name && row.cold_warm === kind)?.[key]);
-  const columns = kinds.flatMap((kind) => ["p50", "max"].map((key) => [`${kind} ${key}`, cell(kind, `${key}_s`), "number"]));
+  const columns = kinds.flatMap((kind) => [["p50", "median"], ["max", "longest"]].map(([key, word]) => [`${kind === "unknown" ? "" : `${kind} `}${word}`, cell(kind, `${key}_s`), "number"]));
   return card("Cold against warm", `${backend ?? ""}, over the cycles that measured each stage`,
     table("cold", [["stage", (name) => stage(spanName(name))], ...columns], [...new Set(rows.map((row) => row.stage))]));
 }

@@ -1,16 +1,13 @@
 import { diagnoses } from "viewer/diagnoses.js";
-import { colour } from "viewer/colours.js";
+import { colour, partColour } from "viewer/colours.js";
+import { columnChart } from "viewer/columns.js";
 import { h, lasting } from "viewer/dom.js";
-import { percent, processName, seconds, whole } from "viewer/format.js";
-import { badge, bar, card, columnChart, empty, findings, legend, link, rolloutLink, stage, swatch, table } from "viewer/parts.js";
+import { percent, processName, figure, seconds, timeTick, whole } from "viewer/format.js";
+import { badge, bar, card, empty, findings, legend, link, rolloutLink, stage, swatch, table } from "viewer/parts.js";
 import { config } from "viewer/route.js";
 import { Timeline } from "viewer/timeline.js";
 
-const PART_COLOURS = {
-  generating: "#2f6fed", queued: "#d9a406", tools: "#0d9488", reward: "#8b5cf6", tail: "#db2777", training: "#15803d",
-  weight_sync: "#ea580c", checkpoint: "#8a4b1f", validation: "#38bdf8", other_ranks: "#9f1239", other: "#64748b", untraced: "#aab2bf",
-};
-const partName = (part) => swatch(config.parts[part], PART_COLOURS[part]);
+const partName = (part) => swatch(config.parts[part], partColour(part));
 
 // One for the page's whole life, so that a refresh keeps its zoom.
 const timeline = new Timeline();
@@ -23,10 +20,12 @@ export default function steps(view) {
   return [
     diagnoses(view),
     findings(view.notes, "plain"),
+    runBudget(view.budget, view.steps),
     budgetOverSteps(view.steps, columns),
     !step && empty("This step is not in the files", "Choose one of the steps above."),
     step && card(`Step ${step.step}${step.open ? " (open)" : ""}`, `${seconds(step.duration_s)}, ${whole(step.rollouts)} rollouts in the order in which they finished`,
-      otherLaunches(view.steps, step), legend([...Object.keys(step.path_totals), ...view.timeline.stages]), endings(view.timeline), lasting(timeline.element)),
+      otherLaunches(view.steps, step), legend([...Object.keys(step.path_totals), ...view.timeline.stages]),
+      h("p.muted", null, "Each bar is a rollout, coloured where its longest stage ran, and grey elsewhere. The critical path is what the step waited for."), endings(view.timeline), lasting(timeline.element)),
     view.lanes?.lanes.length > 0 && lanes(view.lanes, step),
     view.refits.length > 0 && refits(view.refits),
     step?.budget && budget(step.budget),
@@ -47,7 +46,7 @@ function columnsOf(rows, chosen) {
   return rows.map((row) => ({
     label: row.step,
     to: ["steps", last.get(row.step) === row ? "" : (row.launch ?? ""), `${row.step}`],
-    title: `Step ${row.step}${names.size > 1 && row.launch ? `, ${names.get(row.launch)}` : ""}: ${seconds(row.duration_s)}${row.open ? ", open" : ""}`,
+    title: `Step ${row.step}${names.size > 1 && row.launch ? `, ${names.get(row.launch)}` : ""}: ${seconds(row.duration_s)}${row.open ? ", open" : ""}${row.between_s > row.duration_s / 100 ? `, and ${seconds(row.between_s)} between steps` : ""}`,
     chosen: row.step === chosen?.step && (row.path_totals == null || row.launch === chosen.launch),
   }));
 }
@@ -62,31 +61,34 @@ function otherLaunches(rows, step) {
 
 function stacked(rows, columns, key, order, fill) {
   const parts = (row) => (row[key] ? order.filter((name) => Object.hasOwn(row[key], name)).map((name) => [fill(name), row[key][name]]) : [[null, row.duration_s]]);
-  return columnChart(key, columns.map((column, number) => ({ ...column, parts: parts(rows[number]) })));
+  return columnChart(key, columns.map((column, number) => ({ ...column, parts: parts(rows[number]) })), timeTick);
 }
 
 function budgetOverSteps(rows, columns) {
   const order = Object.keys(config.parts).filter((part) => rows.some((row) => row.parts?.[part] > 0));
   const longest = columns[rows.reduce((best, row, number) => (row.duration_s > rows[best].duration_s ? number : best), 0)];
   const grey = rows.some((row) => !row.path_totals) && "; grey ones are read when you choose them, or the scope All";
-  return card("Time in each step", [`${whole(rows.length)} steps, by time budget; the longest is `, link(longest.title, ...longest.to), grey],
-    h("div.legend", null, order.map(partName)), stacked(rows, columns, "parts", order, (part) => PART_COLOURS[part]));
+  return card("Time in each step", [`${whole(rows.length)} steps, each with the time up to the next; the longest is `, link(longest.title, ...longest.to), grey],
+    h("div.legend", null, order.map(partName)), stacked(rows, columns, "parts", order, partColour));
 }
 
 function pathOverSteps(rows, columns) {
   const sums = new Map();
   for (const row of rows) for (const [name, cost] of Object.entries(row.path_totals ?? {})) sums.set(name, (sums.get(name) ?? 0) + cost);
   const order = [...sums.keys()].sort((a, b) => sums.get(b) - sums.get(a));
-  return card("The critical path of each step", "by stage", legend(order), stacked(rows, columns, "path_totals", order, colour));
+  return card("The critical path of each step", "the stages that it waited for, one after another", legend(order), stacked(rows, columns, "path_totals", order, colour));
 }
 
 function endings({ endings: found, stride }) {
-  const count = ([ending, rows]) => [badge(`${stride > 1 ? "about " : ""}${whole(rows.length * stride)} ${ending}`, ["failed", "lost"].includes(ending) ? "bad" : "warn"), " "];
-  return Object.keys(found).length > 0 && h("p", { "data-key": "endings" }, Object.entries(found).map(count), "Their bars are faded, with a mark at the end.");
+  const tones = { failed: "bad", lost: "bad", resumed: "plain" };
+  const count = ([ending, rows]) =>
+    [badge(`${stride > 1 ? "about " : ""}${whole(rows.length * stride)} ${ending === "resumed" ? "resumed after an abort" : ending}`, tones[ending] ?? "warn"), " "];
+  const isCut = Object.keys(found).some((ending) => ending !== "resumed");
+  return Object.keys(found).length > 0 && h("p", { "data-key": "endings" }, Object.entries(found).map(count), isCut && "A bar that was cut short is thin, with a mark at its end.");
 }
 
 function lanes({ lanes: rows, workers }, step) {
-  const track = (row) => h("div.track.lane", null, row.busy.map(([name, start, length]) => bar(name, start, length, step.duration_s)));
+  const track = (row) => h("div.track.lane", null, row.busy.map(([name, start, length]) => bar(name, start, length, step.duration_s, { label: length > step.duration_s / 6 && `${name} ${seconds(length)}` })));
   const some = workers > rows.length ? `; the busiest and idlest ${rows.length} of ${whole(workers)}` : "";
   return card("Workers and ranks", `during this step; a gap is idle time${some}`, legend(rows.flatMap((row) => row.busy.map(([name]) => name))), table("lanes", [
     ["who", (row) => processName({ ...row, process_rank: row.rank })],
@@ -105,15 +107,28 @@ const refits = (rows) => card("Rollouts that met a refit", "newest first", table
   ["tokens aborted", (row) => whole(row.aborted_tokens), "number"],
 ], rows.toReversed()));
 
-function budget({ wall_s, parts, tokens_per_s, generator_idle_share, trainer_idle_share }) {
-  const hint = [
-    `of the ${seconds(wall_s)} that the step added to the run`,
-    tokens_per_s != null && `${whole(tokens_per_s)} output tokens a second`,
-    generator_idle_share != null && `generators idle ${percent(generator_idle_share)}`,
-    trainer_idle_share != null && `trainers idle ${percent(trainer_idle_share)}`,
-  ];
-  const share = (part, cost) => h("i", { style: { left: 0, width: `${(100 * cost) / wall_s}%`, backgroundColor: PART_COLOURS[part] } });
-  return card("Time budget", hint.filter(Boolean).join("; "), table("budget", [
+const rates = ({ tokens_per_s, generator_idle_share, trainer_idle_share }) => [
+  tokens_per_s != null && `${whole(tokens_per_s)} output tokens a second`,
+  generator_idle_share != null && `generators idle ${percent(generator_idle_share)}`,
+  trainer_idle_share != null && `trainers idle ${percent(trainer_idle_share)}`,
+];
+
+function runBudget(found, rows) {
+  const { wall_s, gpu_hours } = found;
+  const parts = Object.entries(found.parts).filter(([, cost]) => cost > wall_s / 500);
+  const read = rows.filter((row) => row.path_totals).length;
+  const hint = [`${seconds(wall_s)}${read < rows.length ? ` of the last ${whole(read)} steps` : ""}`, gpu_hours != null && `${figure(gpu_hours)} GPU-hours`, ...rates(found)];
+  const piece = ([part, cost]) => h("i", { title: `${config.parts[part]}: ${seconds(cost)}`, style: { flexGrow: cost / wall_s, backgroundColor: partColour(part) } });
+  const entry = ([part, cost]) => h("div", null, partName(part), h("div", null, h("b", null, percent(cost / wall_s)), ` ${seconds(cost)}`));
+  return wall_s > 0 && card("Where the run's time went", hint.filter(Boolean).join("; "), h("div.whole", null, parts.map(piece)), h("div.shares", null, parts.map(entry)),
+    found.parts.tail > wall_s / 500 && h("p.muted", null, "The tail is the wait for a step's last few rollouts."));
+}
+
+function budget(found) {
+  const { wall_s, parts } = found;
+  const hint = [`of the ${seconds(wall_s)} that it added to the run`, ...rates(found)];
+  const share = (part, cost) => h("i", { style: { left: 0, width: `${(100 * cost) / wall_s}%`, backgroundColor: partColour(part) } });
+  return card("This step's time budget", hint.filter(Boolean).join("; "), table("budget", [
     ["part", ([part]) => partName(part)],
     ["time", ([, cost]) => seconds(cost), "number"],
     ["share", ([, cost]) => percent(cost / wall_s), "number"],
@@ -132,13 +147,13 @@ function costs({ exposed, path_totals, duration_s }) {
 
 function summary({ straggler, tail_s, queued_s, generating_s, overlap_s, outlived }) {
   const facts = [
-    straggler && ["Straggler", straggler.rollout == null ? `one call for ${whole(straggler.tied)} rollouts` : rolloutLink(straggler.rollout)],
+    straggler && ["Last to finish", straggler.rollout == null ? `one call for ${whole(straggler.tied)} rollouts` : rolloutLink(straggler.rollout)],
     straggler?.group != null && ["Its group", straggler.group],
     straggler?.stage && ["Its longest stage", [stage(straggler.stage), ` for ${seconds(straggler.stage_s)}`]],
     ["Wait for the slowest 5%", seconds(tail_s)],
     ["Mean time queued", seconds(queued_s)],
     ["Mean time generating", seconds(generating_s)],
-    overlap_s > 0 && ["Under the step before", seconds(overlap_s)],
+    overlap_s > 0 && ["Overlap with the step before", seconds(overlap_s)],
     outlived > 0 && ["Rollouts not waited for", whole(outlived)],
   ];
   return card("What it waited for", null, h("dl", null, facts.filter(Boolean).map(([term, value]) => [h("dt", null, term), h("dd", null, value)])));

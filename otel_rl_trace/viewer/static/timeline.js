@@ -55,6 +55,7 @@ export class Timeline {
     if (data.rollouts !== this.data?.rollouts) this.details.clear(); // a late rollout moves the others' places
     [this.data, this.step] = [data, step];
     this.endings = new Map(Object.entries(data.endings).flatMap(([ending, rows]) => rows.map((row) => [row, ending])));
+    this.canvas.style.height = `${LAYOUT.rows + LAYOUT.axis + clamp(data.rollouts * 20, 60, 300)}px`;
     [this.time.total, this.rows.total] = [data.length_s, Math.max(data.bars.length / 5, 1)];
     this.asked.clear();
     this.paint();

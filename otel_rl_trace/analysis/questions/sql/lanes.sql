@@ -15,18 +15,23 @@ WITH leaves AS MATERIALIZED (
     SELECT *, max(to_s) OVER (PARTITION BY writer, rank ORDER BY from_s, to_s
         ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS reached_s
     FROM doing WHERE during
-), by_stage AS (
-    SELECT writer, rank, stretch, name, min(from_s) AS from_s, max(to_s) AS to_s,
-        sum(greatest(to_s - greatest(from_s, reached_s), 0)) AS busy_s
+), pieces AS (
+    -- Each moment goes to one span. Of the pieces too short to draw, the commonest stage in a slice stands for all.
+    SELECT writer, rank, name, greatest(from_s, reached_s) AS began_s, to_s, to_s - began_s AS busy_s,
+        CASE WHEN busy_s < $gap_s THEN floor(began_s / $gap_s) ELSE -1 - began_s END AS slice
+    FROM reached WHERE to_s > reached_s OR reached_s IS NULL
+), slices AS (
+    SELECT writer, rank, arg_max(name, busy_s) AS name, min(from_s) AS from_s, max(to_s) AS to_s, sum(busy_s) AS busy_s
     FROM (
-        SELECT *, count(*) FILTER (from_s > reached_s + $gap_s) OVER (
-            PARTITION BY writer, rank ORDER BY from_s, to_s) AS stretch
-        FROM reached
-    ) GROUP BY ALL
+        SELECT writer, rank, slice, name, min(began_s) AS from_s, max(to_s) AS to_s, sum(busy_s) AS busy_s
+        FROM pieces GROUP BY ALL
+    ) GROUP BY writer, rank, slice
 ), stretches AS (
-    SELECT writer, rank, arg_max(name, busy_s) AS name, min(from_s) AS from_s, max(to_s) AS to_s,
-        sum(busy_s) AS busy_s
-    FROM by_stage GROUP BY writer, rank, stretch
+    SELECT writer, rank, name, min(from_s) AS from_s, max(to_s) AS to_s, sum(busy_s) AS busy_s FROM (
+        SELECT *, count(*) FILTER (is_new) OVER (PARTITION BY writer, rank ORDER BY from_s) AS stretch FROM (
+            SELECT *, name <> lag(name) OVER lane OR from_s > lag(to_s) OVER lane + $gap_s AS is_new FROM slices
+            WINDOW lane AS (PARTITION BY writer, rank ORDER BY from_s))
+    ) GROUP BY writer, rank, stretch, name
 ), summed AS (
     -- One that did nothing in this step has a lane too.
     SELECT d.writer, d.rank, coalesce(sum(busy_s), 0) AS busy_s,
