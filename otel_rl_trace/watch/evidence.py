@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from otel_rl_trace.analysis.results.phrases import printable
+from otel_rl_trace.analysis.results.phrases import printable, stage_name
 from otel_rl_trace.analysis.results.stacks import Frame
 from otel_rl_trace.analysis.results.stuck import Stuck
 from otel_rl_trace.config import environment
@@ -89,7 +89,8 @@ def _stacks(answer: Stuck) -> str:
     standing: dict[tuple[Frame, ...], list[str]] = {}
     for item in answer.stuck:
         if item.stack:
-            standing.setdefault(item.stack, []).append(f"{item.what} in {item.stage}: {item.verdict}")
+            name = f"{item.what} in {stage_name(item.stage)}: {item.verdict}"
+            standing.setdefault(item.stack, []).append(name)
     for finding in answer.diagnoses:
         stack = finding.evidence.get("stack")
         if isinstance(stack, tuple) and stack:

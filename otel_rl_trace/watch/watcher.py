@@ -15,7 +15,7 @@ from otel_rl_trace.analysis.ingest.storage import storage_at
 from otel_rl_trace.analysis.questions.stuck import stuck
 from otel_rl_trace.analysis.results import Data
 from otel_rl_trace.analysis.results.finding import Finding
-from otel_rl_trace.analysis.results.phrases import seconds
+from otel_rl_trace.analysis.results.phrases import seconds, stage_name
 from otel_rl_trace.analysis.results.stuck import Stuck
 from otel_rl_trace.analysis.tables.runs import runs_in, whole_steps
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
@@ -201,7 +201,7 @@ class Watcher:
     def _declare_stuck(self, run: str | None, answer: Stuck) -> None:
         first = next(iter(answer.diagnoses), None)
         cause = first.text if first else _longest_open(answer)
-        verdict = f"The job has got nowhere for {seconds(self._options.fail_after_s or 0)} or more."
+        verdict = f"The job has made no progress for {seconds(self._options.fail_after_s or 0)} or more."
         finding = Finding(
             code="job_stuck",
             severity="critical",
@@ -232,7 +232,7 @@ def _longest_open(answer: Stuck) -> str:
     """For work that nothing says is overdue yet, such as start-up."""
     for item in answer.stuck:
         place = f", at {item.at}" if item.at else ""
-        return f"{capitalised(item.what)} has been in {item.stage} for {seconds(item.age_s)}{place}."
+        return f"{capitalised(item.what)} has spent {seconds(item.age_s)} in {stage_name(item.stage)}{place}."
     return ""
 
 

@@ -153,7 +153,9 @@ def test_a_slow_rank_a_long_drain_and_the_rank_that_failed_first(job):
             process.refit(version, start, end, rank=rank, stages=[("wire_transfer", start, end)])
     for rank, end in ((0, 310), (2, 301)):
         attrs = {"rl.refit.version": "3", "rl.refit.rank": rank, "rl.refit.backend": f"b{rank}"}
-        ranks[rank].span("refit.cycle", 300, end, subject="refit", key=3, attrs=attrs, error="OSError: x")
+        ranks[rank].span(
+            "refit.cycle", 300, end, subject="refit", key=3, attrs=attrs, error="OSError: disk full"
+        )
     findings = found(job, "refit")
     culprit = {"stage": "wire_transfer", "rank": 1, "host": "gpu1", "pid": 1003, "version": "2"}
     assert (*gist(findings["slow_refit_rank"]), findings["slow_refit_rank"]["seconds"]) == (
@@ -228,6 +230,8 @@ def test_commands_and_views_give_the_same_findings_as_data_and_in_order(cli):
                 "culprits",
                 "gpu_hours",
                 "impact",
+                "since_s",
+                "until_s",
             ]
             assert each["advice"] and each["evidence"]
     views = Views(Settings(str(path)))

@@ -108,7 +108,7 @@ def test_too_few_slots(job, beside_errors):
         and (len(found) > 1) == beside_errors
     )
     assert found["engine_queue"]["text"].startswith(
-        f"The vLLM engine at {ADDRESS} has 6 slots, with up to 24 asking."
+        f"The vLLM engine at {ADDRESS} has 6 slots for requests, while up to 24 want to run."
     )
     assert found["engine_queue"]["advice"] == "Raise --max-num-seqs."
     waited_s = sum(begun - sent for sent, begun, _ in job.served[ADDRESS])
@@ -214,7 +214,7 @@ def test_an_engine_that_decodes_for_callers_that_have_gone(job, is_aborted):
         ({"asleep": True}, "engine_frozen", "is asleep"),
         ({"error": "timeout"}, "engine_frozen", "even for its metrics"),
         ({"error": "refused"}, "engine_dead", "nothing listens"),
-        (None, "slow_but_alive", "is at work"),
+        (None, "slow_but_alive", "is working"),
     ],
 )
 def test_calls_that_are_overdue_say_how_their_engine_stands(folder, change, code, words):

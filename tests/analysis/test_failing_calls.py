@@ -61,7 +61,7 @@ def test_an_engine_that_is_down_comes_first(folder, since, options, says):
     first = warnings(job(folder, lambda number, attempt: number >= since, **options))[0]
     assert (first["code"], first["culprits"][0]["stage"]) == ("errors_began", "generate")
     assert says in first["text"]
-    assert ("rewards are not the model's" in first["text"]) == options.get("caught", True)
+    assert ("says nothing about the model" in first["text"]) == options.get("caught", True)
 
 
 @pytest.mark.parametrize(

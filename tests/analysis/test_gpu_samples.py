@@ -123,7 +123,9 @@ def test_a_gpu_that_fails_during_the_run(folder):
     _, (found,) = ranks_on_gpus(
         folder, lambda at: {"ecc_errors": int(at > 50), "xids": [13, 48] * (at == 51)}
     )
-    assert found["text"].startswith("GPU 2 on node1 had 1 uncorrected memory error and reported Xid 48.")
+    assert found["text"].startswith(
+        "GPU 2 on node1 had 1 uncorrected memory error and reported the driver error Xid 48."
+    )
 
 
 def test_a_phase_has_torchs_peak_only_if_it_set_one(monkeypatch, configure, folder, cli):

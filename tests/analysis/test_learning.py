@@ -81,7 +81,7 @@ FAULTS = {
             spoil=since(0, lambda each: each.tokens % 5 == 0, accuracy=0, error="ConnectionError: refused")
         ),
         "failures_rewarded",
-        "stand for a failure of sandbox",
+        "Failures of sandbox",
     ),
     "seed": (
         Learning(

@@ -190,7 +190,7 @@ def test_a_span_11_hours_old_with_no_baseline(folder):
     script.process().span("engine", 0, uid=1)
     result = script.open().stuck()
     assert (result["stuck"][0]["usual_s"], result["stuck"][0]["overdue"]) == (None, True)
-    assert "for 11.0 h" in result["findings"][0] and "Too few spans" in result["findings"][0]
+    assert "11.0 h so far" in result["findings"][0] and "Too few spans" in result["findings"][0]
 
 
 def test_in_a_run_that_ended_ages_count_to_its_end(folder, cli):
@@ -201,7 +201,7 @@ def test_in_a_run_that_ended_ages_count_to_its_end(folder, cli):
     assert (result["run"]["state"], result["stuck"][0]["age_s"]) == ("ended", 30)
 
 
-@pytest.mark.parametrize(("error_s", "verdict"), [(129.5, "process dead"), (130.2, "slow but alive")])
+@pytest.mark.parametrize(("error_s", "verdict"), [(129.5, "process dead"), (130.2, "running")])
 def test_an_actor_that_ray_ends_with_the_job_did_not_die_of_itself(folder, error_s, verdict):
     script = Script(folder)
     script.process(until=130, closes=True)

@@ -66,7 +66,7 @@ class TestRanks:
         self.update(ranks[2], 2, 2, visits=2, ends=True)
         answer = cli("stuck", script.write(), "--json", "--fail-after", 60, code=1)
         assert first_of(answer, "rank", "pid") == ("ranks_uneven", "critical", [(2, 1002)])
-        assert "after 2 of reduce, not 3. Ranks 0, 1 and 3 have waited" in answer["findings"][0]
+        assert "it ran reduce 2 times, not 3. Ranks 0, 1 and 3 have waited" in answer["findings"][0]
         assert [(row["blamed"], row["verdict"]) for row in answer["stuck"]] == [(False, "held up")] * 3
         assert len(answer["diagnoses"]) == answer["counts"]["overdue"] == 1
 
@@ -92,7 +92,9 @@ class TestRanks:
     def test_one_failed(self, script):
         ranks = self.ranks(script)
         self.others_wait(ranks, 1)
-        ranks[2].span("load", 902, 903, self.update(ranks[2], 2, 2, visits=1, ends=True), error="OSError: x")
+        ranks[2].span(
+            "load", 902, 903, self.update(ranks[2], 2, 2, visits=1, ends=True), error="OSError: disk full"
+        )
         assert first_of(script.open().stuck(), "rank", "stage") == ("rank_failed", "critical", [(2, "load")])
 
     def test_one_hangs_in_an_earlier_stage(self, script):
@@ -237,7 +239,7 @@ class TestActivityThatIsNoProgress:
         self.repeat(script, 90)
         answer = cli("stuck", script.write(), "--json", "--fail-after", 60, code=1)
         assert first_of(answer, "rollout") == ("endless_turns", "warning", [("t:x",)])
-        assert "90 of tool against a usual 3" in answer["findings"][0]
+        assert "it has run tool 90 times (usually 3)" in answer["findings"][0]
         assert "holds up group 5 and step 1" in answer["findings"][0]
 
     def test_a_few_more_turns_than_usual_are_no_fault(self, script):

@@ -161,7 +161,7 @@ class TestACallOverAList:
     def test_the_call_is_named_and_none_of_its_rollouts(self, script):
         self.call(script)
         (finding,) = script.open().stuck()["diagnoses"]
-        assert finding["text"].startswith("The call for 8 rollouts of step 4 has been in generate")
+        assert finding["text"].startswith("The call for 8 rollouts of step 4 is stuck in generate")
         assert finding["culprits"] == [{"stage": "generate", "host": "node1", "pid": 1000, "step": 4}]
 
     def test_a_failure_inside_it_explains_all_of_them(self, script):

@@ -45,7 +45,7 @@ def test_llama_cpps_slots_are_exact_and_its_queue_is_what_it_counted(two_slots, 
     answer = report(two_slots, "--steps", 4)
     (found,) = warnings_of(answer)
     assert found["text"].startswith(
-        f"The llama.cpp engine at {two_slots.address} has 2 slots, with up to 8 asking."
+        f"The llama.cpp engine at {two_slots.address} has 2 slots for requests, while up to 8 want to run."
     )
     assert "--parallel" in found["advice"]
     samples = cli(

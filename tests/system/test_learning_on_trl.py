@@ -62,7 +62,7 @@ def test_a_verifier_that_swallows_an_error(train):
         ("copies", "rollouts_copied", "since step 9"),
         ("sync", "sync_has_no_effect", "has grown"),
         ("jump", "logprob_gap_jumped", "at step 9"),
-        ("sandbox", "errors_began", "were scored 0 all the same"),
+        ("sandbox", "errors_began", "still got the reward 0"),
         ("reward", "reward_collapsed", "at step 9"),
         ("entropy", "entropy_collapsed", "at step 9"),
         ("length", "length_collapsed", "at step 9"),

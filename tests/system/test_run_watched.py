@@ -30,8 +30,8 @@ def test_a_stuck_job_is_announced_saved_and_ended_with_all_its_processes_and_no_
         assert stranger.poll() is None
     assert done.returncode == 86, done.stderr
     assert hook.states() == [("slow_but_alive", "firing"), ("job_stuck", "firing")]
-    assert hook.got[1]["sentence"].startswith("Rollout unknown:205")
-    assert "WARNING slow_but_alive" in done.stderr and "unknown:205" in done.stderr and not done.stdout
+    assert hook.got[1]["sentence"].startswith("Rollout 205 is stuck")
+    assert "WARNING slow_but_alive" in done.stderr and "Rollout 205" in done.stderr and not done.stdout
     pids = list(map(int, (tmp_path / "pids").read_text().split()))
     assert len(pids) == 2
     eventually(
@@ -160,6 +160,7 @@ def test_a_job_that_hangs_at_start_up_is_ended_with_the_place(tmp_path):
     done = python(
         *RUN, "--fail-after", 5, "--", sys.executable, "job.py", env=QUICK, cwd=tmp_path, check=False
     )
-    assert done.returncode == 86 and re.search(r"has been in load_model for .*job.py:2", done.stderr), (
-        done.stderr
+    said = " ".join(done.stderr.split())
+    assert done.returncode == 86 and re.search(r"has spent \S+ s in load_model, at \S+ \S*job.py:2", said), (
+        said
     )

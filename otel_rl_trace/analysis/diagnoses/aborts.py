@@ -10,7 +10,7 @@ from otel_rl_trace.analysis.graph.hidden_queues import hidden_pools, slot_waits
 from otel_rl_trace.analysis.graph.replay.tasks import Task, queues
 from otel_rl_trace.analysis.graph.steps import refit_overlaps
 from otel_rl_trace.analysis.results.finding import Culprit, Finding
-from otel_rl_trace.analysis.results.phrases import count_of, percent, seconds
+from otel_rl_trace.analysis.results.phrases import count_of, percent, seconds, stage_name
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.calls import wall_s
 from otel_rl_trace.analysis.tables.trace_model import TraceModel, once, subjects
@@ -75,8 +75,9 @@ def orphaned_calls(model: TraceModel) -> Iterator[Finding]:
     for found in orphans(model):
         cost_s = _queued_behind_s(model, found.stage)
         text = (
-            f"{found.stage} keeps running after its caller has given up: {count_of(found.calls, 'call')} "
-            f"ran on for up to {seconds(found.longest_s)} after {found.caller} failed or was cancelled. "
+            f"{stage_name(found.stage, opens=True)} keeps running after its caller has given up: "
+            f"{count_of(found.calls, 'call')} ran on for up to {seconds(found.longest_s)} after "
+            f"{stage_name(found.caller)} failed or was cancelled. "
             f"That is {percent(found.share)} of its time."
         )
         if cost_s:
@@ -180,7 +181,8 @@ def _aborted(model: TraceModel) -> Iterator[Finding]:
         code="aborted_by_refits",
         severity="warning" if _is_costly(model) else "info",
         text=text,
-        advice="Keep the tokens of an aborted rollout and go on from there, or drain before a refit.",
+        advice="Keep the tokens of an aborted rollout and go on from there, "
+        "or let rollouts finish before a refit.",
         seconds=found.seconds if found.retries else None,
         evidence={"aborted": aborted, "resumed": resumed, "worst": worst, "certain": found.is_certain},
         culprits=[Culprit(version=worst.version, step=worst.step)],

@@ -48,9 +48,9 @@ def costly_weight_sync(model: TraceModel) -> Iterator[Finding]:
     """Refits that the run stands still for."""
     is_traced = "refit" in subjects(model)
     advice = (
-        "`refit` gives the stage and the rank." if is_traced else "Send weights in fewer, larger buckets."
+        "`refit` shows the slow stage and rank." if is_traced else "Send weights in fewer, larger buckets."
     )
-    advice += " Sync less often, or while the generators go on."
+    advice += " Sync less often, or without pausing generation."
     return _costly(model, "weight_sync", "costly_weight_sync", "Weight syncs", advice, "warning")
 
 
@@ -121,7 +121,7 @@ def untraced_time(model: TraceModel) -> Iterator[Finding]:
         code="untraced_time",
         severity="info",
         text=f"No span accounts for {seconds(cost_s)}, {percent(share)} of the run, mostly {where}.",
-        advice="Put trace_step round the whole of a step, and a span round each thing that it does.",
+        advice="Put trace_step around the whole step, and a span around each thing that it does.",
         seconds=cost_s,
         evidence={"share": share, "inside_steps_s": inside_s, "between_steps_s": outside_s},
     )

@@ -7,7 +7,7 @@ from otel_rl_trace.analysis.graph.costs import saved_s
 from otel_rl_trace.analysis.graph.loops import blockers
 from otel_rl_trace.analysis.graph.workers import uneven_stages
 from otel_rl_trace.analysis.results.finding import Culprit, Finding
-from otel_rl_trace.analysis.results.phrases import seconds, times
+from otel_rl_trace.analysis.results.phrases import labelled, seconds, stage_name, times
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.stats.changes import MIN_POINTS, Change, change_in, ends, smoothed
 from otel_rl_trace.analysis.stats.peers import log_time
@@ -119,7 +119,7 @@ def _finding(model: TraceModel, points: list[_Point], change: Change, cost_s: fl
     ranks = {point.rank for point in points[-thresholds.MIN_RUN_LENGTH :]}
     rank = ranks.pop() if len(ranks) == 1 else None
     step_before_s, step_after_s = ends([point.step_s for point in points], change.jump)
-    text = first.stage if rank is None else f"{first.stage} on rank {rank}"
+    text = stage_name(first.stage, opens=True) + labelled(" on rank", rank)
     levels = f"from {seconds(change.before)} to {seconds(change.after)}"
     if jumped:
         text += f" jumped {levels} at step {first.step}"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from otel_rl_trace.analysis.graph.costs import share_s
 from otel_rl_trace.analysis.results.finding import MOST_NAMED, Culprit, Finding, Impact
-from otel_rl_trace.analysis.results.phrases import brief, count_of, labelled, listed
+from otel_rl_trace.analysis.results.phrases import brief, count_of, labelled, listed, stage_name
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.stats.changes import MIN_POINTS, best_split, change_in
 from otel_rl_trace.analysis.stats.peers import binomial_tail
@@ -56,11 +56,12 @@ def failed_jobs(model: TraceModel) -> Iterator[Finding]:
     for code, noun, jobs in kinds:
         if failed := [job for job in jobs if job.error]:
             first = failed[0]
+            which = labelled(", first", first.name)
             yield Finding(
                 code=code,
                 severity="warning",
                 impact="run",
-                text=f"{len(failed)} of {len(jobs)} {noun} failed, first {first.name}: {brief(first.error)}",
+                text=f"{len(failed)} of {len(jobs)} {noun} failed{which}: {brief(first.error)}",
                 advice="The whole traceback is in Ray's logs for that trial or attempt.",
                 evidence={"failed": len(failed), "of": len(jobs), "first": first},
             )
@@ -78,7 +79,8 @@ def unfinished_rollouts(model: TraceModel) -> Iterator[Finding]:
         severity="warning" if counts["failed"] or counts["lost"] else "info",
         impact=_impact_of_failures(model),
         text=f"Of {count_of(sum(counts.values()), 'rollout')}: {parts}.",
-        advice="The table of errors has the first case of each, for `show`. `stuck` lists the lost rollouts.",
+        advice="Open a failed rollout with `show`; the table of errors names some. "
+        "`stuck` lists the lost ones.",
         evidence=dict(counts),
     )
 
@@ -94,7 +96,7 @@ def commonest_error(model: TraceModel) -> Iterator[Finding]:
         code="commonest_error",
         severity="info" if in_rollout and not totals(model)["failed"] else "warning",
         impact=_impact_of_failures(model) if in_rollout else "run",
-        text=f"The commonest error is in {error.stage} ({count}): {brief(error.message)}",
+        text=f"The most common error is in {stage_name(error.stage)} ({count}): {brief(error.message)}",
         advice="Look at its first case with `show`, or at all of them with `sql`.",
         evidence={"error": error},
         # A caller that is told of a death did not cause it.
@@ -209,12 +211,12 @@ def _outage_finding(model: TraceModel, stage: str, outage: _Outage, attempts: li
     where = labelled(" in the task", task and f'"{task}"')
     if workers:
         where += f" on {listed([worker.name for worker in workers])}"
-    text = f"{_what_failed(stage, where, outage)} Mostly: {brief(message)}"
+    text = f"{_what_failed(stage, where, outage)} The usual error is {brief(message)}"
     rewards = [each.reward for each in failed if each.reward is not None]
     if len(rewards) > 1 and len(set(rewards)) == 1:
         text = text.removesuffix(".")
-        text += f". {len(rewards):,} of those rollouts were scored {rewards[0]:g} all the same, "
-        text += "so these rewards are not the model's."
+        text += f". {len(rewards):,} of those rollouts still got the reward {rewards[0]:g}, "
+        text += "which says nothing about the model."
     query = "SELECT end_s FROM selected_spans WHERE span = $span"
     until_s = model.db.value(query, span=failed[-1].span) if outage.is_over else None
     culprits = [worker.culprit(stage, step=step, task=task) for worker in workers[:MOST_NAMED]]
@@ -248,10 +250,11 @@ def _what_failed(stage: str, where: str, outage: _Outage) -> str:
     step = failed[0].step
     if len(failed) < len(outage.during):
         return (
-            f"{stage} began to fail{where}{labelled(' at step', step)}: {count} of "
+            f"{stage_name(stage, opens=True)} began to fail{where}{labelled(' at step', step)}: {count} of "
             f"{count_of(_calls(outage.during), 'call')} since, and "
             f"{_calls(_failed(outage.before)):,} of {_calls(outage.before):,} before."
         )
+    stage = stage_name(stage)
     if outage.is_over:
         when = labelled(" from step", step) + labelled(" to step", failed[-1].step)
         return f"{count} calls of {stage}{where} failed in a row{when}, and then it worked again."

@@ -6,7 +6,15 @@ from collections.abc import Iterator
 from otel_rl_trace.analysis.diagnoses.hangs.gpu_memory import OUT_OF_MEMORY, shortage
 from otel_rl_trace.analysis.diagnoses.hangs.wording import capitalised, described
 from otel_rl_trace.analysis.results.finding import MOST_NAMED, Culprit, Finding
-from otel_rl_trace.analysis.results.phrases import count_of, hours, joined, labelled, listed, percent
+from otel_rl_trace.analysis.results.phrases import (
+    count_of,
+    hours,
+    joined,
+    labelled,
+    listed,
+    percent,
+    stage_name,
+)
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables import gpus
 from otel_rl_trace.analysis.tables.endings import endings
@@ -31,7 +39,7 @@ def out_of_memory(model: TraceModel) -> Iterator[Finding]:
     process = processes(model).get(first.writer)
     name = capitalised(described(process, first.rank)) if process else "A process"
     found = shortage(model, first.writer, first.error or "", end_s)
-    where = joined(" of ", first.stage, labelled("step", first.train_step))
+    where = joined(" of ", stage_name(first.stage), labelled("step", first.train_step))
     again = f"It happened {count_of(count - 1, 'more time')}." * (count > 1)
     culprit = Culprit(stage=first.stage, step=first.train_step, rank=first.rank)
     culprit.host, culprit.pid = (process.host, process.pid) if process else (None, None)
@@ -93,7 +101,7 @@ def failed_gpus(model: TraceModel) -> Iterator[Finding]:
         signs += [f"had {count_of(round(fault.ecc_errors), 'uncorrected memory error')}"] * (
             fault.ecc_errors > 0
         )
-        signs += [f"reported Xid {listed(list(map(str, xids)))}"] * bool(xids)
+        signs += [f"reported the driver error Xid {listed(list(map(str, xids)))}"] * bool(xids)
         if signs:
             users = listed([described(processes(model)[writer]) for writer in sorted(fault.writers)])
             yield Finding(
@@ -128,7 +136,7 @@ def idle_gpus(model: TraceModel) -> Iterator[Finding]:
     yield Finding(
         code="idle_gpus",
         severity="info",
-        text=f"As measured, no kernel ran for {hours(idle)} of {hours(total)} GPU-hours "
+        text=f"The GPUs were idle for {hours(idle)} of {hours(total)} GPU-hours "
         f"({percent(idle / total)})"
         f"{where}.",
         advice="Overlap those phases with other work, or give them fewer GPUs.",

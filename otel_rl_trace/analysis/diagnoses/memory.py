@@ -58,7 +58,7 @@ def growing_memory(model: TraceModel) -> Iterator[Finding]:
     first = growths[0]
     text = (
         f"The memory of {names[0]} grew from {size(first.from_bytes)} to {size(first.to_bytes)} "
-        f"in {seconds(first.over_s)}, and had not levelled off."
+        f"in {seconds(first.over_s)}, and was still growing."
     )
     if len(names) > 1:
         text += f" It also grows in {listed(names[1:])}."

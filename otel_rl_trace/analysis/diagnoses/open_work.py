@@ -6,7 +6,7 @@ from msgspec.structs import asdict
 
 from otel_rl_trace.analysis.diagnoses.hangs import hangs, wording
 from otel_rl_trace.analysis.diagnoses.hangs.cause import Cause
-from otel_rl_trace.analysis.diagnoses.hangs.verdicts import UNDECIDED, verdict_on
+from otel_rl_trace.analysis.diagnoses.hangs.verdicts import RUNNING, SLOW, UNDECIDED, verdict_on
 from otel_rl_trace.analysis.results.finding import MOST_NAMED, Finding, by_importance
 from otel_rl_trace.analysis.results.stuck import JudgedItem, OpenItem
 from otel_rl_trace.analysis.tables.open_items import open_items
@@ -46,6 +46,8 @@ def judged(model: TraceModel, item: OpenItem) -> JudgedItem:
         if cause.verdict is not None:
             found.verdict = cause.verdict
             found.evidence = cause.text
+        elif found.overdue and verdict is RUNNING:
+            found.verdict = SLOW.label
     return found
 
 

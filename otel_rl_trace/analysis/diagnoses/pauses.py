@@ -34,7 +34,7 @@ FROM met LEFT JOIN spared USING (name)"""
 
 _CODES = {"gc": "gc_pauses", "throttled": "cpu_throttled", "starved": "cpu_starved"}
 _ADVICE = {
-    "gc": "Call gc.freeze() once it has loaded, keep fewer long lists, or collect by hand between steps.",
+    "gc": "Call gc.freeze() after loading, keep fewer long lists, or call gc.collect() between steps.",
     "throttled": "Raise its container's CPU limit, or give it fewer threads, as with OMP_NUM_THREADS.",
     "starved": "Run fewer processes or threads on that host, or give this one cores of its own.",
 }
@@ -65,9 +65,9 @@ def _finding(model: TraceModel, kind: str, worst: list[list[Pause]], cost_s: flo
     paused = [processes(model)[each[0].writer] for each in worst]
     longest = max(its, key=lambda pause: pause.end_s - pause.start_s)
     what = {
-        "gc": f"stood still {count_of(len(its), 'time')} for Python's garbage collection (generation "
+        "gc": f"paused {count_of(len(its), 'time')} for Python's garbage collection (generation "
         f"{longest.generation}), up to {seconds(longest.end_s - longest.start_s)} at a time",
-        "throttled": f"was held back for {seconds(_total_s(its))} by its control group's CPU limit",
+        "throttled": f"was held back for {seconds(_total_s(its))} by the CPU limit of its container (cgroup)",
         "starved": f"waited {seconds(_total_s(its))} for a free core",
     }[kind]
     text = f"{capitalised(described(paused[0]))} {what}."

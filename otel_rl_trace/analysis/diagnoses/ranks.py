@@ -6,11 +6,12 @@ from statistics import fmean
 from typing import NamedTuple
 
 from otel_rl_trace.analysis.diagnoses import gpus
+from otel_rl_trace.analysis.diagnoses.hangs.wording import capitalised
 from otel_rl_trace.analysis.graph.budget import ended_stretches
 from otel_rl_trace.analysis.graph.costs import saved_s
 from otel_rl_trace.analysis.graph.critical_path import UNTRACED
 from otel_rl_trace.analysis.results.finding import MOST_NAMED, Culprit, Finding
-from otel_rl_trace.analysis.results.phrases import count_of, percent, process_name, seconds
+from otel_rl_trace.analysis.results.phrases import count_of, percent, process_name, seconds, stage_name
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.stats.peers import laggards
 from otel_rl_trace.analysis.tables.calls import grouped
@@ -91,6 +92,9 @@ def _finding(
     if len(ranks) > 1:
         who += f" and {count_of(len(ranks) - 1, 'other rank')}"
     named = None if stage == UNTRACED else stage
+    work = stage_name(named) if named else "code outside any span"
+    if who == process_name(None, turns[0].host, turns[0].pid):
+        who = f"the process ({who})"
     step = turns[0].step if len(turns) == 1 else None
     when = f"{len(turns):,} of {count_of(len(meetings), 'time')}" if step is None else f"in step {step}"
     its_s = fmean(turn.took_s for turn in turns)
@@ -113,8 +117,8 @@ def _finding(
         code="late_rank",
         severity="warning",
         text=(f"{gpus.throttling(gpu)} " if gpu else "")
-        + f"The other ranks waited {seconds(cost_s)}{where}, {percent(share)} of the run, for {who}: "
-        f"{named or 'code outside any span'} took {seconds(its_s)} there against {seconds(usual_s)}, {when}.",
+        + f"{capitalised(who)} held up the other ranks: {work} took {seconds(its_s)} there against "
+        f"{seconds(usual_s)}, {when}. They waited {seconds(cost_s)}{where}, {percent(share)} of the run.",
         advice=gpus.THROTTLING_ADVICE if gpu else advice,
         seconds=cost_s,
         evidence={

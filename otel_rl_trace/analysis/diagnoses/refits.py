@@ -7,7 +7,16 @@ from typing import NamedTuple
 
 from otel_rl_trace.analysis.graph.costs import saved_s
 from otel_rl_trace.analysis.results.finding import MOST_NAMED, Culprit, Finding
-from otel_rl_trace.analysis.results.phrases import count_of, listed, percent, seconds, times
+from otel_rl_trace.analysis.results.phrases import (
+    brief,
+    joined,
+    labelled,
+    listed,
+    percent,
+    process_name,
+    seconds,
+    times,
+)
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.stats.peers import laggards, log_time, outliers
 from otel_rl_trace.analysis.tables.calls import grouped
@@ -305,11 +314,17 @@ def failed_cycles(model: TraceModel) -> Iterator[Finding]:
     failed = sum(version.failed for version in versions(model))
     if not failed:
         return
-    first = model.need("refits").fetch(
-        Culprit,
-        """SELECT rank, host, pid, train_step AS step, version FROM cycles
-        WHERE outcome IN ('error', 'cancelled') ORDER BY outcome = 'cancelled', end_s LIMIT 1""",
+    ((rank, host, pid, step, version, error),) = model.need("refits").tuples(
+        """SELECT rank, host, pid, train_step, version, error
+        FROM cycles LEFT JOIN (SELECT span, error FROM selected_spans) USING (span)
+        WHERE outcome IN ('error', 'cancelled') ORDER BY outcome = 'cancelled', end_s LIMIT 1"""
     )
+    text = joined(
+        " on ", f"{labelled('Refit', version) or 'A refit'} failed", process_name(None, host, pid, rank)
+    )
+    text = joined(": ", text, error and brief(error).rstrip(".")) + "."
+    if failed > 1:
+        text += f" In all, {failed:,} refit cycles failed."
     # It is over once every rank that failed has since had a cycle that ended well.
     ((since_s, until_s),) = model.db.tuples(
         """SELECT min(first_s), CASE WHEN bool_and(coalesce(well_s > last_s, false)) THEN max(last_s) END
@@ -324,10 +339,10 @@ def failed_cycles(model: TraceModel) -> Iterator[Finding]:
         code="refit_failed",
         severity="warning",
         impact="run",
-        text=f"{count_of(failed, 'refit cycle')} failed.",
+        text=text,
         advice="Read the log of the rank that failed first. Until a retry succeeds it serves old weights.",
         evidence={"failed": failed},
-        culprits=first,
+        culprits=[Culprit(rank=rank, host=host, pid=pid, step=step, version=version)],
         since_s=since_s,
         until_s=until_s,
     )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from otel_rl_trace.analysis.graph.limits import limits
 from otel_rl_trace.analysis.graph.loops import blockers
 from otel_rl_trace.analysis.results.finding import Culprit, Finding
-from otel_rl_trace.analysis.results.phrases import percent, seconds, times
+from otel_rl_trace.analysis.results.phrases import percent, seconds, stage_name, times
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.stages import stages
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
@@ -20,7 +20,7 @@ def heaviest_stage(model: TraceModel) -> Iterator[Finding]:
     share = (top.work_s or 0) / sum(stage.work_s or 0 for stage in working)
     if 1 - share <= thresholds.NOTABLE_RUN_SHARE:
         return
-    text = f"{top.stage} takes {percent(share)} of the rollouts' own time"
+    text = f"{stage_name(top.stage, opens=True)} takes {percent(share)} of the rollouts' own time"
     if top.max_s and top.p50_s and top.max_s / top.p50_s >= thresholds.SPIKE_RATIO:
         text += f"; its slowest took {seconds(top.max_s)}, {times(top.max_s / top.p50_s)} its median"
     yield Finding(

@@ -89,13 +89,14 @@ def stale_rollouts(model: TraceModel) -> Iterator[Finding]:
         advice = "Send it the current weights before it serves, and check that each refit reaches them all."
     else:
         usual, stale = _stale_steps(served)
-        who = "The workers all"
+        who = "All workers"
         advice = "Check that refits still happen, and that training keeps up."
     if not stale:
         return
     values = [value for each in stale for value in each.stalenesses]
-    text = f"{who} served {count_of(len(values), 'rollout')} up to {max(values):g} steps stale, "
-    text += f"where at most {usual:g} is usual{labelled(', from step', stale[0].step)}."
+    text = f"{who} used old weights{labelled(' from step', stale[0].step)}: "
+    text += f"{count_of(len(values), 'rollout')} were up to {max(values):g} steps stale, "
+    text += f"where at most {usual:g} is usual."
     if why := histories and _why(histories[0]):
         text += f" It {why}."
     if len(histories) > 1:

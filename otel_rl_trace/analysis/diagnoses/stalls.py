@@ -8,7 +8,7 @@ from otel_rl_trace.analysis.diagnoses.changes import slower_stage
 from otel_rl_trace.analysis.graph.costs import saved_s
 from otel_rl_trace.analysis.graph.loops import blockers
 from otel_rl_trace.analysis.results.finding import MOST_NAMED, Culprit, Finding
-from otel_rl_trace.analysis.results.phrases import count_of, seconds
+from otel_rl_trace.analysis.results.phrases import count_of, rollout_name, seconds, stage_name
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.calls import StageLoad, stage_loads, wall_s
 from otel_rl_trace.analysis.tables.moments import over_since_s
@@ -89,7 +89,7 @@ def _finding(model: TraceModel, load: StageLoad, stalls: list[_Stall]) -> Findin
         else Culprit(stage=load.stage, step=stall.step)
         for stall in stalls[:MOST_NAMED]
     ]
-    text = f"{load.stage} usually takes {seconds(longest.usual_s)}"
+    text = f"{stage_name(load.stage, opens=True)} usually takes {seconds(longest.usual_s)}"
     if longest.tokens:
         text += f" for {count_of(round(longest.tokens), 'token')}"
     text += f", but {len(stalls):,} of its {load.calls:,} calls took "
@@ -99,19 +99,19 @@ def _finding(model: TraceModel, load: StageLoad, stalls: list[_Stall]) -> Findin
         typical_s = median(stall.took_s for stall in stalls)
         text += f"about {seconds(typical_s)}, and their steps waited. The longest was "
     if longest.rollouts == 1:
-        text += f"in rollout {rollouts[longest.span]}."
+        text += f"in rollout {rollout_name(rollouts[longest.span])}."
     else:
         text += f"one call for {longest.rollouts:,} rollouts."
     if load.role == "generation" and not longest.tokens:
         text += " It has no count of tokens, so it may have been a very long response."
     if load.role == "generation" or longest.tokens:
         advice = (
-            "Read the engine's log at that time. Give each request a time limit, and retry what runs out."
+            "Read the engine's log at that time. Give each request a time limit, and retry after a time-out."
         )
     else:
         advice = (
-            "See with `show` what those rollouts gave it. Give the call a shorter time limit, and "
-            "score what runs out as a failure."
+            "Open those rollouts with `show`. Give the call a shorter time limit, and "
+            "score a time-out as a failure."
         )
     return Finding(
         code="stalled_calls",

@@ -10,7 +10,7 @@ from otel_rl_trace.analysis.graph.critical_path import UNTRACED
 from otel_rl_trace.analysis.graph.steps import slowest, steps
 from otel_rl_trace.analysis.graph.victims import victims
 from otel_rl_trace.analysis.results.finding import Culprit, Finding
-from otel_rl_trace.analysis.results.phrases import percent, seconds
+from otel_rl_trace.analysis.results.phrases import percent, rollout_name, seconds, stage_name
 from otel_rl_trace.analysis.results.steps import Step
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
@@ -36,7 +36,8 @@ def exposed_stage(model: TraceModel) -> Iterator[Finding]:
         code="exposed_stage",
         severity="info",
         impact="none",
-        text=f"{stage} held the steps up most: {seconds(cost_s)} exposed, {percent(share)} of step time.",
+        text=f"{stage_name(stage, opens=True)} held the steps up most: they waited {seconds(cost_s)} for it, "
+        f"{percent(share)} of step time.",
         advice="Making this stage faster, or running it beside the others, shortens the steps most.",
         seconds=cost_s,
         evidence={"share": share, "steps": len(ended)},
@@ -84,7 +85,7 @@ def slowest_step(model: TraceModel) -> Iterator[Finding]:
 
 def _reason(model: TraceModel, step: Step, stage: str, stage_s: float, usual_s: float) -> tuple[str, Culprit]:
     """Why the step spent `stage_s` in this stage, and whose doing that was."""
-    spent = f"It spent {seconds(stage_s)} in {stage}"
+    spent = f"It spent {seconds(stage_s)} in {stage_name(stage)}"
     if cause := _causes(model).get(stage):
         return f"{spent}, which was waiting for {cause}", Culprit(stage=cause, step=step.step)
     culprit = Culprit(stage=stage, step=step.step)
@@ -99,7 +100,8 @@ def _reason(model: TraceModel, step: Step, stage: str, stage_s: float, usual_s: 
     if last.rollout is None:
         return f"{spent}, in one call for {last.tied:,} rollouts", culprit
     culprit.rollout = last.rollout
-    return f"Its last rollout was {last.rollout}, with {seconds(last.stages[stage])} in {stage}", culprit
+    spent = f"{seconds(last.stages[stage])} in {stage_name(stage)}"
+    return f"Its last rollout was {rollout_name(last.rollout)}, with {spent}", culprit
 
 
 def _furthest_above_usual(

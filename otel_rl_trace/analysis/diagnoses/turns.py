@@ -10,7 +10,7 @@ from otel_rl_trace.analysis.graph.limits import limits
 from otel_rl_trace.analysis.graph.loops import blockers
 from otel_rl_trace.analysis.graph.pools import pools
 from otel_rl_trace.analysis.results.finding import MOST_NAMED, Culprit, Finding
-from otel_rl_trace.analysis.results.phrases import count_of, percent, seconds
+from otel_rl_trace.analysis.results.phrases import count_of, percent, seconds, stage_name
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.calls import grouped, stage_loads
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
@@ -64,7 +64,7 @@ def _serial_rollouts(model: TraceModel) -> Iterator[Finding]:
         severity="warning" if idle or any(step.stages.get("other") for step in steps) else "info",
         text=text,
         advice="Start a step's rollouts together, as with asyncio.gather, or raise a limit of 1 on them. "
-        "The cost supposes that each is then as fast.",
+        "The cost assumes that none gets slower.",
         seconds=cost_s,
         evidence={"rollouts": rollouts, "trainer_idle_share": fmean(idle) if idle else None},
         culprits=[Culprit(stage=model.db.value(outermost))],
@@ -86,10 +86,10 @@ def _serial_stages(model: TraceModel) -> Iterator[Finding]:
             yield Finding(
                 code="serial_rollouts",
                 severity="warning",
-                text=f"{load.stage} takes rollouts one at a time, {seconds(pool.service_s)} each, "
-                f"though up to {pool.most_wanted:,} are ready for it.",
+                text=f"{stage_name(load.stage, opens=True)} takes rollouts one at a time, "
+                f"{seconds(pool.service_s)} each, though up to {pool.most_wanted:,} are ready for it.",
                 advice="Run its calls side by side, as with asyncio.gather or a pool of processes, or as "
-                "each rollout ends. The cost supposes that each is then as fast.",
+                "each rollout ends. The cost assumes that none gets slower.",
                 seconds=cost_s,
                 evidence={"rollouts": pool.most_wanted, "service_s": pool.service_s},
                 culprits=[Culprit(stage=load.stage)],
@@ -116,8 +116,8 @@ def slow_dispatch(model: TraceModel) -> Iterator[Finding]:
         yield Finding(
             code="slow_dispatch",
             severity="warning",
-            text=f"Calls from {stage} queue on their way to {where}: code with no span lets them in one at "
-            f"a time, every {seconds(fmean(gaps_s))}. {count_of(len(calls), 'call')} began "
+            text=f"Calls from {stage_name(stage)} queue on their way to {where}: code with no span lets "
+            f"them in one at a time, every {seconds(fmean(gaps_s))}. {count_of(len(calls), 'call')} began "
             f"{seconds(fmean(lates_s))} late on average.",
             advice="Look for blocking work before the callee's first span, such as pickling large arguments "
             "or loading a tokenizer for each call. Do it once, or off the event loop.",

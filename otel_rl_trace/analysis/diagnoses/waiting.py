@@ -8,7 +8,7 @@ from otel_rl_trace.analysis.graph.loops import blockers
 from otel_rl_trace.analysis.graph.replay.tasks import Pool
 from otel_rl_trace.analysis.graph.workers import uneven_stages
 from otel_rl_trace.analysis.results.finding import MOST_NAMED, Culprit, Finding
-from otel_rl_trace.analysis.results.phrases import count_of, percent, seconds
+from otel_rl_trace.analysis.results.phrases import count_of, percent, seconds, stage_name
 from otel_rl_trace.analysis.results.whatif import SCOPE_WORDS
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.calls import wall_s
@@ -20,13 +20,13 @@ def blocking_stage(model: TraceModel) -> Iterator[Finding]:
     """Stages that hold an event loop, so that its rollouts take turns."""
     for blocker in blockers(model):
         text = (
-            f"{blocker.stage} blocks the event loop, so only one runs at a time and nothing beside it: "
+            f"{stage_name(blocker.stage, opens=True)} blocks the event loop, so nothing else runs meanwhile: "
             f"{count_of(blocker.calls, 'call')} held it for {seconds(blocker.held_s)}."
         )
         if blocker.victim_took_s is not None and blocker.victim_needs_s is not None:
             text += (
-                f" {blocker.victims[0]} only waits for the loop: it takes {seconds(blocker.victim_took_s)} "
-                f"and needs about {seconds(blocker.victim_needs_s)}."
+                f" {stage_name(blocker.victims[0], opens=True)} only waits for the loop: it takes "
+                f"{seconds(blocker.victim_took_s)} and needs about {seconds(blocker.victim_needs_s)}."
             )
         processes = model.db.tuples(
             "SELECT host, pid FROM writers WHERE list_contains($writers, writer) ORDER BY ALL",
@@ -95,23 +95,25 @@ def _of_its_engine(model: TraceModel, pool: Pool) -> str:
 
 
 def _describe(pool: Pool) -> str:
-    limit = f"at most {pool.slots:,} at once{SCOPE_WORDS[pool.scope]}, with up to {pool.most_wanted:,} asking"
+    stage = stage_name(pool.stage)
+    wanted = f"while up to {pool.most_wanted:,} want to run"
+    limit = f"at most {pool.slots:,} at once{SCOPE_WORDS[pool.scope]}, {wanted}"
     if pool.too_many:
         return (
-            f"Calls seem to queue inside {pool.stage}, with up to {pool.most_wanted:,} asking. Their times "
+            f"Calls seem to queue inside {stage}, {wanted}. Their times "
             f"do not show how many it serves at once. By an estimate, {percent(pool.wait_share)} or more "
             "is waiting."
         )
     if pool.inside:
         return (
-            f"Calls seem to queue inside {pool.stage}. By an estimate from their times, it serves {limit}; "
+            f"Calls seem to queue inside {stage}. By an estimate from their times, it serves {limit}; "
             f"the real number may differ. A call waits about {seconds(pool.wait_s)} for its turn, and then "
             f"takes {seconds(pool.service_s)}: about {percent(pool.wait_share)} is waiting."
         )
     text = (
-        f"{pool.stage} {'runs' if pool.pinned else 'seems to run'} {limit}. A call waits "
-        f"{seconds(pool.wait_s)} for its turn, which reads as the time of the span around it, and then takes "
-        f"{seconds(pool.service_s)}: {percent(pool.wait_share)} is waiting."
+        f"{stage_name(pool.stage, opens=True)} {'runs' if pool.pinned else 'seems to run'} {limit}. "
+        f"A call waits {seconds(pool.wait_s)} for its turn, which shows as time in its parent span, and "
+        f"then takes {seconds(pool.service_s)}: {percent(pool.wait_share)} is waiting."
     )
     if not pool.pinned:
         text += " Its calls are slower the more there are, so it may serve fewer than that."

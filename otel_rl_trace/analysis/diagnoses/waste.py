@@ -13,7 +13,7 @@ from otel_rl_trace.analysis.tables.waste import waste
 _REASONS = {
     "equal_rewards": (
         "were in groups whose rewards are all equal, which give no gradient",
-        "Drop or sample less the prompts that are always solved or never, and check that the reward works.",
+        "Use fewer prompts that are always solved or never solved, and check that the reward works.",
     ),
     "truncated": ("were truncated", "Raise the limit on length, or penalise length so that they end."),
     "filtered": ("were filtered out", "Filter the prompts before generating, and not the responses."),
@@ -43,7 +43,7 @@ def wasted_rollouts(model: TraceModel) -> Iterator[Finding]:
         )
         tokens = sum(row.tokens or 0 for row in rows)
         if tokens:
-            cost = f"{count_of(tokens, 'token')}, {percent(share)} of all"
+            cost = f"{count_of(tokens, 'token')}, {percent(share)} of all tokens"
         else:
             cost = f"{percent(share)} of the rollouts' time"
         tasks = [f'{percent(row.share_of_task)} of the task "{row.task}"' for row in rows if row.task]
@@ -51,7 +51,7 @@ def wasted_rollouts(model: TraceModel) -> Iterator[Finding]:
         yield Finding(
             code=f"wasted_{reason}",
             severity="warning" if is_wasteful and is_sure else "info",
-            text=f"{text} That is {listed(tasks)}." if tasks else text,
+            text=f"{text} That is {listed(tasks)}." if tasks and _has_several_tasks(model) else text,
             advice=advice,
             seconds=sum(row.seconds for row in rows),
             evidence={
@@ -62,3 +62,7 @@ def wasted_rollouts(model: TraceModel) -> Iterator[Finding]:
             },
             culprits=[Culprit(task=row.task) for row in (wasteful or rows[:1])[:MOST_NAMED] if row.task],
         )
+
+
+def _has_several_tasks(model: TraceModel) -> bool:
+    return bool(model.need("work").value("SELECT count(DISTINCT coalesce(task, '')) > 1 FROM rollout_work"))

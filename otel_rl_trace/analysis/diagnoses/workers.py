@@ -7,7 +7,7 @@ from statistics import geometric_mean
 from otel_rl_trace.analysis.graph.costs import saved_s
 from otel_rl_trace.analysis.graph.workers import StageWorkers, uneven_stages
 from otel_rl_trace.analysis.results.finding import MOST_NAMED, Culprit, Finding
-from otel_rl_trace.analysis.results.phrases import count_of, listed, percent, times
+from otel_rl_trace.analysis.results.phrases import count_of, listed, percent, stage_name, times
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.calls import (
     WorkerKey,
@@ -62,8 +62,8 @@ def _on_slow_hosts(stage: StageWorkers) -> list[WorkerKey]:
 
 def _slow_worker(stage: StageWorkers, keys: list[WorkerKey]) -> Finding:
     (name, ratio), *others = [(stage.workers[key].name, times(stage.slow[key].ratio)) for key in keys]
-    text = f"{stage.stage} is {ratio} slower on {name} than on the others"
-    text += ", token for token." if stage.per_token else "."
+    text = f"{stage_name(stage.stage, opens=True)} is {ratio} slower on {name} than on the others"
+    text += ", per token." if stage.per_token else "."
     if others:
         text += f" Also slow: {listed([f'{name} at {ratio}' for name, ratio in others])}."
     return Finding(
@@ -81,8 +81,8 @@ def _slow_host(stage: StageWorkers, keys: list[WorkerKey]) -> Finding:
     return Finding(
         code="slow_host",
         severity="warning",
-        text=f"{stage.stage} is {times(ratio)} slower on {listed(hosts)} than on the other hosts, "
-        f"in {count_of(len(keys), 'worker')} there.",
+        text=f"{stage_name(stage.stage, opens=True)} is {times(ratio)} slower on {listed(hosts)} than on "
+        f"the other hosts, in {count_of(len(keys), 'worker')} there.",
         advice="Check what its workers share: CPUs, memory, power and network. Or take it out of the job.",
         culprits=[Culprit(stage=stage.stage, host=host) for host in hosts[:MOST_NAMED]],
     )
@@ -97,11 +97,11 @@ def overloaded_worker(model: TraceModel) -> Iterator[Finding]:
         calls = len(stage.by_worker[first])
         all_calls = sum(map(len, stage.by_worker.values()))
         token_share = stage.amounts[first] / sum(stage.amounts.values()) if stage.per_token else None
-        text = f"{stage.stage} is overloaded on {stage.workers[first].name}: "
+        text = f"{stage_name(stage.stage, opens=True)} is overloaded on {stage.workers[first].name}: "
         text += f"one of {len(stage.by_worker)} workers, it got {calls:,} of {all_calls:,} requests"
         if token_share is not None:
             text += f" and {percent(token_share)} of the tokens"
-        text += ". They wait there, and but for that load it is no slower than the others."
+        text += ". Requests wait there. Apart from this load, it is no slower than the others."
         if others:
             text += f" Also overloaded: {listed([stage.workers[key].name for key in others])}."
         shorter_s = {

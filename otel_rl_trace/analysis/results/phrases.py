@@ -3,6 +3,7 @@
 import re
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_ORDINARY_WORDS = {"rollout", "episode", "group", "step", "turn", "task", "run", "job", "call", "work"}
 
 
 def printable(value: object) -> str:
@@ -77,6 +78,13 @@ def process_name(actor: str | None, host: str | None, pid: int | None, rank: int
 def rollout_name(rollout: str | None) -> str:
     """A rollout's id for a sentence: `math:5`, or the uid alone if it has no task. `show` takes both."""
     return str(rollout).removeprefix("unknown:") or str(rollout)
+
+
+def stage_name(stage: str | None, *, opens: bool = False) -> str:
+    """A stage for a sentence. A name that would read as an ordinary word, as in `in rollout`, is marked."""
+    if stage not in _ORDINARY_WORDS:
+        return str(stage)
+    return f'{"The" if opens else "the"} stage "{stage}"'
 
 
 def brief(text: str | None, limit: int = 140) -> str:

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from otel_rl_trace.analysis.results.phrases import brief
+from otel_rl_trace.analysis.results.phrases import brief, stage_name
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
 
@@ -54,7 +54,7 @@ def common_trait(model: TraceModel, writer: str, named: set[str], count: int) ->
         if len(those) < len(ended) and (is_theirs if named else len(those) == count):
             first = next(each for each in those if not named or each.rollout in named)
             if kind == "error":
-                words = f"failed in {first.failed_in} with {brief(first.error).rstrip('.')}"
+                words = f"failed in {stage_name(first.failed_in)} with {brief(first.error).rstrip('.')}"
                 return Trait(words, names, first.failed_in, first.failed_span)
             return Trait(_WORDS[kind].format(value), names)
     return None

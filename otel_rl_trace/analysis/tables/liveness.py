@@ -17,7 +17,7 @@ from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables import local
 
 _DESCRIPTIONS = {
-    "live": "Data is arriving.",
+    "live": "The job has not ended: it is still writing its trace.",
     "ended": "The run ended {ago} ago.",
     "unknown": "The last event was {ago} ago. These files have no heartbeats, so they cannot tell "
     "a run that ended from one that hangs, or a slow process from a dead one.",

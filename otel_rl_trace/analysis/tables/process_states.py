@@ -16,8 +16,8 @@ class _Wording(NamedTuple):
 
 _LOOK_THERE = "`otel-rl-trace stuck` on {host}, in its container, would tell."
 _WORDINGS = {
-    "alive": _Wording("Its process sends heartbeats"),
-    "ended": _Wording("Its process sent heartbeats until the run ended"),
+    "alive": _Wording("Its process is alive"),
+    "ended": _Wording("Its process was alive until the run ended"),
     "closed": _Wording("Its process closed the trace"),
     "earlier launch": _Wording("The job has been launched again since"),
     "restarted": _Wording("Its actor has since restarted in a new process"),

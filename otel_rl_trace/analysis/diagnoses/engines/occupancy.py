@@ -6,7 +6,7 @@ from itertools import pairwise
 from otel_rl_trace.analysis.diagnoses.engines.wording import and_others, culprits_of
 from otel_rl_trace.analysis.diagnoses.hangs.wording import capitalised
 from otel_rl_trace.analysis.results.finding import MOST_NAMED, Culprit, Finding
-from otel_rl_trace.analysis.results.phrases import count_of, joined, percent
+from otel_rl_trace.analysis.results.phrases import count_of, joined, percent, stage_name
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.calls import Occupancy, Stretch, wall_s
 from otel_rl_trace.analysis.tables.engines import Engine, engines, has_moved
@@ -49,7 +49,7 @@ def idle_engines(model: TraceModel) -> Iterator[Finding]:
         text=joined(
             " ",
             f"{capitalised(engine.name)} had no request for {percent(len(idle) / moments)} of the time that "
-            f"rollouts were under way, while they were in {stage}.",
+            f"rollouts were under way, while they were in {stage_name(stage)}.",
             and_others(its),
         ),
         advice="Keep more rollouts in flight.",

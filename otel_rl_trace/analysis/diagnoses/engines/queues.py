@@ -85,11 +85,11 @@ def _uneven(
 
 
 def _limit(engine: Engine, load: EngineLoad) -> str:
-    name, asking = engine.name, f"with up to {load.most_in_flight:,} asking"
+    name, asking = engine.name, f"while up to {load.most_in_flight:,} want to run"
     cache = f" of {whole(load.kv_tokens)} tokens" if load.kv_tokens else ""
     room = "" if load.peak_kv_usage is None else f" Its KV cache peaks at {percent(load.peak_kv_usage)}."
     return {
-        "slots": f"{capitalised(name)} has {count_of(load.slots or 0, 'slot')}, {asking}.{room}",
+        "slots": f"{capitalised(name)} has {count_of(load.slots or 0, 'slot')} for requests, {asking}.{room}",
         "kv_cache": f"The KV cache{cache} of {name} is full: it has room for about "
         f"{count_of(load.slots or 0, 'request')}, {asking}.",
         "prefill": f"Requests queue for prefill in {name}, though it has slots and cache to spare.",

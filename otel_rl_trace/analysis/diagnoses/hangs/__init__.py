@@ -26,7 +26,7 @@ from otel_rl_trace.analysis.graph.edges.locks import LeakedPool
 from otel_rl_trace.analysis.graph.edges.recorded import HeldAtExit, LostSlots, Outsider, Thread, Unscheduled
 from otel_rl_trace.analysis.graph.edges.repeats import Endless
 from otel_rl_trace.analysis.graph.waits import Edge, Failed, Halt, Node, Work
-from otel_rl_trace.analysis.results.phrases import count_of, listed, seconds
+from otel_rl_trace.analysis.results.phrases import count_of, seconds
 from otel_rl_trace.analysis.tables.calls import grouped
 from otel_rl_trace.analysis.tables.locations import FROZEN_LIVES
 from otel_rl_trace.analysis.tables.trace_model import TraceModel, once
@@ -188,9 +188,10 @@ def _who_waits(found: Causes, cause: Cause, ends: list[Node], blame: dict[str, B
             )
     rollouts = [(item, path) for item, path in zip(cause.victims, paths, strict=True) if item.rollout]
     if ends and isinstance(ends[0], Crashed) and ends[0].cascade.ended_the_job:
-        return f" {count_of(len(rollouts), 'rollout')} in other processes were cut short." * bool(rollouts)
+        where = "another process was" if len(rollouts) == 1 else "other processes were"
+        return f" {count_of(len(rollouts), 'rollout')} in {where} cut short." * bool(rollouts)
     for is_seen, pairs in grouped(rollouts, lambda pair: pair[1] is not None and pair[1].observed).items():
-        stages = listed(list(dict.fromkeys(item.stage for item, _ in pairs)))
+        stages = wording.stages_of(item for item, _ in pairs)
         verb = "waits" if len(pairs) == 1 else "wait"
         how = "only" if is_seen else "probably"
         text += f" {count_of(len(pairs), 'rollout')} {how} {verb} for it, in {stages}."

@@ -15,7 +15,7 @@ from otel_rl_trace.analysis.graph.edges.collectives import (
 )
 from otel_rl_trace.analysis.graph.waits import Edge, Failed, Node, Work
 from otel_rl_trace.analysis.results.finding import Culprit
-from otel_rl_trace.analysis.results.phrases import count_of, joined, labelled, seconds
+from otel_rl_trace.analysis.results.phrases import count_of, joined, labelled, seconds, stage_name
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.locations import processes, quiet_s
 from otel_rl_trace.analysis.tables.ranks import GroupRank
@@ -58,14 +58,16 @@ def absent(found: Causes, ends: list[Node]) -> Cause:
         cause.code = "rank_failed"
         cause.severity = "critical" if collective.overdue else "warning"
         cause.certain = collective.overdue
-        cause.text += f" failed in {first.failure.stage}{_in_round(collective)} and left: {error}."
-        cause.advice = "Fix that error. Have a rank that fails end the job, or tell the others."
+        cause.text += (
+            f" failed in {stage_name(first.failure.stage)}{_in_round(collective)} and left: {error}."
+        )
+        cause.advice = "Fix this error. When a rank fails, it should end the job or tell the other ranks."
     elif isinstance(first, Departed):
         cause.code = "ranks_uneven"
         cause.severity = "critical" if collective.overdue else "info"
         cause.text += (
-            f" left {first.peer.left_stage}{_in_round(collective)} after {first.peer.done:,} of "
-            f"{collective.stage}, not {collective.visits:,}."
+            f" left {stage_name(first.peer.left_stage)}{_in_round(collective)} too early: it ran "
+            f"{stage_name(collective.stage)} {count_of(first.peer.done, 'time')}, not {collective.visits:,}."
         )
     elif collective.is_dumped:
         who = wording.ranks(sorted(collective.absent[end][1] or 0 for end in ends))
@@ -88,15 +90,15 @@ def _say_where_it_is(model: TraceModel, cause: Cause, collective: Collective, en
     goal = "the collective" if item is not None and item.stage == collective.stage else collective.stage
     cause.text += f"{'' if cause.certain else ' probably'} never arrived at {goal}{_in_round(collective)}: "
     if processes(model)[writer].life == "closed":
-        cause.text += "it has closed its trace."
+        cause.text += "it has ended, or closed its trace."
         cause.advice = f"Read in its log why it ended. {_EVEN_THEM}"
         return
     is_busy = False
     waits_elsewhere = isinstance(end, Work) and is_in_a_collective(end.stack)
     if isinstance(end, Work) and item is not None:
         cause.stack = end.stack
-        where = joined(" of ", item.stage, item.rollout and wording.name_of_all(end.items))
-        cause.text += f"it has been in {where} for {seconds(item.age_s)}{wording.at(cause.stack)}."
+        where = joined(" of ", stage_name(item.stage), item.rollout and wording.name_of_all(end.items))
+        cause.text += f"it has spent {seconds(item.age_s)} in {where}{wording.at(cause.stack)}."
         # A long checkpoint on one rank is no fault. A span that merely surrounds the loop excuses nothing.
         is_busy = not item.overdue and (item.limit_s is not None or not item.between_stages)
         is_busy = is_busy and not waits_elsewhere
@@ -107,7 +109,7 @@ def _say_where_it_is(model: TraceModel, cause: Cause, collective: Collective, en
     is_untraced = item is None or item.between_stages or item.stage == "train.step"
     if is_untraced and not waits_elsewhere and collective.waited_s < thresholds.NO_BASELINE_LIMIT_S:
         sign = sign_of_work(model, writer, cause.stack)
-        cause.text += f" It is at work there: {sign}." if sign else ""
+        cause.text += f" It is working there: {sign}." if sign else ""
         is_busy |= sign is not None
     idle_s = quiet_s(model, writer, rank)
     if is_busy or idle_s < collective.waited_s / 2:
@@ -120,7 +122,7 @@ def _say_where_it_is(model: TraceModel, cause: Cause, collective: Collective, en
         if cause.stack
         else "Take that rank's stack with `py-spy dump`."
     )
-    cause.advice = f"{look} The others need no look: they only wait."
+    cause.advice = f"{look} The other ranks only wait for it."
 
 
 def unheard(found: Causes, ends: list[Unheard]) -> Cause:
@@ -156,7 +158,7 @@ def surplus(found: Causes, ends: list[Surplus]) -> Cause:
         text=f"{wording.capitalised(name)} began {collective.stage} {count_of(collective.visits, 'time')}"
         f"{_in_round(collective)}, and has waited there for {seconds(collective.waited_s)}"
         f"{wording.at(stack)}. {wording.capitalised(wording.ranks([peer.rank for peer in end.left]))} "
-        f"left {left.left_stage} after {left.done:,}.",
+        f"left {left.left_stage} after only {left.done:,}.",
         advice=_EVEN_THEM,
         culprits=[_culprit(model, collective, member, collective.work[0]) for member in collective.waiters],
         stalled_s=collective.waited_s,
@@ -181,7 +183,7 @@ def mismatch(found: Causes, ends: list[Mismatch]) -> Cause:
         severity="critical",
         name=name,
         text=f"{wording.capitalised(name)} waits in {_op(end.sides[0])}{wording.at(stack)}, but {others}. "
-        f"Each is the group's collective number {first.seq:,}"
+        f"These must match: each is the group's collective number {first.seq:,}"
         f"{'' if first.is_dumped else f', and they have waited for {seconds(end.stood_s)}'}.",
         advice="Have every rank call the same collectives in the same order. Look for a skipped batch, or a "
         "branch that only some ranks take.",

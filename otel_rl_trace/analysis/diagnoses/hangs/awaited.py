@@ -9,7 +9,7 @@ from otel_rl_trace.analysis.tables.trace_model import TraceModel
 from otel_rl_trace.analysis.tables.waits import Peer, Strand, recorded_waits
 
 _STATES = {
-    "working": "is at work",
+    "working": "is working",
     "idle": "is alive, and uses no CPU",
     "stopped": "was stopped by a signal or a debugger",
     "dead": "is dead",
@@ -139,7 +139,7 @@ def holders_note(model: TraceModel, strand: Strand) -> str:
         states = [
             peer.seen.state for peer in recorded_waits(model).peers(strand.process.host, wait) if peer.seen
         ]
-        what += f", of which {states.count('working'):,} of {count_of(len(states), 'worker')} are at work"
+        what += f", of which {states.count('working'):,} of {count_of(len(states), 'worker')} are busy"
     return f"It waits for {what}." if what else ""
 
 

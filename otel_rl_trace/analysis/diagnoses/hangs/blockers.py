@@ -7,7 +7,15 @@ from otel_rl_trace.analysis.graph.causes import Causes
 from otel_rl_trace.analysis.graph.edges.recorded import HeldAtExit, LostSlots, Outsider, Thread, Unscheduled
 from otel_rl_trace.analysis.graph.waits import Node, Work
 from otel_rl_trace.analysis.results.finding import MOST_NAMED, Culprit
-from otel_rl_trace.analysis.results.phrases import count_of, joined, listed, seconds, size
+from otel_rl_trace.analysis.results.phrases import (
+    count_of,
+    joined,
+    listed,
+    rollout_name,
+    seconds,
+    size,
+    stage_name,
+)
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.deadlocks import blocked
 from otel_rl_trace.analysis.tables.leaks import common_trait
@@ -34,7 +42,8 @@ def _phases_waiting(found: Causes, node: Node) -> str:
     for waiter in waiters[:1]:
         if isinstance(waiter, Work):
             name = wording.capitalised(wording.name_of(waiter.item))
-            where = f"in {waiter.item.stage} on {wording.process_of(waiter.item)}{wording.at(waiter.stack)}"
+            where = f"in {stage_name(waiter.item.stage)} on {wording.process_of(waiter.item)}"
+            where += wording.at(waiter.stack)
             return f" {name} has waited for {seconds(waiter.stood_s)} {where}."
         if isinstance(waiter, Thread):
             name = wording.capitalised(wording.described(waiter.strand.process))
@@ -50,13 +59,13 @@ def holder(found: Causes, threads: list[Thread]) -> Cause:
     edge = found.edges_into(threads[0])[0]
     name = f"{awaited.strand_name(strand)} of {wording.described(strand.process)}"
     wanted = edge.evidence.wait if isinstance(edge.evidence, Strand) else None
-    role = "is waited for"
+    role = "keeps others waiting"
     if wanted is not None and wanted.kind in ("lock", "pool", "semaphore"):
         role = f"{'holds' if edge.observed else 'probably holds'} {awaited.object_of(model, None, wanted)}"
     text = f"{wording.capitalised(name)} {role}, outside any span: {awaited.doing(model, strand)}."
     silence = awaited.silence_of(model, strand, seconds(strand.stood_s))
     return Cause(
-        code="lock_held" if role != "is waited for" else "no_answer",
+        code="lock_held" if role != "keeps others waiting" else "no_answer",
         severity="warning" if any(_is_missed(found, each) for each in threads) else "info",
         name=name,
         text=joined(" ", text, silence) + _phases_waiting(found, threads[0]),
@@ -82,7 +91,11 @@ def lost_slots(found: Causes, pools: list[LostSlots]) -> Cause:
     it = "it" if count == 1 else "them"
     takers = "tasks or threads"
     if rollouts:
-        takers = f"rollout {rollouts[0]}" if len(rollouts) == 1 else count_of(len(rollouts), "rollout")
+        takers = (
+            f"rollout {rollout_name(rollouts[0])}"
+            if len(rollouts) == 1
+            else count_of(len(rollouts), "rollout")
+        )
     slots = f"{count:,} of the {wait.slots:,} slots" if count < (wait.slots or 0) else "every slot"
     slots = "the lock" if wait.kind == "lock" else f"{slots} of a {wait.kind}"
     text = (
@@ -93,7 +106,9 @@ def lost_slots(found: Causes, pools: list[LostSlots]) -> Cause:
         raised = raised_in(model, [trait.span]).get(trait.span) if trait.span else None
         where = wording.at(raised.stack) if raised else ""
         text += f" {'It' if len(rollouts) == 1 else 'They all'} {trait.words}{where}."
-    text += f" The next has waited for {seconds(strand.stood_s)}{wording.at(awaited.stack_of(strand))}."
+    text += (
+        f" The next in line has waited for {seconds(strand.stood_s)}{wording.at(awaited.stack_of(strand))}."
+    )
     culprits = [culprit_process(strand.process) for _ in range(min(len(rollouts) or 1, MOST_NAMED))]
     for culprit, rollout in zip(culprits, rollouts, strict=False):
         culprit.rollout = rollout
@@ -124,7 +139,7 @@ def outsider(found: Causes, outsiders: list[Outsider]) -> Cause:
         wait = edge.evidence.wait
         link = {
             "socket": f"It serves {wait.name}",
-            "child": "It is a child",
+            "child": "It is a child process",
             "file lock": f"It has locked {wait.name}",
         }
         text += f" {link.get(wait.kind, 'It has the other end of a pipe')}, and the wait for it has lasted "
@@ -135,7 +150,9 @@ def outsider(found: Causes, outsiders: list[Outsider]) -> Cause:
         text = f"{wording.capitalised(engine.name)} is frozen. {awaited.state_of(model, peer)}"
         text += f" It has not answered for {seconds(edge.evidence.stood_s)}."
         code, culprit.engine = "engine_frozen", engine.address
-    advice = "A child that is forked while another thread holds a lock never gets it: start it with spawn."
+    advice = (
+        "Start the child with spawn. A forked child never gets a lock that another thread held at the fork."
+    )
     return Cause(
         code=code,
         severity="critical" if edge.observed else "warning",
@@ -233,7 +250,7 @@ def held_at_exit(found: Causes, nodes: list[HeldAtExit]) -> Cause:
     )
     advice = "End the child before the script ends, or make it a daemon."
     if threads:
-        text += f"It is held by {awaited.strand_name(threads[0])}, which is no daemon: "
+        text += f"It is held by {awaited.strand_name(threads[0])}, which is not a daemon: "
         text += f"{awaited.doing(model, threads[0])}."
         advice = "Stop that thread before the script ends, or start it with daemon=True."
     else:

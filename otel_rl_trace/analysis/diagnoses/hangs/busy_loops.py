@@ -7,7 +7,7 @@ from otel_rl_trace.analysis.graph.causes import Causes
 from otel_rl_trace.analysis.graph.edges.event_loops import BlockedLoop
 from otel_rl_trace.analysis.graph.edges.repeats import Endless
 from otel_rl_trace.analysis.results.finding import Culprit
-from otel_rl_trace.analysis.results.phrases import count_of, joined, labelled, seconds, whole
+from otel_rl_trace.analysis.results.phrases import count_of, joined, labelled, seconds, stage_name, whole
 from otel_rl_trace.analysis.tables.locations import processes
 from otel_rl_trace.analysis.tables.repeated_work import Repeat
 
@@ -19,11 +19,10 @@ def blocked_loop(found: Causes, loops: list[BlockedLoop]) -> Cause:
     items = loop.items
     name = f"the event loop on {wording.process_of(items[0])}"
     if block.stack is None:
-        text = (
-            f"{wording.standing(items, BLOCKED.label, None)} {BLOCKED.explain(found.graph.model, items[0])}"
-        )
+        blocked = BLOCKED.explain(found.graph.model, items[0]).removeprefix("Its event loop")
+        text = f"{wording.capitalised(name)}{blocked} {wording.standing(items, 'waiting for it', None)}"
     else:
-        lag = "has not turned" if block.current else "stands still again and again, last"
+        lag = "has been blocked" if block.current else "is blocked again and again, the last time"
         blocker = wording.capitalised(wording.doing(loop.place) if loop.place else "untraced code")
         text = f"{blocker} blocks {name}{wording.at(block.stack)}: the loop {lag} for {seconds(block.lag_s)}."
     return Cause(
@@ -45,17 +44,17 @@ def endless_work(found: Causes, alike: list[Endless]) -> Cause:
     name = wording.name_of(first)
     if first.is_retry:
         code = "retry_loop"
-        advice = "Fix what raises the error, and limit the tries so that a lasting error is seen."
+        advice = "Fix what raises the error, and limit the retries so that a lasting error is reported."
         what = (
-            f"has failed in {first.stage} {first.errors:,} times in {seconds(first.age_s)}, "
+            f"has failed in {stage_name(first.stage)} {first.errors:,} times in {seconds(first.age_s)}, "
             f"and keeps trying: {wording.failure(found.graph.model, first.failed_span, first.error)}."
         )
     else:
         code = "endless_turns"
-        advice = "Limit its turns or its whole time. A limit on each turn will not end it."
+        advice = "Limit its turns or its total time. A time limit on each turn will not end it."
         what = (
-            f"takes turns without end: {first.times:,} of {first.stage} against a usual "
-            f"{whole(first.usual_times or 0)}, in {seconds(first.age_s)} "
+            f"does not stop taking turns: it has run {stage_name(first.stage)} {first.times:,} times "
+            f"(usually {whole(first.usual_times or 0)}) in {seconds(first.age_s)} "
             f"(usually {seconds(first.usual_s or 0)})."
         )
     text = f"{wording.capitalised(name)} {what}"

@@ -6,7 +6,7 @@ from otel_rl_trace.analysis.graph.causes import Causes
 from otel_rl_trace.analysis.graph.edges.recorded import Outsider, Thread, strand_of
 from otel_rl_trace.analysis.graph.waits import Kind, Node, Work
 from otel_rl_trace.analysis.results.finding import Culprit
-from otel_rl_trace.analysis.results.phrases import count_of, joined, listed, seconds
+from otel_rl_trace.analysis.results.phrases import count_of, joined, listed, seconds, stage_name
 from otel_rl_trace.analysis.tables.deadlocks import blocked
 
 _MAX_TOLD = 4
@@ -69,7 +69,7 @@ def _named(alike: list[Node]) -> str:
     name = None if first.item.kind == "other" else wording.name_of_all(first.items)
     if len(alike) > 1:
         name = count_of(len(alike), "rollout" if first.item.rollout else "span")
-    return joined(" in ", name, first.item.stage)
+    return joined(" in ", name, stage_name(first.item.stage))
 
 
 def _where(found: Causes, node: Node) -> str:
@@ -83,7 +83,8 @@ def _where(found: Causes, node: Node) -> str:
         return ""
     strand = strand_of(found.graph, node)
     what = awaited.object_of(model, node.item.host, strand.wait) if strand and strand.wait else ""
-    text = f"{node.item.stage} is on {wording.process_of(node.item)}{wording.at(node.stack)}"
+    text = f"{stage_name(node.item.stage, opens=True)} is on {wording.process_of(node.item)}"
+    text += wording.at(node.stack)
     return f"{text}, waiting for {what}." if what else f"{text}."
 
 

@@ -11,7 +11,16 @@ from otel_rl_trace.analysis.graph.edges.aftermath import DeadThread
 from otel_rl_trace.analysis.graph.edges.crashes import Crashed, is_settled
 from otel_rl_trace.analysis.graph.waits import Node, Work
 from otel_rl_trace.analysis.results.finding import MOST_NAMED, Culprit, Severity
-from otel_rl_trace.analysis.results.phrases import brief, count_of, joined, labelled, listed, seconds, size
+from otel_rl_trace.analysis.results.phrases import (
+    brief,
+    count_of,
+    joined,
+    labelled,
+    listed,
+    seconds,
+    size,
+    stage_name,
+)
 from otel_rl_trace.analysis.results.stacks import Stack
 from otel_rl_trace.analysis.tables.calls import grouped
 from otel_rl_trace.analysis.tables.cascades import SERVERS_ERROR, Cascade, Manner, manner_of
@@ -25,6 +34,7 @@ from otel_rl_trace.analysis.tables.stacks import open_stacks
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
 
 _DEFAULT_NAME = re.compile(r"(Fork|ForkServer|Spawn)?Process-[\d:]+|python[\d.]*")
+_EXIT_CODE = re.compile(r"(?i)^SystemExit|(exit(ed with)?|return) ?(code|status)\W{0,3}\d+\W*$")
 _DEAD_ACTOR = re.compile(r"class_name: (?P<name>\S+).*?\spid: (?P<pid>\d{1,9})", re.DOTALL)
 
 
@@ -51,7 +61,7 @@ def crashed(found: Causes, nodes: list[Crashed]) -> Cause:
             if len(lost) == 1
             else count_of(len(lost), "rollout" if lost[0].rollout else "span")
         )
-        stages = listed(list(dict.fromkeys(item.stage for item in lost)))
+        stages = wording.stages_of(lost)
         last_seen = "" if first.raised or first.stack else wording.at(stack)
         text += f" {wording.capitalised(who)} {'was' if len(lost) == 1 else 'were'} in {stages}{last_seen}."
     text = joined(" ", text, _consequences(model, cascade), _outcome(cascade))
@@ -70,7 +80,7 @@ def crashed(found: Causes, nodes: list[Crashed]) -> Cause:
         name=_name(model, first),
         text=text,
         advice=(shortage.advice if shortage else _advice(first))
-        + " The failures after it follow from it." * bool(_consequences(model, cascade)),
+        + " The later failures are only its consequences." * bool(_consequences(model, cascade)),
         culprits=[_culprit(model, each.cascade) for each in [node, *(set(nodes) - {node})][:MOST_NAMED]],
         stalled_s=node.stood_s if is_present else None,
         since_s=cascade.began_s,
@@ -170,7 +180,7 @@ def _place(ending: Ending) -> str:
 def _during(origin: Failure | None) -> str:
     if origin is None:
         return ""
-    return f", in {joined(' of ', origin.stage, labelled('step', origin.train_step))}"
+    return f", in {joined(' of ', stage_name(origin.stage), labelled('step', origin.train_step))}"
 
 
 def _consequences(model: TraceModel, cascade: Cascade) -> str:
@@ -209,11 +219,15 @@ def _advice(first: Ending) -> str:
     if _is_a_servers(first) and re.search(gpu_memory.OUT_OF_MEMORY, str(first.error)):
         return "Have the trainer free its memory first if they share a GPU, or lower the engine's share."
     if _is_a_servers(first):
-        return "The server that it called answered with an error. Read that one's log."
+        return "The server that it called answered with an error. Read the server's log."
     if manner_of(first) is Manner.LOST_A_PEER:
-        return "Something that it talks to has gone, and is not traced. Read that one's log."
+        return "It lost a process or a service that is not traced. Find out which, and read its log."
     if manner_of(first) is Manner.TIMED_OUT:
-        return "See what it waited for at that line. A longer limit helps only if that was at work."
+        return (
+            "See what it waited for at that line. A longer time limit helps only if that was still working."
+        )
+    if _EXIT_CODE.search(first.error or ""):
+        return "This error gives only an exit code. Read the log of the process that exited."
     if first.error is not None:
         return "Fix this error."
     if first.signal not in (None, signal.SIGKILL):
@@ -223,7 +237,7 @@ def _advice(first: Ending) -> str:
     return (
         "Read its log, and its host's kernel log. If memory did not run out, see who sent the signal."
         if first.signal
-        else "Read that process's log."
+        else "The trace does not say why it ended. Read the end of that process's log."
     )
 
 
@@ -254,7 +268,7 @@ def _phase_waits(found: Causes, work: Work) -> str:
         return ""
     how = "" if found.path_from(work).observed else ", probably for it"
     name = wording.capitalised(wording.name_of(work.item))
-    return f" {name} has waited in {work.item.stage} for {seconds(work.stood_s)}{how}."
+    return f" {name} has waited in {stage_name(work.item.stage)} for {seconds(work.stood_s)}{how}."
 
 
 def dead_thread(found: Causes, nodes: list[DeadThread]) -> Cause:
@@ -278,12 +292,12 @@ def dead_thread(found: Causes, nodes: list[DeadThread]) -> Cause:
         severity="warning" if waiters else "info",
         name=name,
         text=text,
-        advice=f"Fix this error. Have a {kind} that fails end the job, or tell those that wait for it.",
+        advice=f"Fix this error. When a {kind} fails, it should end the job or tell those that wait for it.",
         culprits=[culprit],
         stalled_s=max(work.stood_s for work in waiters) if waiters else None,
         since_s=last.at_s,
         certain=all(found.path_from(work).observed for work in waiters),
-        verdict="waits for the dead",
+        verdict="waits for a dead thread",
         stack=stack,
         evidence={"error": last.error, "count": others + 1},
     )

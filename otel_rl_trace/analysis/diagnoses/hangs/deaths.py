@@ -4,12 +4,12 @@ from collections.abc import Container
 
 from otel_rl_trace.analysis.diagnoses.hangs import wording
 from otel_rl_trace.analysis.diagnoses.hangs.cause import Cause, culprit_around, culprit_process
-from otel_rl_trace.analysis.diagnoses.hangs.verdicts import DEAD, UNDECIDED, to_decide
+from otel_rl_trace.analysis.diagnoses.hangs.verdicts import UNDECIDED, fate_of, sign_of_death, to_decide
 from otel_rl_trace.analysis.graph.causes import Causes
 from otel_rl_trace.analysis.graph.edges.collectives import Collective
 from otel_rl_trace.analysis.graph.edges.starvation import Starvation
 from otel_rl_trace.analysis.graph.waits import Edge, Halt, Work
-from otel_rl_trace.analysis.results.phrases import count_of, joined, seconds
+from otel_rl_trace.analysis.results.phrases import count_of, joined, process_name, seconds
 from otel_rl_trace.analysis.results.stuck import OpenItem
 from otel_rl_trace.analysis.tables.calls import grouped
 from otel_rl_trace.analysis.tables.cascades import Cascade, cascades
@@ -84,11 +84,16 @@ def _died_at_work(model: TraceModel, items: list[OpenItem]) -> Cause:
     first = items[0]
     stack = open_stacks(model).get(first.span)
     died_s = last_heard_s(model, first.writer)
+    name = wording.process_of(first)
+    if name == process_name(None, first.host, first.pid):
+        name = joined(" ", "the process", name and f"({name})")
+    state = "may be dead" if first.life in UNDECIDED else "is dead"
+    death = f"{wording.capitalised(name)} {state}: {sign_of_death(model, first)}"
     return Cause(
         code="process_dead",
         severity="warning",
         name=wording.process_of(first),
-        text=f"{wording.standing(items, DEAD.label, stack)} {DEAD.explain(model, first)}",
+        text=joined(" ", death, wording.last_seen(items, stack), fate_of(first)),
         advice=joined(" ", to_decide(model, first), _READ_ITS_LOG),
         culprits=[culprit_around(items)],
         stalled_s=None,
@@ -120,7 +125,9 @@ def _died_idle(model: TraceModel, halt: Halt) -> Cause:
         code="process_dead",
         severity="critical",
         name=name,
-        text=f"{wording.capitalised(name)} was last heard {seconds(halt.stood_s)} ago. {life.evidence}",
+        text=f"{wording.capitalised(name)} {'is' if life.certain else 'may be'} dead: "
+        f"its last sign of life was {seconds(halt.stood_s)} ago. "
+        + life.evidence.replace("Its process", "It"),
         advice=joined(" ", life.to_decide, _READ_ITS_LOG),
         culprits=[],
         stalled_s=halt.stood_s,
@@ -130,8 +137,8 @@ def _died_idle(model: TraceModel, halt: Halt) -> Cause:
     )
     if halt.process.life == "closed":
         cause.code = "wait_cannot_end"
-        cause.text = f"{wording.capitalised(name)} closed its trace {seconds(halt.stood_s)} ago."
-        cause.advice = "Read why it ended in its log. Have a producer that ends tell its consumer."
+        cause.text = f"{wording.capitalised(name)} ended, or closed its trace, {seconds(halt.stood_s)} ago."
+        cause.advice = "Read in its log why it ended. When a producer ends, it should tell its consumer."
     return cause
 
 
@@ -185,9 +192,9 @@ def _add_the_wait(cause: Cause, edge: Edge, halts: list[Halt]) -> None:
     if len(halts) > 1:
         cause.text += f" {count_of(len(halts) - 1, 'other process', 'other processes')} stopped too."
     if isinstance(wait, Starvation) and edge.observed:
-        cause.text += f" {wording.waited(wait)}, and no process that fed it is left."
+        cause.text += f" {wording.waited(wait)}, and no process that sent it work is left."
     elif isinstance(wait, Starvation):
         cause.text += (
             f" {wording.waited(wait)}, probably for it: {len(halts):,} of the {wait.producers:,} processes "
-            "that fed it stopped since it was last fed."
+            "that send it work have stopped since it last got any."
         )

@@ -16,7 +16,7 @@ from otel_rl_trace.analysis.tables.engines import Engine, EngineCall, engines, h
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
 from otel_rl_trace.analysis.tables.waits import Strand
 
-_RESTART = "Read its log, and start it again. Give the calls a time limit, so that the job can tell."
+_RESTART = "Read its log, and start it again. Give the calls a time limit, so that the job notices."
 
 
 def engine_at(model: TraceModel, strand: Strand | None, item: OpenItem | None) -> Engine | None:
@@ -53,7 +53,7 @@ def say_how_it_stands(model: TraceModel, cause: Cause, engine: Engine, items: li
     )
     still_s = since[-1].at_s - same[-1].at_s
     name = wording.capitalised(engine.name)
-    load = f"{last.running or 0:,.0f} running and {last.waiting or 0:,.0f} waiting"
+    load = f"{count_of(round(last.running or 0), 'request')} running and {last.waiting or 0:,.0f} waiting"
     if last.error == "refused":
         cause.code, state = "engine_dead", "is dead: nothing listens there any more"
     elif last.error == "timeout":
@@ -70,9 +70,9 @@ def say_how_it_stands(model: TraceModel, cause: Cause, engine: Engine, items: li
         )
     else:
         if last.error is None and len(same) < len(since):
-            cause.text += f" {name} is at work, with {load}."
+            cause.text += f" {name} is working, with {load}."
         return
-    cause.text = f"{name} {state}. {wording.standing(items, 'it waits for that', cause.stack)}"
+    cause.text = f"{name} {state}. {wording.standing(items, 'waiting for it', cause.stack)}"
     cause.advice = (
         "Wake it before the rollouts begin."
         if last.asleep

@@ -57,7 +57,7 @@ def shortage(model: TraceModel, writer: str | None, error: str, at_s: float) -> 
         growth = (
             f"grew from {size(kept[0][1])} to {size(kept[-1][1])} over steps {kept[0][0]} to {kept[-1][0]}"
         )
-        text = joined(" ", text, f"What it keeps between phases {growth}.")
+        text = joined(" ", text, f"The memory that it keeps between phases {growth}.")
         advice = (
             "Find the tensors that are kept from step to step, such as a loss that is logged with its graph."
         )
@@ -65,12 +65,15 @@ def shortage(model: TraceModel, writer: str | None, error: str, at_s: float) -> 
         text = joined(
             " ",
             text,
-            "What it keeps between phases had not grown." * (len(kept) >= 2 * thresholds.MIN_RUN_LENGTH),
+            "The memory that it keeps between phases had not grown."
+            * (len(kept) >= 2 * thresholds.MIN_RUN_LENGTH),
         )
         if others > thresholds.WASTEFUL_SHARE * (total or sum(count for _, count in held)):
-            advice = "Have the other process free its memory first. Let an engine sleep, or lower its share."
+            advice = (
+                "Free the other process's memory first: let an engine sleep, or lower its share of the GPU."
+            )
         elif wanted and unused and unused > wanted:
-            text += f" torch had {size(unused)} in pieces that were too small."
+            text += f" The memory is fragmented: torch had {size(unused)} free in pieces that were too small."
             advice = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
     return Shortage(text, advice)
 

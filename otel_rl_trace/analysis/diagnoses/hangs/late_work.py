@@ -6,13 +6,13 @@ from msgspec.structs import replace
 
 from otel_rl_trace.analysis.diagnoses.hangs import awaited, engines, wording
 from otel_rl_trace.analysis.diagnoses.hangs.cause import Cause, culprit_process, culprit_work
-from otel_rl_trace.analysis.diagnoses.hangs.verdicts import UNDECIDED, to_decide, verdict_on
+from otel_rl_trace.analysis.diagnoses.hangs.verdicts import RUNNING, SLOW, UNDECIDED, to_decide, verdict_on
 from otel_rl_trace.analysis.graph.causes import Causes
 from otel_rl_trace.analysis.graph.edges.locks import LeakedPool
 from otel_rl_trace.analysis.graph.edges.recorded import strand_of
 from otel_rl_trace.analysis.graph.waits import Kind, Node, Work
 from otel_rl_trace.analysis.results.finding import MOST_NAMED, Culprit
-from otel_rl_trace.analysis.results.phrases import joined, seconds
+from otel_rl_trace.analysis.results.phrases import joined, rollout_name, seconds, stage_name
 from otel_rl_trace.analysis.results.stuck import OpenItem
 from otel_rl_trace.analysis.tables.calls import grouped
 from otel_rl_trace.analysis.tables.deadlocks import blocked
@@ -36,16 +36,17 @@ def late(found: Causes, alike: list[Work]) -> Cause:
     stack = alike[0].stack
     verdict = verdict_on(first)
     items = [item for work in alike for item in reversed(work.items)]
-    text = f"{wording.standing(items, verdict.label, stack)} {verdict.explain(model, first)}"
+    state = "stuck" if first.overdue else "still"
+    text = f"{wording.standing(items, state, stack)} {verdict.explain(model, first)}"
     if not first.overdue and first.limit_s is not None and first.idle_s < first.limit_s:
-        text += f" Among so many that may be chance, until it has been idle for {seconds(first.limit_s)}."
+        text += f" This may be normal. It counts as stuck after {seconds(first.limit_s)} idle."
     advice = "Give the call at that line a time limit, and see what it waits for."
     if stack is None:
         advice = "Take the process's stack with `py-spy dump`, and give this stage a time limit."
     cause = Cause(
-        code=verdict.label.replace(" ", "_"),
+        code=(SLOW if verdict is RUNNING else verdict).label.replace(" ", "_"),
         severity="warning" if first.overdue else "info",
-        name=joined(" in ", wording.name_of_all(alike[0].items), first.stage),
+        name=joined(" in ", wording.name_of_all(alike[0].items), stage_name(first.stage)),
         text=text,
         advice=joined(" ", to_decide(model, first), advice),
         culprits=[culprit_work(work) for work in alike],
@@ -73,19 +74,17 @@ def _say_what_it_waits_for(found: Causes, cause: Cause, strand: Strand, items: l
     if silence := awaited.silence_of(model, strand, seconds(first.idle_s)):
         cause.code = "no_answer"
         cause.verdict = "no answer"
-        cause.text = f"{silence.strip()} {wording.standing(items, 'it waits for that', cause.stack)}"
+        cause.text = f"{silence.strip()} {wording.standing(items, 'waiting', cause.stack)}"
         cause.text += "" if first.overdue else f" {verdict_on(first).explain(model, first)}"
-        cause.advice = "Look at that side and its log, and give the call a time limit."
+        cause.advice = "Look at the other side and its log, and give the call a time limit."
         peers = recorded_waits(model).peers(first.host, strand.wait)
         cause.evidence["peers"] = [peer.seen for peer in peers if peer.seen][:MOST_NAMED]
     elif cannot_end(model, first):
         cause.code = "wait_cannot_end"
         cause.verdict = "cannot end"
         why = "Every thread that could end this wait is waiting too, with no time limit."
-        cause.text = joined(" ", wording.standing(items, "its wait cannot end", cause.stack), note, why)
-        cause.advice = (
-            "See who was meant to end the wait at that line, and why it has stopped or never began."
-        )
+        cause.text = joined(" ", wording.standing(items, "blocked forever", cause.stack), note, why)
+        cause.advice = "Find what should end the wait at that line, and why it stopped or never began."
         cause.certain &= blocked(model).is_sure
     else:
         cause.text = joined(" ", cause.text, note)
@@ -120,11 +119,12 @@ def held_pool(found: Causes, holders: list[Work]) -> Cause:
     culprit = culprit_work(holder)
     culprit.stage = oldest.stage
     text = (
-        f"Rollout {holder.item.rollout} probably holds the whole pool: it has {len(crowd):,} spans of "
-        f"{oldest.stage} open, the oldest for {seconds(oldest.age_s)}{wording.at(stack)}."
+        f"Rollout {rollout_name(holder.item.rollout)} probably holds the whole pool: "
+        f"it has {len(crowd):,} spans of {stage_name(oldest.stage)} open, "
+        f"the oldest for {seconds(oldest.age_s)}{wording.at(stack)}."
     )
     if holder.item.role == "queue":
-        text += f" It waits in {holder.item.stage} for one more."
+        text += f" It waits in {stage_name(holder.item.stage)} for one more slot."
     return Cause(
         code="pool_held",
         severity="warning",
@@ -151,9 +151,10 @@ def leaked_pool(found: Causes, pools: list[LeakedPool]) -> Cause:
     return Cause(
         code="pool_held",
         severity="warning" if any(map(_is_overdue, waiters)) else "info",
-        name=f"rollout {taker.rollout}",
-        text=f"Rollout {taker.rollout} probably holds the whole pool: it came through {pool.queue} "
-        f"{taker.times:,} times, more than any other, and none has for {seconds(taker.ago_s)}.",
+        name=f"rollout {rollout_name(taker.rollout)}",
+        text=f"Rollout {rollout_name(taker.rollout)} probably holds the whole pool: "
+        f"it came through {pool.queue} {taker.times:,} times, more than any other. "
+        f"No rollout has come through for {seconds(taker.ago_s)}.",
         advice="Give each slot back in a `finally`, and limit how many one rollout may hold.",
         culprits=[culprit],
         stalled_s=waiters[0].stood_s,

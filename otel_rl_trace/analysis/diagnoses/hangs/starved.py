@@ -7,7 +7,7 @@ from otel_rl_trace.analysis.graph.edges.counterparts import IdleProducer
 from otel_rl_trace.analysis.graph.edges.starvation import Starvation
 from otel_rl_trace.analysis.graph.waits import Failed, Work
 from otel_rl_trace.analysis.results.finding import MOST_NAMED, Culprit
-from otel_rl_trace.analysis.results.phrases import count_of, seconds
+from otel_rl_trace.analysis.results.phrases import count_of, rollout_name, seconds, stage_name
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.calls import grouped
 from otel_rl_trace.analysis.tables.locations import processes
@@ -22,7 +22,7 @@ def failed(found: Causes, ends: list[Failed]) -> Cause:
     first = alike[0]
     edge = max((edge for end in ends for edge in found.edges_into(end)), key=lambda edge: edge.observed)
     waiter = edge.waiters[0]
-    name = f"step {first.train_step}" if first.rollout is None else f"rollout {first.rollout}"
+    name = f"step {first.train_step}" if first.rollout is None else f"rollout {rollout_name(first.rollout)}"
     culprits = _culprits(model, alike)
     if isinstance(waiter, Work) and _is_the_whole_calls(waiter, alike):
         name = wording.call_for(len(waiter.items), first.train_step)
@@ -30,22 +30,24 @@ def failed(found: Causes, ends: list[Failed]) -> Cause:
             culprit.rollout = None
     elif len(alike) > 1:
         name = f"{name} and {count_of(len(alike) - 1, 'other')}"
-    error = "its status says so" if first.error is None else wording.failure(model, first.span, first.error)
-    text = f"{wording.capitalised(name)} failed in {first.stage}: {error}."
+    error = (
+        "no error was recorded" if first.error is None else wording.failure(model, first.span, first.error)
+    )
+    text = f"{wording.capitalised(name)} failed in {stage_name(first.stage)}: {error}."
     process = processes(model).get(first.writer)
     if process is not None and not process.is_running:
         text += f" Then {wording.described(process)} ended."
     wait = edge.evidence
     if isinstance(wait, Starvation):
-        outlook = "nothing that began since has come through to feed it"
+        outlook = "no work that began later has reached it"
         if wait.has_other_hope:
             outlook = "probably waits for what failed too"
         elif not edge.observed:
-            outlook = "nothing is running that could feed it, so it probably waits for what failed"
+            outlook = "nothing is running that could send it work, so it probably waits for what failed"
         text += f" {wording.waited(wait)}, and {outlook}."
     elif isinstance(waiter, Work):
         stood = seconds(waiter.stood_s)
-        text += f" Nothing has run inside {waiter.item.stage} for {stood} since."
+        text += f" Since then, nothing has run inside {stage_name(waiter.item.stage)} for {stood}."
     cannot_end = (
         wait.overdue if isinstance(wait, Starvation) else process is not None and not process.is_running
     )
@@ -54,7 +56,8 @@ def failed(found: Causes, ends: list[Failed]) -> Cause:
         severity="critical" if edge.observed and cannot_end else "warning",
         name=f"{name}, which failed",
         text=text,
-        advice="Fix that error. Have a producer that fails tell its consumer, and limit the wait.",
+        advice=("Fix this error." if first.error else "Read in its log why it failed.")
+        + " When a producer fails, it should tell its consumer. Give the wait a time limit.",
         culprits=culprits,
         stalled_s=wait.waited_s if isinstance(wait, Starvation) else waiter.stood_s,
         certain=edge.observed,
@@ -100,8 +103,9 @@ def idle_producers(found: Causes, idle: list[IdleProducer]) -> Cause:
     if len(idle) > 1:
         text += f" The same goes for {count_of(len(idle) - 1, 'other process', 'other processes')}."
     text += (
-        f" {wording.capitalised(wording.name_of(waiter.item))} has waited in {waiter.item.stage} for "
-        f"{seconds(waiter.stood_s)}{wording.at(waiter.stack)}, probably for more."
+        f" {wording.capitalised(wording.name_of(waiter.item))} has waited in "
+        f"{stage_name(waiter.item.stage)} for {seconds(waiter.stood_s)}{wording.at(waiter.stack)}, "
+        "probably for more."
     )
     return Cause(
         code="wait_cannot_end",

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from otel_rl_trace.analysis.results.phrases import joined, seconds
+from otel_rl_trace.analysis.results.phrases import joined, rollout_name, seconds, stage_name
 from otel_rl_trace.analysis.results.stuck import OpenItem
 from otel_rl_trace.analysis.tables.locations import FROZEN_LIVES
 from otel_rl_trace.analysis.tables.process_states import lives
@@ -35,20 +35,29 @@ def to_decide(model: TraceModel, item: OpenItem) -> str | None:
     return life.to_decide
 
 
-def _explain_death(model: TraceModel, item: OpenItem) -> str:
-    why = _life(model, item)
+def sign_of_death(model: TraceModel, item: OpenItem) -> str:
+    """Why its process is taken for dead, to follow the process's name and a colon."""
+    why = _life(model, item).replace("Its process", "it").replace("its process", "it")
+    return why if why.startswith("Ray") else why[0].lower() + why[1:]
+
+
+def fate_of(item: OpenItem) -> str:
+    """What else is known of work that died with its process."""
     if item.with_job and item.overdue:
-        return f"It was overdue before the whole job stopped. {why}"
+        return "It was overdue before the whole job stopped."
     if item.retried:
-        return f"{why} It was retried."
-    if item.left_behind and item.life != "earlier launch":
-        return f"{why} The run went on without it."
-    return why
+        return "It was retried."
+    return "The run went on without it." if item.left_behind and item.life != "earlier launch" else ""
+
+
+def _explain_death(model: TraceModel, item: OpenItem) -> str:
+    parts = [_life(model, item), fate_of(item)]
+    return joined(" ", *(reversed(parts) if item.with_job and item.overdue else parts))
 
 
 def _explain_blocked_loop(model: TraceModel, item: OpenItem) -> str:
     stack = f", at {' < '.join(item.blocked_at[:3])}" if item.blocked_at else ""
-    return f"Its event loop has not turned for {seconds(item.blocked_s or 0)}{stack}."
+    return f"Its event loop has been blocked for {seconds(item.blocked_s or 0)}{stack}."
 
 
 @once
@@ -60,10 +69,12 @@ def _explain_slowness(model: TraceModel, item: OpenItem) -> str:
     said = []
     if item.queued_for is not None:
         where = "in a Ray queue, or for its actor" if _is_on_ray(model) else "for the process that runs it"
-        said.append(f"Its call to {item.queued_for} has not begun: it is waiting {where}.")
+        said.append(f"Its call to {stage_name(item.queued_for)} has not begun: it is waiting {where}.")
     elif item.after_stage is not None:
         idle = seconds(item.idle_s)
-        said.append(f"Nothing has been traced inside it since {item.after_stage} ended {idle} before.")
+        said.append(
+            f"Nothing has been traced inside it since {stage_name(item.after_stage)} ended {idle} before."
+        )
     said.append(_life(model, item))
     if item.usual_s is None:
         said.append("Too few spans of this stage and task have ended to say what is usual.")
@@ -85,8 +96,10 @@ BLOCKED = Verdict(
 WAITING = Verdict(
     "waiting for its group",
     lambda item: item.waits_for is not None,
-    lambda model, item: f"Its own work is done; it waits for {item.waits_for}.",
+    lambda model, item: f"Its own work is done; it waits for {rollout_name(item.waits_for)}.",
 )
+SLOW = Verdict("slow but alive", lambda item: item.overdue, _explain_slowness)
+RUNNING = Verdict("running", lambda item: True, _explain_slowness)
 # The first that applies counts.
 VERDICTS = [
     Verdict("lost in an earlier launch", lambda item: item.life == "earlier launch", _explain_death),
@@ -98,7 +111,8 @@ VERDICTS = [
     WAITING,
     Verdict("process frozen", lambda item: item.life in FROZEN_LIVES, _life),
     Verdict("slow or dead", lambda item: item.life in UNDECIDED, _explain_slowness),
-    Verdict("slow but alive", lambda item: True, _explain_slowness),
+    SLOW,
+    RUNNING,
 ]
 
 

@@ -1,6 +1,6 @@
 """The phrases that several causes use."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from otel_rl_trace.analysis.graph.edges.starvation import Starvation
 from otel_rl_trace.analysis.results.phrases import (
@@ -10,7 +10,9 @@ from otel_rl_trace.analysis.results.phrases import (
     labelled,
     listed,
     process_name,
+    rollout_name,
     seconds,
+    stage_name,
 )
 from otel_rl_trace.analysis.results.stacks import Stack
 from otel_rl_trace.analysis.results.stuck import OpenItem
@@ -23,13 +25,13 @@ from otel_rl_trace.analysis.tables.trace_model import TraceModel
 def name_of(item: OpenItem | Repeat) -> str:
     rank = labelled("rank", item.rank)
     names = {
-        "refit": joined(" ", f"refit {item.version}", rank),
+        "refit": joined(" ", labelled("refit", item.version) or "a refit", rank),
         "step": f"step {item.train_step}",
         "train": joined(" ", "Train worker", rank),
         "trial": f"trial {item.trial}",
         "other": "a call outside any step",
     }
-    return names.get(item.kind, f"rollout {item.rollout}")
+    return names.get(item.kind, f"rollout {rollout_name(item.rollout)}")
 
 
 def name_of_all(items: Sequence[OpenItem]) -> str:
@@ -45,16 +47,20 @@ def call_for(rollouts: int, step: int | None) -> str:
 
 def doing(place: Place) -> str:
     """Such as `the stage verify of rollout math:19`."""
-    rollout = None if place.is_shared else place.rollout
-    return joined(
-        " of ", f"the stage {place.stage}", labelled("rollout", rollout) or labelled("step", place.step)
-    )
+    stage = f"the stage {stage_name(place.stage).removeprefix('the stage ')}"
+    if place.rollout is None or place.is_shared:
+        return joined(" of ", stage, labelled("step", place.step))
+    return f"{stage} of rollout {rollout_name(place.rollout)}"
 
 
 def waited(wait: Starvation) -> str:
-    return (
-        f"{capitalised(name_of(wait.waiter))} has waited in {wait.waiter.stage} for {seconds(wait.waited_s)}"
-    )
+    name = capitalised(name_of(wait.waiter))
+    return f"{name} has waited in {stage_name(wait.waiter.stage)} for {seconds(wait.waited_s)}"
+
+
+def stages_of(items: Iterable[OpenItem]) -> str:
+    """Such as `generate and judge`."""
+    return listed(list(dict.fromkeys(stage_name(item.stage) for item in items)))
 
 
 def process_of(item: OpenItem) -> str:
@@ -86,18 +92,31 @@ def at(stack: Stack | None) -> str:
     return f", at {stack.place}"
 
 
-def standing(items: Sequence[OpenItem], verdict: str, stack: Stack | None) -> str:
-    """Where the first has been for how long, and how many are like it."""
+def standing(items: Sequence[OpenItem], state: str, stack: Stack | None) -> str:
+    """Where the first is, for how long, and how many are like it. `state` is such as `stuck` or `waiting`."""
+    first = items[0]
+    took = seconds(first.age_s) + ("" if first.lost else " so far")
+    if first.usual_s is not None:
+        took += f" (usually {seconds(first.usual_s)})"
+    name, others = _first_and_others(items, is_past=first.lost)
+    text = f"{name} {'was' if first.lost else 'is'} {state} in {stage_name(first.stage)}{at(stack)}: {took}"
+    return f"{joined(', on ', text, process_of(first))}.{others}"
+
+
+def last_seen(items: Sequence[OpenItem], stack: Stack | None) -> str:
+    """Where the first was when its process died, and how many others died with it."""
+    name, others = _first_and_others(items, is_past=True)
+    return f"{name} was in {stage_name(items[0].stage)}{at(stack)}.{others}"
+
+
+def _first_and_others(items: Sequence[OpenItem], *, is_past: bool) -> tuple[str, str]:
+    """The subject of a sentence, and a second sentence such as ` So are 3 others.`"""
     first = items[0]
     tied = [item for item in items if first.call is not None and item.call == first.call] or [first]
-    text = f"{capitalised(name_of_all(tied))} has been in {first.stage} for {seconds(first.age_s)}"
-    if first.usual_s is not None:
-        text += f" (usually {seconds(first.usual_s)})"
-    text = joined(" on ", text, process_of(first)) + f"{at(stack)}: {verdict}."
-    if others := len(items) - len(tied):
-        verb = "is" if others == 1 else "are"
-        text += f" So {verb} {count_of(others, 'other')}."
-    return text
+    others = len(items) - len(tied)
+    one, many = ("was", "were") if is_past else ("is", "are")
+    also = f" So {one if others == 1 else many} {count_of(others, 'other')}." if others else ""
+    return capitalised(name_of_all(tied)), also
 
 
 def failure(model: TraceModel, span: int | None, error: str | None) -> str:

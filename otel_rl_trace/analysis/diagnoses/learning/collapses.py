@@ -18,7 +18,7 @@ _LEAD = 20  # steps before a change, since what is learnt earlier is no noise
 _BACK = "Go back to a checkpoint from before that step. "
 # In the order in which one causes another.
 _ADVICE = {
-    "length_collapsed": "Read a short rollout. See whether the reward pays for stopping early.",
+    "length_collapsed": "Read a short rollout. See whether stopping early gets a higher reward.",
     "entropy_collapsed": _BACK + "Lower the learning rate, or raise the upper clip or the entropy bonus.",
     "truncation_jumped": "Read a truncated rollout. See whether the limit, the stop tokens or the template "
     "changed.",

@@ -174,7 +174,7 @@ def _finding(model: TraceModel, its: list[_Stretch]) -> Finding:
         model,
         "reward_constant",
         joined(" ", text, "It teaches nothing, and is likely broken." * (not caught)),
-        "Fix that error, and catch only those that a wrong answer can cause." if caught else _ADVICE,
+        "Fix this error, and catch only the errors that a wrong answer can cause." if caught else _ADVICE,
         run=first.run,
         step=first.step,
         tasks=tasks,

@@ -43,10 +43,10 @@ def not_finite(model: TraceModel) -> Iterator[Finding]:
                 f"{'NaN' if math.isnan(first.value) else 'infinite'}{where} in step {first.step}{later}.",
                 f"So is {listed(also)}." * bool(also),
             ),
-            "Find the input for which it gives that. One such reward spoils its group's advantages."
+            "Find the input that gives this value. One such reward spoils its whole group's advantages."
             if is_reward
             else _ADVICE * (first.step > learning.first_step(model, run))
-            + "Look for an empty mask, a group with no spread, or an overflow.",
+            + "Look for an empty mask, a group whose rewards are all equal, or an overflow.",
             run=run,
             step=first.step,
             tasks=tasks,
@@ -136,9 +136,7 @@ def logprob_gap(model: TraceModel) -> Iterator[Finding]:
             )
             advice = (
                 "Check that a sync reaches every tensor and adapter, and that waking the engine does not "
-                "load the old "
-                "ones. "
-                "If they do arrive, the two differ in precision or kernels."
+                "load the old ones. If they do arrive, the two differ in precision or kernels."
             )
         yield finding(
             model,

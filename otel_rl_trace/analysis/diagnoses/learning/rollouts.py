@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from otel_rl_trace.analysis.diagnoses.learning.context import finding, in_tasks
 from otel_rl_trace.analysis.results.finding import Finding
-from otel_rl_trace.analysis.results.phrases import brief, count_of, percent
+from otel_rl_trace.analysis.results.phrases import brief, count_of, percent, stage_name
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.calls import grouped
 from otel_rl_trace.analysis.tables.cascades import LOST_A_PEER
@@ -84,11 +84,10 @@ def rewarded_failures(model: TraceModel) -> Iterator[Finding]:
         yield finding(
             model,
             "failures_rewarded",
-            f"{percent(each.alike / total)} of the rewards since step {each.step} stand for a failure of "
-            f"{each.stage}"
-            f"{in_tasks(model, each.run, each.tasks)}, and not for the model: "
-            f"{count_of(each.alike, 'rollout')} "
-            f"scored {each.reward:g} after {brief(each.error).rstrip('.')}.{rest}",
+            f"Failures of {stage_name(each.stage)}{in_tasks(model, each.run, each.tasks)} are scored as if "
+            f"they were the model's answers: {count_of(each.alike, 'rollout')} scored {each.reward:g} after "
+            f"{brief(each.error).rstrip('.')}. That is {percent(each.alike / total)} of the rewards since "
+            f"step {each.step}.{rest}",
             "Try the call again, or leave such rollouts out of the batch and give them the status "
             "`filtered`.",
             run=each.run,
@@ -120,10 +119,8 @@ def copied_rollouts(model: TraceModel) -> Iterator[Finding]:
                 model,
                 "rollouts_copied",
                 f"The rollouts of a group{in_tasks(model, run, tasks)} have been copies of each other since "
-                "step "
-                f"{first.step}: in {count_of(groups, 'group')}, all have the same length and reward. "
-                "Sampling is "
-                "at fault, and they give no gradient.",
+                f"step {first.step}: in {count_of(groups, 'group')}, all have the same length and reward. "
+                "Sampling is at fault, and they give no gradient.",
                 "Check that the temperature is above 0, and that a group's requests do not share a seed or a "
                 "cache.",
                 run=run,

@@ -89,8 +89,7 @@ def false_truncation(model: TraceModel) -> Iterator[Finding]:
             model,
             "false_truncation",
             f"{percent(share)} of the rollouts{in_tasks(model, run, tasks)} count as truncated, though most "
-            "stop "
-            f"short of any limit: at {whole(usual)} tokens, where others reach {whole(longest)}.",
+            f"stop before any limit: at {whole(usual)} tokens, where others reach {whole(longest)}.",
             "Check that the trainer knows every token at which the engine stops, or it may mask those "
             "rollouts.",
             run=run,
