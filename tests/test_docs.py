@@ -14,9 +14,7 @@ REFERENCE = ROOT / "docs" / "reference"
 def generator():
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(REFERENCE)
-        return runpy.run_path(str(REFERENCE / "generate.py")) | runpy.run_path(
-            str(REFERENCE / "code_page.py")
-        )
+        return runpy.run_path(str(REFERENCE / "generate.py"))
 
 
 def test_the_reference_is_up_to_date(generator):
@@ -24,10 +22,13 @@ def test_the_reference_is_up_to_date(generator):
     assert outdated == [], "run `make docs`"
 
 
-def test_every_diagnosis_code_is_explained(generator):
-    source = "".join(file.read_text() for file in (ROOT / "otel_rl_trace/analysis/diagnoses").rglob("*.py"))
-    codes = set(re.findall(r'code ?= ?"(\w+)"', source))
-    assert len(codes) > 20 and codes - {code for code, *_ in generator["diagnosis_codes"]()} == set()
+def test_every_diagnosis_code_is_explained():
+    """tests/analysis checks the codes that its tests get, and their examples. This finds the rest."""
+    folders = [ROOT / "otel_rl_trace/analysis/diagnoses", ROOT / "otel_rl_trace/watch"]
+    source = "".join(file.read_text() for folder in folders for file in folder.rglob("*.py"))
+    codes = set(re.findall(r'(?:code(?:, [\w.]+)? ?= ?|declare\(\s*|finding\(\s*model,\s*)"(\w+)"', source))
+    headings = set(re.findall(r"^### `(\w+)`$", (REFERENCE / "diagnoses.md").read_text(), re.MULTILINE))
+    assert len(codes) > 70 and codes == headings
 
 
 def test_every_flag_in_an_example_exists():

@@ -1,37 +1,48 @@
-"""The page of diagnosis codes."""
+"""The page of diagnosis codes, from their declarations."""
 
-import re
-from pathlib import Path
+import textwrap
 
 from markup import table
 
-HERE = Path(__file__).parent
-PAGES_WITH_CODES = {
-    "engines.md#findings": 1,
-    "learning.md#findings": 1,
-    "stuck.md#codes": 1,
-    "analysis.md#diagnoses": 2,
-    "budget.md#diagnoses": 2,
+import otel_rl_trace.watch.watchdog  # noqa: F401  It declares job_stuck.
+from otel_rl_trace.analysis.diagnoses.codes import CODES
+
+HEADINGS = {
+    "hang": "It hangs",
+    "crash": "It crashed or has errors",
+    "memory": "It ran out of memory",
+    "slow": "It is slow",
+    "engine": "Generation is slow",
+    "refit": "Weight sync is slow",
+    "time": "Where the time goes",
+    "learning": "It stopped learning",
+    "waste": "Rollouts are wasted",
 }
 
 
-def diagnosis_codes():
-    """Each code, with the place that explains it and that table's heading and text for it."""
-    for place, column in PAGES_WITH_CODES.items():
-        text = (HERE.parent / place.partition("#")[0]).read_text(encoding="utf-8")
-        header, _, *rows = (
-            re.search(r"^\| code \|.*?\n\n", text, re.MULTILINE | re.DOTALL)[0].strip().splitlines()
-        )
-        for cells in (row.strip("| ").split(" | ") for row in rows):
-            for code in re.findall(r"`(\w+)`", cells[0]) if cells[0].startswith("`") else ():
-                yield code, place, header.strip("| ").split(" | ")[column], cells[column]
-
-
 def diagnoses():
+    by_symptom = {symptom: [] for symptom in HEADINGS}
+    for code in sorted(CODES.values()):
+        by_symptom[code.symptom].append(code)
     yield "# Diagnosis codes"
-    yield "Each links to a rule. `watch` adds `job_stuck` for [`--fail-after`](../watch.md#end-a-stuck-job)."
-    rows = []
-    for code, place, heading, text in sorted(diagnosis_codes()):
-        plain = re.sub(r"\[([^]]*)\]\([^)]*\)", r"\1", text)
-        rows.append([f"[`{code}`](../{place})", f"{heading.capitalize()}: {plain}"])
-    yield table(["code", "in short"], rows)
+    yield (
+        "Every finding has one of these codes. Each entry says what it means, shows a sentence that it "
+        "prints, and gives the advice for that case. The sentence and the advice vary with the evidence."
+    )
+    yield (
+        "A finding is `critical`, `warning` or `info`. A warning becomes info if another finding explains it, "
+        "or if all it does is cost less than 2% of the run's time. A refit is one transfer of new weights "
+        "to the inference engines."
+    )
+    links = {
+        symptom: ", ".join(f"[`{code.name}`](#{code.name})" for code in codes)
+        for symptom, codes in by_symptom.items()
+    }
+    yield table(["symptom", "codes"], [[HEADINGS[symptom], links[symptom]] for symptom in links])
+    for symptom, codes in by_symptom.items():
+        yield f"## {HEADINGS[symptom]}"
+        for code in codes:
+            yield f"### `{code.name}`"
+            yield code.meaning
+            yield f"```text\n{textwrap.fill(code.example, 100, break_on_hyphens=False)}\n```"
+            yield f"**What to do:** {code.advice}"

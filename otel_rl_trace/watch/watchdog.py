@@ -9,11 +9,23 @@ from collections import deque
 
 from msgspec import Struct
 
+from otel_rl_trace.analysis.diagnoses.codes import declare
 from otel_rl_trace.analysis.ingest.database import script
 from otel_rl_trace.analysis.results.stuck import Stuck
 from otel_rl_trace.analysis.tables.repeated_work import repeats
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
 from otel_rl_trace.watch.options import Options
+
+JOB_STUCK = declare(
+    "job_stuck",
+    "hang",
+    meaning="With `--fail-after`, the job had work under way and finished none for that long. Only `watch` "
+    "and `run` give it, with the sentence and advice of the first finding. `run` then ends the job, "
+    "and both exit with code 86.",
+    example="Rollout math:20 is stuck in judge: 5.0 min so far (usually 1.00 s), on node1, pid 1000. Its "
+    "process is alive. The job has made no progress for 60.0 s or more.",
+    advice="Take the process's stack with `py-spy dump`, and give this stage a time limit.",
+)
 
 _LONGEST_TICK_S = 3.0
 

@@ -30,7 +30,7 @@ from otel_rl_trace.watch.prometheus import Endpoint
 from otel_rl_trace.watch.readings import Readings
 from otel_rl_trace.watch.state import own_folder
 from otel_rl_trace.watch.tally import Tally
-from otel_rl_trace.watch.watchdog import Uptime, Verdict, judge
+from otel_rl_trace.watch.watchdog import JOB_STUCK, Uptime, Verdict, judge
 
 _THREADS = 1  # of DuckDB's, which would otherwise take every core of a training node
 _MOST_RUNS = 8
@@ -203,7 +203,7 @@ class Watcher:
         cause = first.text if first else _longest_open(answer)
         verdict = f"The job has made no progress for {seconds(self._options.fail_after_s or 0)} or more."
         finding = Finding(
-            code="job_stuck",
+            code=JOB_STUCK.name,
             severity="critical",
             text=f"{cause} {verdict}".lstrip(),
             advice=first.advice if first else "`stuck.txt` in the evidence lists what was open.",

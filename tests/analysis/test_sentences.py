@@ -1,9 +1,14 @@
 """Whole sentences, from records whose times are known."""
 
 import pytest
+from code_examples import SHOWN_BY, wording, wording_of_the_example
 
+from otel_rl_trace.analysis.diagnoses.codes import CODES
+from otel_rl_trace.watch.watchdog import JOB_STUCK
+from support.common import ROOT, python
 from support.scripted import Script
 
+pytestmark = pytest.mark.slow
 NOW = 1000
 
 
@@ -67,8 +72,12 @@ def test_an_exit_code_is_no_error_to_fix(script, kind, told, advice):
 
 @pytest.mark.parametrize(
     ("tasks", "wasted", "code"),
-    [(["math"], "filtered", "wasted_filtered"), (["math", "code"], "expired", "wasted_too_stale")],
-    ids=["one task", "two tasks"],
+    [
+        (["math"], "filtered", "wasted_filtered"),
+        (["math"], "aborted", "wasted_aborted"),
+        (["math", "code"], "expired", "wasted_too_stale"),
+    ],
+    ids=["one task", "aborted", "two tasks"],
 )
 def test_waste_is_shared_among_tasks_only_if_there_are_several(script, tasks, wasted, code):
     process = script.process(closes=True)
@@ -150,5 +159,13 @@ def test_a_process_that_pauses(script, code):
 def test_the_watchdog_gives_the_cause_and_then_its_verdict(script, cli):
     hung(script.process())
     notices = cli("watch", script.write(), "--once", "--fail-after", 60, "--json", code=86, lines=True)
-    cause, end = (notice["sentence"] for notice in notices)
-    assert end == f"{cause} The job has made no progress for 60.0 s or more."
+    cause, end = notices
+    assert end["sentence"].startswith(cause["sentence"])
+    assert wording(end["sentence"], end["advice"]) == wording_of_the_example(JOB_STUCK.name)
+
+
+def test_a_test_gets_the_example_of_each_code():
+    assert SHOWN_BY.keys() == CODES.keys() - {JOB_STUCK.name}, "add the code to code_examples.txt"
+    tests = {f"tests/analysis/{test}" for test in SHOWN_BY.values()}
+    files = sorted({test.partition("::")[0] for test in tests})
+    assert tests <= set(python("-m", "pytest", "--collect-only", "-q", *files, cwd=ROOT).stdout.splitlines())

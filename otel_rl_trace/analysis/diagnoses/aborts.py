@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from statistics import fmean, median
 from typing import NamedTuple
 
+from otel_rl_trace.analysis.diagnoses.codes import declare
 from otel_rl_trace.analysis.graph.costs import saved_s
 from otel_rl_trace.analysis.graph.hidden_queues import hidden_pools, slot_waits
 from otel_rl_trace.analysis.graph.replay.tasks import Task, queues
@@ -14,6 +15,28 @@ from otel_rl_trace.analysis.results.phrases import count_of, percent, seconds, s
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.calls import wall_s
 from otel_rl_trace.analysis.tables.trace_model import TraceModel, once, subjects
+
+ORPHANED_CALLS = declare(
+    "orphaned_calls",
+    "slow",
+    meaning="Calls go on running after their caller failed or was cancelled, for 10% of a stage's time or an "
+    "engine's load. It is a warning at an engine, if other calls queue behind them, or from 25%.",
+    example="decode keeps running after its caller has given up: 47 calls ran on for up to 42.0 s after ask "
+    "failed or was cancelled. That is 57% of its time. They seem to hold its slots, so that other "
+    "calls queue.",
+    advice="Abort a request when its caller gives up, and check that the abort reaches the worker through "
+    "any router or proxy.",
+)
+ABORTED_BY_REFITS = declare(
+    "aborted_by_refits",
+    "refit",
+    meaning="Refits cut rollouts short. It is a warning if those start again from the beginning, and that "
+    "costs 10% of the run.",
+    example="Refits aborted 20 rollouts, and 20 started again from the beginning. That cost the steps 40.0 "
+    "s.",
+    advice="Keep the tokens of an aborted rollout and go on from there, or let rollouts finish before a "
+    "refit.",
+)
 
 
 class Orphans(NamedTuple):
@@ -83,11 +106,10 @@ def orphaned_calls(model: TraceModel) -> Iterator[Finding]:
         if cost_s:
             text += " They seem to hold its slots, so that other calls queue."
         yield Finding(
-            code="orphaned_calls",
+            code=ORPHANED_CALLS.name,
             severity="warning" if cost_s or found.share >= thresholds.WASTEFUL_SHARE else "info",
             text=text,
-            advice="Abort a request when its caller gives up, and check that the abort reaches the worker "
-            "through any router or proxy.",
+            advice=ORPHANED_CALLS.advice,
             seconds=cost_s or None,
             evidence=found._asdict(),
             culprits=[Culprit(stage=found.stage)],
@@ -178,11 +200,10 @@ def _aborted(model: TraceModel) -> Iterator[Finding]:
     elif found.seconds:
         text += f" If those started again from the beginning, it cost the steps {seconds(found.seconds)}."
     yield Finding(
-        code="aborted_by_refits",
+        code=ABORTED_BY_REFITS.name,
         severity="warning" if _is_costly(model) else "info",
         text=text,
-        advice="Keep the tokens of an aborted rollout and go on from there, "
-        "or let rollouts finish before a refit.",
+        advice=ABORTED_BY_REFITS.advice,
         seconds=found.seconds if found.retries else None,
         evidence={"aborted": aborted, "resumed": resumed, "worst": worst, "certain": found.is_certain},
         culprits=[Culprit(version=worst.version, step=worst.step)],

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from otel_rl_trace.analysis.diagnoses.codes import declare
 from otel_rl_trace.analysis.graph.costs import saved_s
 from otel_rl_trace.analysis.graph.loops import blockers
 from otel_rl_trace.analysis.graph.workers import uneven_stages
@@ -14,6 +15,25 @@ from otel_rl_trace.analysis.stats.peers import log_time
 from otel_rl_trace.analysis.tables.calls import grouped, stage_loads
 from otel_rl_trace.analysis.tables.moments import step_start_s
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
+
+STAGE_GROWING = declare(
+    "stage_growing",
+    "slow",
+    meaning="Over 6 steps or more, a stage has gradually become at least 1.4 times as slow, which costs 2% "
+    "of the run. It is only info if more tokens explain it.",
+    example="update grew from 10.4 s to 57.8 s over steps 0 to 19, and a step went from 32.1 s to 76.8 s. "
+    "Tokens do not explain it: they are flat.",
+    advice="Look for something that each step adds to and nothing clears, such as a list or a cache.",
+)
+STAGE_JUMPED = declare(
+    "stage_jumped",
+    "slow",
+    meaning="At one step a stage became at least 1.4 times as slow and stayed so, which costs 2% of the run. "
+    "It is only info if more tokens explain it.",
+    example="judge jumped from 1.01 s to 9.05 s at step 13, and a step went from 30.5 s to 37.8 s. Tokens do "
+    "not explain it: they are flat.",
+    advice="Look for what changed at step 13: a restart, or other work.",
+)
 
 # A rollouts' stage by its mean call, as if the mix of tasks were steady. A phase by its slowest rank.
 _POINTS = """
@@ -126,7 +146,7 @@ def _finding(model: TraceModel, points: list[_Point], change: Change, cost_s: fl
         advice = f"Look for what changed at step {first.step}: a restart, or other work."
     else:
         text += f" grew {levels} over steps {first.step} to {points[-1].step}"
-        advice = "Look for something that each step adds to and nothing clears, such as a list or a cache."
+        advice = STAGE_GROWING.advice
     text += f", and a step went from {seconds(step_before_s)} to {seconds(step_after_s)}."
     token_ratio = None
     tokens_explain = False
@@ -142,7 +162,7 @@ def _finding(model: TraceModel, points: list[_Point], change: Change, cost_s: fl
         else:
             text += f" Tokens do not explain it: they are {times(token_ratio)} as many."
     return Finding(
-        code="stage_jumped" if jumped else "stage_growing",
+        code=STAGE_JUMPED.name if jumped else STAGE_GROWING.name,
         severity="info" if tokens_explain else "warning",
         text=text,
         advice=advice,

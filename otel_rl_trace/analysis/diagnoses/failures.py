@@ -6,6 +6,7 @@ from itertools import groupby, pairwise
 from statistics import fmean
 from typing import NamedTuple
 
+from otel_rl_trace.analysis.diagnoses.codes import declare
 from otel_rl_trace.analysis.graph.costs import share_s
 from otel_rl_trace.analysis.results.finding import MOST_NAMED, Culprit, Finding, Impact
 from otel_rl_trace.analysis.results.phrases import brief, count_of, labelled, listed, stage_name
@@ -17,6 +18,49 @@ from otel_rl_trace.analysis.tables.jobs import train_attempts, trials
 from otel_rl_trace.analysis.tables.rollouts import totals
 from otel_rl_trace.analysis.tables.stages import errors, workers_of
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
+
+ERRORS_BEGAN = declare(
+    "errors_began",
+    "crash",
+    meaning="The calls of a stage fail, even if the job catches the errors: for 5 or more rollouts in a row, "
+    "or five times as often as before. One task or one worker is enough. A rollout that tried again "
+    "and succeeded does not count.",
+    example="Every call of generate has failed since step 7, 28 in a row. The usual error is "
+    "ConnectionError: engine is down. 28 of those rollouts still got the reward 0, which says "
+    "nothing about the model.",
+    advice="Fix this error: check the service that it calls, its quota and the data. Until then, leave such "
+    "rollouts out of training.",
+)
+COMMONEST_ERROR = declare(
+    "commonest_error",
+    "crash",
+    meaning="The error that was raised most often. It is only info if no rollout failed of an error, or if "
+    "another finding explains it.",
+    example="The most common error is in judge (2 times): KeyError: answer",
+    advice="Look at its first case with `show`, or at all of them with `sql`.",
+)
+ROLLOUTS_UNFINISHED = declare(
+    "rollouts_unfinished",
+    "crash",
+    meaning="Some rollouts failed, were cancelled or aborted, or were lost with their process. It is a "
+    "warning if any failed or were lost, unless another finding explains it.",
+    example="Of 10 rollouts: 2 failed.",
+    advice="Open a failed rollout with `show`; the table of errors names some. `stuck` lists the lost ones.",
+)
+TRIALS_FAILED = declare(
+    "trials_failed",
+    "crash",
+    meaning="Ray Tune trials ended with an error.",
+    example="1 of 1 trials failed, first a: RuntimeError: NaN",
+    advice="The whole traceback is in Ray's logs for that trial or attempt.",
+)
+TRAIN_ATTEMPTS_FAILED = declare(
+    "train_attempts_failed",
+    "crash",
+    meaning="Attempts of a Ray Train run ended with an error.",
+    example="1 of 1 Train attempts failed: RuntimeError: NCCL",
+    advice="The whole traceback is in Ray's logs for that trial or attempt.",
+)
 
 
 class _Attempt(NamedTuple):
@@ -50,8 +94,8 @@ class _Outage(NamedTuple):
 def failed_jobs(model: TraceModel) -> Iterator[Finding]:
     """Tune trials and Train attempts that ended in an error."""
     kinds = (
-        ("trials_failed", "trials", trials(model)),
-        ("train_attempts_failed", "Train attempts", train_attempts(model)),
+        (TRIALS_FAILED.name, "trials", trials(model)),
+        (TRAIN_ATTEMPTS_FAILED.name, "Train attempts", train_attempts(model)),
     )
     for code, noun, jobs in kinds:
         if failed := [job for job in jobs if job.error]:
@@ -62,7 +106,7 @@ def failed_jobs(model: TraceModel) -> Iterator[Finding]:
                 severity="warning",
                 impact="run",
                 text=f"{len(failed)} of {len(jobs)} {noun} failed{which}: {brief(first.error)}",
-                advice="The whole traceback is in Ray's logs for that trial or attempt.",
+                advice=TRIALS_FAILED.advice,
                 evidence={"failed": len(failed), "of": len(jobs), "first": first},
             )
 
@@ -75,12 +119,11 @@ def unfinished_rollouts(model: TraceModel) -> Iterator[Finding]:
         return
     parts = ", ".join(f"{counts[state]:,} {state}" for state in states)
     yield Finding(
-        code="rollouts_unfinished",
+        code=ROLLOUTS_UNFINISHED.name,
         severity="warning" if counts["failed"] or counts["lost"] else "info",
         impact=_impact_of_failures(model),
         text=f"Of {count_of(sum(counts.values()), 'rollout')}: {parts}.",
-        advice="Open a failed rollout with `show`; the table of errors names some. "
-        "`stuck` lists the lost ones.",
+        advice=ROLLOUTS_UNFINISHED.advice,
         evidence=dict(counts),
     )
 
@@ -93,11 +136,11 @@ def commonest_error(model: TraceModel) -> Iterator[Finding]:
     in_rollout = error.example is not None
     count = count_of(error.count, "time")
     yield Finding(
-        code="commonest_error",
+        code=COMMONEST_ERROR.name,
         severity="info" if in_rollout and not totals(model)["failed"] else "warning",
         impact=_impact_of_failures(model) if in_rollout else "run",
         text=f"The most common error is in {stage_name(error.stage)} ({count}): {brief(error.message)}",
-        advice="Look at its first case with `show`, or at all of them with `sql`.",
+        advice=COMMONEST_ERROR.advice,
         evidence={"error": error},
         # A caller that is told of a death did not cause it.
         culprits=[] if error.reports_death else [Culprit(stage=error.stage)],
@@ -221,12 +264,11 @@ def _outage_finding(model: TraceModel, stage: str, outage: _Outage, attempts: li
     until_s = model.db.value(query, span=failed[-1].span) if outage.is_over else None
     culprits = [worker.culprit(stage, step=step, task=task) for worker in workers[:MOST_NAMED]]
     return Finding(
-        code="errors_began",
+        code=ERRORS_BEGAN.name,
         severity="warning",
         impact="run",
         text=text,
-        advice="Fix this error: check the service that it calls, its quota and the data. "
-        "Until then, leave such rollouts out of training.",
+        advice=ERRORS_BEGAN.advice,
         seconds=share_s(model, [each.unit for each in failed]) or None,
         evidence={
             "errors": _calls(failed),

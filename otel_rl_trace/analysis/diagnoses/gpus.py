@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from otel_rl_trace.analysis.diagnoses.codes import declare
 from otel_rl_trace.analysis.diagnoses.hangs.gpu_memory import OUT_OF_MEMORY, shortage
 from otel_rl_trace.analysis.diagnoses.hangs.wording import capitalised, described
 from otel_rl_trace.analysis.results.finding import MOST_NAMED, Culprit, Finding
@@ -21,6 +22,44 @@ from otel_rl_trace.analysis.tables.endings import endings
 from otel_rl_trace.analysis.tables.locations import processes
 from otel_rl_trace.analysis.tables.producers import origin_of
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
+
+GPU_FAILED = declare(
+    "gpu_failed",
+    "crash",
+    meaning="A GPU had an uncorrected memory error, fell off the bus, or reported an NVIDIA driver error "
+    "(Xid) that programs do not cause. The first two are critical.",
+    example="GPU 2 on node1 had 1 uncorrected memory error and reported the driver error Xid 48. It is used "
+    "by rank 2 (node1, pid 1002).",
+    advice="Leave that node out, and start again from a checkpoint. Its kernel log says more.",
+)
+GPU_OUT_OF_MEMORY = declare(
+    "gpu_out_of_memory",
+    "memory",
+    meaning="torch ran out of GPU memory, and the job went on. The finding says who held the memory and "
+    "whether that grew over the steps; the advice depends on that. If the process died, "
+    "`process_dead` says the same.",
+    example="Trainer (node1, pid 1000) ran out of GPU memory in train.backward of step 11. It asked for 2.1 "
+    "GB, with 1.1 GB of 85.0 GB free. It held 83.8 GB. The memory that it keeps between phases grew "
+    "from 25.8 GB to 64.4 GB over steps 1 to 10.",
+    advice="Find the tensors that are kept from step to step, such as a loss that is logged with its graph.",
+)
+GPU_THROTTLED = declare(
+    "gpu_throttled",
+    "slow",
+    meaning="Heat or a hardware slowdown held a GPU's clock down for a quarter of its work or more. A power "
+    "cap that slows all GPUs alike is normal.",
+    example="GPU 2 on node1 is throttled by heat: for 100% of its work it ran at 900 MHz, against 1,900.",
+    advice="Have that GPU's cooling and power looked at, and leave its node out until then.",
+)
+IDLE_GPUS = declare(
+    "idle_gpus",
+    "time",
+    meaning="No kernel ran for 25% or more of the measured GPU-hours. The finding names the phases with most "
+    "idle time. It is always info.",
+    example="The GPUs were idle for 0.111 of 0.221 GPU-hours (50%): 0.100 in wait_for_rollouts and 0.011 in "
+    "checkpoint.",
+    advice="Overlap those phases with other work, or give them fewer GPUs.",
+)
 
 # A program's own bad access gives these, and so does ending it. The others are the GPU's.
 _XIDS_OF_PROGRAMS = {13, 31, 43, 45, 68}
@@ -44,7 +83,7 @@ def out_of_memory(model: TraceModel) -> Iterator[Finding]:
     culprit = Culprit(stage=first.stage, step=first.train_step, rank=first.rank)
     culprit.host, culprit.pid = (process.host, process.pid) if process else (None, None)
     yield Finding(
-        code="gpu_out_of_memory",
+        code=GPU_OUT_OF_MEMORY.name,
         severity="warning",
         impact="run",
         text=joined(" ", f"{name} ran out of GPU memory in {where}.", found.text, again),
@@ -75,19 +114,16 @@ def throttling(gpu: gpus.Throttled) -> str:
     )
 
 
-THROTTLING_ADVICE = "Have that GPU's cooling and power looked at, and leave its node out until then."
-
-
 def throttled_gpus(model: TraceModel) -> Iterator[Finding]:
     if found := gpus.throttled(model):
         others = f" So {'is' if len(found) == 2 else 'are'} {count_of(len(found) - 1, 'other')}." * (
             len(found) > 1
         )
         yield Finding(
-            code="gpu_throttled",
+            code=GPU_THROTTLED.name,
             severity="warning",
             text=throttling(found[0]) + others,
-            advice=THROTTLING_ADVICE,
+            advice=GPU_THROTTLED.advice,
             evidence={"gpus": [{"host": each.host, "index": each.number} for each in found[:MOST_NAMED]]},
             culprits=_users(model, [writer for each in found for writer in each.writers]),
             since_s=min(each.since_s for each in found),
@@ -105,10 +141,10 @@ def failed_gpus(model: TraceModel) -> Iterator[Finding]:
         if signs:
             users = listed([described(processes(model)[writer]) for writer in sorted(fault.writers)])
             yield Finding(
-                code="gpu_failed",
+                code=GPU_FAILED.name,
                 severity="critical" if fault.is_lost or fault.ecc_errors else "warning",
                 text=f"GPU {fault.number} on {fault.host} {listed(signs)}. It is used by {users}.",
-                advice="Leave that node out, and start again from a checkpoint. Its kernel log says more.",
+                advice=GPU_FAILED.advice,
                 evidence={
                     "index": fault.number,
                     "xids": xids,
@@ -134,11 +170,11 @@ def idle_gpus(model: TraceModel) -> Iterator[Finding]:
     most = [f"{hours(its)} in {name}" for name, its in phases[:3] if its >= thresholds.NOTABLE_SHARE * idle]
     where = f": {listed(most)}" if most else ""
     yield Finding(
-        code="idle_gpus",
+        code=IDLE_GPUS.name,
         severity="info",
         text=f"The GPUs were idle for {hours(idle)} of {hours(total)} GPU-hours "
         f"({percent(idle / total)})"
         f"{where}.",
-        advice="Overlap those phases with other work, or give them fewer GPUs.",
+        advice=IDLE_GPUS.advice,
         evidence={"idle_hours": idle, "hours": total, "by_phase": dict(phases[:MOST_NAMED])},
     )

@@ -3,12 +3,24 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from otel_rl_trace.analysis.diagnoses.codes import declare
 from otel_rl_trace.analysis.results.finding import MOST_NAMED, Culprit, Finding
 from otel_rl_trace.analysis.results.phrases import listed, process_name, seconds, size
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.stats.changes import MIN_POINTS, change_in
 from otel_rl_trace.analysis.tables.calls import wall_s
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
+
+MEMORY_GROWING = declare(
+    "memory_growing",
+    "memory",
+    meaning="After the first step, the lowest memory use of a process rose by 25% and 64 MB, and it is still "
+    "rising.",
+    example="The memory of Engine (node0, pid 1001) grew from 6.0 GB to 31.0 GB in 3.4 min, and was still "
+    "growing.",
+    advice="Unless a buffer is still filling, something keeps what each step made. Compare tracemalloc "
+    "snapshots of two steps.",
+)
 
 # For each process that has grown since the first step: its low point in each part of that time.
 _LOW_POINTS = """
@@ -63,12 +75,11 @@ def growing_memory(model: TraceModel) -> Iterator[Finding]:
     if len(names) > 1:
         text += f" It also grows in {listed(names[1:])}."
     yield Finding(
-        code="memory_growing",
+        code=MEMORY_GROWING.name,
         severity="warning",
         impact="run",
         text=text,
-        advice="Unless a buffer is still filling, something keeps what each step made. "
-        "Compare tracemalloc snapshots of two steps.",
+        advice=MEMORY_GROWING.advice,
         evidence={"processes": [each._asdict() for each in growths[:MOST_NAMED]]},
         culprits=[Culprit(rank=each.rank, host=each.host, pid=each.pid) for each in growths[:MOST_NAMED]],
         since_s=min(each.since_s for each in growths),

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import asdict
 
+from otel_rl_trace.analysis.diagnoses.codes import declare
 from otel_rl_trace.analysis.diagnoses.hangs import hangs, wording
 from otel_rl_trace.analysis.diagnoses.hangs.cause import Cause
 from otel_rl_trace.analysis.diagnoses.hangs.verdicts import RUNNING, SLOW, UNDECIDED, verdict_on
@@ -12,6 +13,16 @@ from otel_rl_trace.analysis.results.stuck import JudgedItem, OpenItem
 from otel_rl_trace.analysis.tables.open_items import open_items
 from otel_rl_trace.analysis.tables.stacks import open_stacks
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
+
+RUN_SILENT = declare(
+    "run_silent",
+    "crash",
+    meaning="Every process has stopped writing, and the run did not close its trace. It is a warning if work "
+    "was still open.",
+    example="No data for 10.0 min, and the run did not close: it was killed, is frozen or cannot write. "
+    "`otel-rl-trace stuck` on one of its hosts would tell which.",
+    advice="If the job has ended, its log or its scheduler says why. If not, check its trace folder.",
+)
 
 
 def judged(model: TraceModel, item: OpenItem) -> JudgedItem:
@@ -63,11 +74,11 @@ def silent_run(model: TraceModel) -> Iterator[Finding]:
         return
     interrupted = sum(item.blamed and not item.explained for item in open_items(model))
     yield Finding(
-        code="run_silent",
+        code=RUN_SILENT.name,
         # Ray ends its workers with no close, so with nothing open this may be a job that is done.
         severity="warning" if interrupted and not run.too_soon else "info",
         text=run.description,
-        advice="If the job has ended, its log or its scheduler says why. If not, check its trace folder.",
+        advice=RUN_SILENT.advice,
         evidence={"silence_s": run.silence_s, "open": interrupted},
         since_s=model.db.value("SELECT max(last_s) FROM processes"),
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from otel_rl_trace.analysis.diagnoses.codes import declare
 from otel_rl_trace.analysis.diagnoses.hangs.wording import capitalised, described
 from otel_rl_trace.analysis.graph.costs import saved_s
 from otel_rl_trace.analysis.results.finding import MOST_NAMED, Culprit, Finding
@@ -12,6 +13,31 @@ from otel_rl_trace.analysis.tables.locations import processes
 from otel_rl_trace.analysis.tables.moments import over_since_s
 from otel_rl_trace.analysis.tables.pauses import Pause, pauses
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
+
+GC_PAUSES = declare(
+    "gc_pauses",
+    "slow",
+    meaning="Python's garbage collection paused a whole process, which costs 5% of the run or more. A single "
+    "collection is only info.",
+    example="Trainer (node1, pid 1000) paused 10 times for Python's garbage collection (generation 2), up to "
+    "3.00 s at a time.",
+    advice="Call gc.freeze() after loading, keep fewer long lists, or call gc.collect() between steps.",
+)
+CPU_THROTTLED = declare(
+    "cpu_throttled",
+    "slow",
+    meaning="A process was held back by the CPU limit of its container, which costs 25% of the run and 2 s.",
+    example="Trainer (node1, pid 1000) was held back for 80.0 s by the CPU limit of its container (cgroup).",
+    advice="Raise its container's CPU limit, or give it fewer threads, as with OMP_NUM_THREADS.",
+)
+CPU_STARVED = declare(
+    "cpu_starved",
+    "slow",
+    meaning="A process waited for a free core, which costs 25% of the run and 2 s. It is only info unless it "
+    "costs most of the run.",
+    example="Trainer (node1, pid 1000) waited 90.0 s for a free core.",
+    advice="Run fewer processes or threads on that host, or give this one cores of its own.",
+)
 
 # The innermost spans that a pause met, and how much of it they show against those that met none.
 _DELAYS = """
@@ -32,12 +58,7 @@ WITH leaves AS MATERIALIZED (
 SELECT span, least(by_s, greatest(duration_s - coalesce(usual_s, 0), 0))
 FROM met LEFT JOIN spared USING (name)"""
 
-_CODES = {"gc": "gc_pauses", "throttled": "cpu_throttled", "starved": "cpu_starved"}
-_ADVICE = {
-    "gc": "Call gc.freeze() after loading, keep fewer long lists, or call gc.collect() between steps.",
-    "throttled": "Raise its container's CPU limit, or give it fewer threads, as with OMP_NUM_THREADS.",
-    "starved": "Run fewer processes or threads on that host, or give this one cores of its own.",
-}
+_CODES = {"gc": GC_PAUSES, "throttled": CPU_THROTTLED, "starved": CPU_STARVED}
 
 
 def paused_processes(model: TraceModel) -> Iterator[Finding]:
@@ -76,10 +97,10 @@ def _finding(model: TraceModel, kind: str, worst: list[list[Pause]], cost_s: flo
     stretches = [(pause.start_s, pause.end_s) for each in worst for pause in each]
     is_warning = len(its) > 1 if kind == "gc" else kind == "throttled" or cost_s >= thresholds.MOSTLY * run_s
     return Finding(
-        code=_CODES[kind],
+        code=_CODES[kind].name,
         severity="warning" if is_warning else "info",
         text=text,
-        advice=_ADVICE[kind],
+        advice=_CODES[kind].advice,
         seconds=cost_s,
         evidence={"paused_s": _total_s(its), "processes": len(paused)},
         culprits=[Culprit(rank=each.rank, host=each.host, pid=each.pid) for each in paused[:MOST_NAMED]],

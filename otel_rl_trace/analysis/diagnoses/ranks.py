@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from otel_rl_trace.analysis.diagnoses import gpus
+from otel_rl_trace.analysis.diagnoses.codes import declare
 from otel_rl_trace.analysis.diagnoses.hangs.wording import capitalised
 from otel_rl_trace.analysis.graph.budget import ended_stretches
 from otel_rl_trace.analysis.graph.costs import saved_s
@@ -16,6 +17,16 @@ from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.stats.peers import laggards
 from otel_rl_trace.analysis.tables.calls import grouped
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
+
+LATE_RANK = declare(
+    "late_rank",
+    "slow",
+    meaning="The other ranks wait in a collective for a rank that usually takes 1.25 times as long as they "
+    "do, or once took 2.5 times as long. It is given once it costs 5% of the run.",
+    example="Rank 2 (gpu2, pid 1004) held up the other ranks: load_batch took 10.5 s there against 500 ms, "
+    "in step 1. They waited 10.0 s in all_reduce, 66% of the run.",
+    advice="Look at that rank's share of the data, its disk and its host. The collective is not slow.",
+)
 
 _PLACE = "meeting, lane, rank, host, pid, train_step AS step"
 _IN_STAGE = f"""
@@ -107,19 +118,19 @@ def _finding(
         cost_s=cost_s,
     )
     where = f" in {victims[0]}" if victims else ""
-    advice = "Look at that rank's share of the data, its disk and its host. The collective is not slow."
+    advice = LATE_RANK.advice
     ((since_s, until_s),) = model.db.tuples(
         "SELECT min(start_s), max(end_s) FROM work WHERE span IN (SELECT unnest($spans::UBIGINT[]))",
         spans=[turn.span for turn in late],
     )
     gpu = gpus.slowdown_of(model, turns[0].host, turns[0].pid)
     return Finding(
-        code="late_rank",
+        code=LATE_RANK.name,
         severity="warning",
         text=(f"{gpus.throttling(gpu)} " if gpu else "")
         + f"{capitalised(who)} held up the other ranks: {work} took {seconds(its_s)} there against "
         f"{seconds(usual_s)}, {when}. They waited {seconds(cost_s)}{where}, {percent(share)} of the run.",
-        advice=gpus.THROTTLING_ADVICE if gpu else advice,
+        advice=gpus.GPU_THROTTLED.advice if gpu else advice,
         seconds=cost_s,
         evidence={
             "share": share,

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from statistics import median, median_low
 from typing import NamedTuple
 
+from otel_rl_trace.analysis.diagnoses.codes import declare
 from otel_rl_trace.analysis.graph.costs import saved_s
 from otel_rl_trace.analysis.results.finding import MOST_NAMED, Culprit, Finding
 from otel_rl_trace.analysis.results.phrases import (
@@ -25,6 +26,49 @@ from otel_rl_trace.analysis.tables.refits import versions
 from otel_rl_trace.analysis.tables.stages import Worker
 from otel_rl_trace.analysis.tables.trace_model import TraceModel, once, subjects
 from otel_rl_trace.refit.stages import REFIT_TIMING_STAGES
+
+SLOW_REFIT_RANK = declare(
+    "slow_refit_rank",
+    "refit",
+    meaning="One rank is slower than the others in a stage of the refit: in most versions, or far slower in "
+    "one.",
+    example="Refit 2 waited for rank 1 (gpu-1, pid 10695): 343 ms, 8.0x the others, with 330 ms in "
+    "wire_transfer. It was the slow one in 2 versions.",
+    advice="For wire_transfer, check its host's network link. For other stages, its CPUs and memory.",
+)
+SLOW_REFIT = declare(
+    "slow_refit",
+    "refit",
+    meaning="One version took far longer than the others on most of its ranks. A process's first refit does "
+    "not count.",
+    example="Refit 7 took 60.8 s, where 3.46 s is usual: its ranks spent 58.7 s in wire_transfer, not 3.01 "
+    "s.",
+    advice="Look at what the ranks shared then: the sender, the network, or a checkpoint being written.",
+)
+COLD_REFIT = declare(
+    "cold_refit",
+    "refit",
+    meaning="A rank was slow in its first refit only. It is always info.",
+    example="Refit 0 waited for rank 1 (gpu1, pid 1001): 2.6 min, 44.3x the others, with 2.5 min in "
+    "setup_registration. It was a cold start.",
+    advice="A process pays this once. It matters only if processes often restart.",
+)
+LONG_DRAIN = declare(
+    "long_drain",
+    "refit",
+    meaning="Refits wait longer for running requests to finish than for the weights to arrive. It is always "
+    "info.",
+    example="Draining requests takes 86% of the time of a refit, more than the transfer.",
+    advice="Abort the requests in flight and resume them after the refit, instead of waiting for them.",
+)
+REFIT_FAILED = declare(
+    "refit_failed",
+    "crash",
+    meaning="A rank's part in a refit ended with an error. The first rank to fail is blamed, since one "
+    "failure fails the rest.",
+    example="Refit 3 failed on rank 2 (gpu2, pid 1004): OSError: disk full. In all, 2 refit cycles failed.",
+    advice="Read the log of the rank that failed first. Until a retry succeeds it serves old weights.",
+)
 
 _UNATTRIBUTED = ""  # stands for a cycle's time outside its stages
 
@@ -161,11 +205,11 @@ def slow_rank(model: TraceModel) -> Iterator[Finding]:
                 yield _rank_finding(model, backend, alike)
         if cold:
             finding = _rank_finding(model, backend, cold)
-            finding.code = "cold_refit"
+            finding.code = COLD_REFIT.name
             finding.severity = "info"
             finding.impact = "none"
             finding.text += " It was a cold start."
-            finding.advice = "A process pays this once. It matters only if processes often restart."
+            finding.advice = COLD_REFIT.advice
             finding.culprits = [Culprit(version=finding.culprits[-1].version)]
             yield finding
 
@@ -195,10 +239,10 @@ def _rank_finding(model: TraceModel, backend: str | None, delays: list[Delay]) -
     key = cycle.trace, backend
     slow = [each.cycle for each in delays]
     return Finding(
-        code="slow_refit_rank",
+        code=SLOW_REFIT_RANK.name,
         severity="warning",
         text=text,
-        advice="For wire_transfer, check its host's network link. For other stages, its CPUs and memory.",
+        advice=SLOW_REFIT_RANK.advice,
         seconds=_cost_s(model, delays),
         evidence={
             "worst": next(each for each in versions(model) if (each.trace_id, each.backend) == key),
@@ -274,10 +318,10 @@ def _version_finding(
         for members, stage in zip(slow, stages, strict=True)
     ]
     return Finding(
-        code="slow_refit",
+        code=SLOW_REFIT.name,
         severity="warning",
         text=text,
-        advice="Look at what the ranks shared then: the sender, the network, or a checkpoint being written.",
+        advice=SLOW_REFIT.advice,
         seconds=saved_s(model, {cycle.span: max(cycle.duration_s - whole_s, 0) for cycle in cycles}),
         evidence={"took_s": took_s, "usual_s": whole_s, "versions": len(slow)},
         culprits=culprits[:MOST_NAMED],
@@ -299,10 +343,10 @@ def long_drain(model: TraceModel) -> Iterator[Finding]:
     )
     share = drain_s / (drain_s + transfer_s)
     yield Finding(
-        code="long_drain",
+        code=LONG_DRAIN.name,
         severity="info",
         text=f"Draining requests takes {percent(share)} of the time of a refit, more than the transfer.",
-        advice="Abort the requests in flight and resume them after the refit, instead of waiting for them.",
+        advice=LONG_DRAIN.advice,
         seconds=saved_s(model, dict(spans)),
         evidence={"share": share, "transfer_s": transfer_s, "versions": len(drained)},
         culprits=[Culprit(stage="refit.drain")],
@@ -336,11 +380,11 @@ def failed_cycles(model: TraceModel) -> Iterator[Finding]:
         ) WHERE first_s NOT NULL"""
     )
     yield Finding(
-        code="refit_failed",
+        code=REFIT_FAILED.name,
         severity="warning",
         impact="run",
         text=text,
-        advice="Read the log of the rank that failed first. Until a retry succeeds it serves old weights.",
+        advice=REFIT_FAILED.advice,
         evidence={"failed": failed},
         culprits=[Culprit(rank=rank, host=host, pid=pid, step=step, version=version)],
         since_s=since_s,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from otel_rl_trace.analysis.diagnoses.codes import declare
 from otel_rl_trace.analysis.graph.limits import limits
 from otel_rl_trace.analysis.graph.loops import blockers
 from otel_rl_trace.analysis.results.finding import Culprit, Finding
@@ -9,6 +10,15 @@ from otel_rl_trace.analysis.results.phrases import percent, seconds, stage_name,
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.stages import stages
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
+
+HEAVIEST_STAGE = declare(
+    "heaviest_stage",
+    "time",
+    meaning="The stage that takes most of the rollouts' time, not counting the spans inside it. It is always "
+    "info.",
+    example="engine takes 69% of the rollouts' own time.",
+    advice="Rollouts run side by side, so see in `steps` how much of this the steps wait for.",
+)
 
 
 def heaviest_stage(model: TraceModel) -> Iterator[Finding]:
@@ -24,10 +34,10 @@ def heaviest_stage(model: TraceModel) -> Iterator[Finding]:
     if top.max_s and top.p50_s and top.max_s / top.p50_s >= thresholds.SPIKE_RATIO:
         text += f"; its slowest took {seconds(top.max_s)}, {times(top.max_s / top.p50_s)} its median"
     yield Finding(
-        code="heaviest_stage",
+        code=HEAVIEST_STAGE.name,
         severity="info",
         text=f"{text}.",
-        advice="Rollouts run side by side, so see in `steps` how much of this the steps wait for.",
+        advice=HEAVIEST_STAGE.advice,
         evidence={"stage": top, "share": share},
         culprits=[Culprit(stage=top.stage)],
     )

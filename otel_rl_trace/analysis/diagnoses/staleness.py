@@ -6,6 +6,7 @@ from itertools import pairwise
 from statistics import fmean, median_low
 from typing import NamedTuple
 
+from otel_rl_trace.analysis.diagnoses.codes import declare
 from otel_rl_trace.analysis.graph.costs import share_s
 from otel_rl_trace.analysis.results.finding import MOST_NAMED, Culprit, Finding
 from otel_rl_trace.analysis.results.phrases import count_of, joined, labelled, listed
@@ -16,6 +17,17 @@ from otel_rl_trace.analysis.tables.calls import grouped
 from otel_rl_trace.analysis.tables.rollouts import staleness
 from otel_rl_trace.analysis.tables.stages import Worker, workers_of
 from otel_rl_trace.analysis.tables.trace_model import TraceModel, subjects
+
+STALE_ROLLOUTS = declare(
+    "stale_rollouts",
+    "learning",
+    meaning="A worker generates with weights that are at least twice as old as the other workers' and 2 "
+    "steps older; or all workers do, compared with earlier steps. The finding names the refits that "
+    "the worker missed.",
+    example="Rank 2, Engine (node2, pid 1003) used old weights from step 5: 24 rollouts were up to 4 steps "
+    "stale, where at most 1 is usual. It missed refits 4, 5, 6 and 7.",
+    advice="Send it the current weights before it serves, and check that each refit reaches all workers.",
+)
 
 # A rollout was served by the worker that began generating for it last.
 _SERVED = """
@@ -86,7 +98,7 @@ def stale_rollouts(model: TraceModel) -> Iterator[Finding]:
         stale = by_worker[0]
         name = histories[0].worker.name
         who = name.replace("rank", "Rank", 1) if name.startswith("rank") else name
-        advice = "Send it the current weights before it serves, and check that each refit reaches them all."
+        advice = STALE_ROLLOUTS.advice
     else:
         usual, stale = _stale_steps(served)
         who = "All workers"
@@ -106,7 +118,7 @@ def stale_rollouts(model: TraceModel) -> Iterator[Finding]:
         for worker, step, _, failed, missed in histories
     ]
     yield Finding(
-        code="stale_rollouts",
+        code=STALE_ROLLOUTS.name,
         severity="warning",
         impact="run",
         text=text,

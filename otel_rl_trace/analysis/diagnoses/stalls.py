@@ -5,6 +5,7 @@ from statistics import median
 from typing import NamedTuple
 
 from otel_rl_trace.analysis.diagnoses.changes import slower_stage
+from otel_rl_trace.analysis.diagnoses.codes import declare
 from otel_rl_trace.analysis.graph.costs import saved_s
 from otel_rl_trace.analysis.graph.loops import blockers
 from otel_rl_trace.analysis.results.finding import MOST_NAMED, Culprit, Finding
@@ -14,6 +15,18 @@ from otel_rl_trace.analysis.tables.calls import StageLoad, stage_loads, wall_s
 from otel_rl_trace.analysis.tables.moments import over_since_s
 from otel_rl_trace.analysis.tables.stages import stages
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
+
+STALLED_CALLS = declare(
+    "stalled_calls",
+    "slow",
+    meaning="A few calls took 1 s or more and far longer than the rest: 5 times as long for their tokens, or "
+    "30 times the 90th percentile if they have none. It is given once they cost 10% of the run. "
+    "Those who follow a live run get a single stall that has ended as info.",
+    example="judge usually takes 990 ms, but 4 of its 128 calls took about 63.3 s, and their steps waited. "
+    "The longest was in rollout math:2-6.",
+    advice="Open those rollouts with `show`. Give the call a shorter time limit, and score a time-out as a "
+    "failure.",
+)
 
 
 class _Stall(NamedTuple):
@@ -109,12 +122,9 @@ def _finding(model: TraceModel, load: StageLoad, stalls: list[_Stall]) -> Findin
             "Read the engine's log at that time. Give each request a time limit, and retry after a time-out."
         )
     else:
-        advice = (
-            "Open those rollouts with `show`. Give the call a shorter time limit, and "
-            "score a time-out as a failure."
-        )
+        advice = STALLED_CALLS.advice
     return Finding(
-        code="stalled_calls",
+        code=STALLED_CALLS.name,
         severity="warning",
         text=text,
         advice=advice,

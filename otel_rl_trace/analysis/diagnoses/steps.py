@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from statistics import median
 
 from otel_rl_trace.analysis.diagnoses.aborts import restarts
+from otel_rl_trace.analysis.diagnoses.codes import declare
 from otel_rl_trace.analysis.graph.budget import step_budgets
 from otel_rl_trace.analysis.graph.critical_path import UNTRACED
 from otel_rl_trace.analysis.graph.steps import slowest, steps
@@ -14,6 +15,24 @@ from otel_rl_trace.analysis.results.phrases import percent, rollout_name, second
 from otel_rl_trace.analysis.results.steps import Step
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
+
+EXPOSED_STAGE = declare(
+    "exposed_stage",
+    "time",
+    meaning="The stage without which the steps would have ended soonest. Only `steps` gives it, and it is "
+    "always info.",
+    example="verifier held the steps up most: they waited 60.0 s for it, 64% of step time.",
+    advice="Making this stage faster, or running it beside the others, shortens the steps most.",
+)
+SLOWEST_STEP = declare(
+    "slowest_step",
+    "time",
+    meaning="The step that is furthest above the usual time, and the stage in which it differs most. Only "
+    "`steps` gives it, and it is always info.",
+    example="The slowest step, 2, took 70.0 s, against a usual 14.0 s. Its last rollout was math:17, with "
+    "60.0 s in verifier.",
+    advice="`steps --step` gives that step's critical path, and `show` a rollout's spans.",
+)
 
 
 def exposed_stage(model: TraceModel) -> Iterator[Finding]:
@@ -33,12 +52,12 @@ def exposed_stage(model: TraceModel) -> Iterator[Finding]:
     stage, cost_s = max(costs.items(), key=lambda cost: cost[1])
     share = cost_s / all_s
     yield Finding(
-        code="exposed_stage",
+        code=EXPOSED_STAGE.name,
         severity="info",
         impact="none",
         text=f"{stage_name(stage, opens=True)} held the steps up most: they waited {seconds(cost_s)} for it, "
         f"{percent(share)} of step time.",
-        advice="Making this stage faster, or running it beside the others, shortens the steps most.",
+        advice=EXPOSED_STAGE.advice,
         seconds=cost_s,
         evidence={"share": share, "steps": len(ended)},
         culprits=[Culprit(stage=stage)],
@@ -62,11 +81,11 @@ def slowest_step(model: TraceModel) -> Iterator[Finding]:
         text += f", against a usual {seconds(usual_s)}"
     reason, culprit = _reason(model, worst, stage, stage_s, usual_stage_s)
     yield Finding(
-        code="slowest_step",
+        code=SLOWEST_STEP.name,
         severity="info",
         impact="none",
         text=f"{text}. {reason}.",
-        advice="`steps --step` gives that step's critical path, and `show` a rollout's spans.",
+        advice=SLOWEST_STEP.advice,
         seconds=extra_s,
         evidence={
             "own_s": worst.own_s,

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from statistics import fmean
 
+from otel_rl_trace.analysis.diagnoses.codes import declare
 from otel_rl_trace.analysis.graph.budget import ended_stretches
 from otel_rl_trace.analysis.graph.costs import sooner_s, unlimited_s
 from otel_rl_trace.analysis.graph.limits import limits
@@ -14,6 +15,26 @@ from otel_rl_trace.analysis.results.phrases import count_of, percent, seconds, s
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.calls import grouped, stage_loads
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
+
+SERIAL_ROLLOUTS = declare(
+    "serial_rollouts",
+    "slow",
+    meaning="Steps take 4 or more rollouts one at a time, whole or through one stage such as the reward. It "
+    "is given once it costs 25% of the run and 2 s.",
+    example="Rollouts run one at a time, though a step has up to 8. The trainers are idle 98% of the time.",
+    advice="Start a step's rollouts together, as with asyncio.gather, or raise a limit of 1 on them. "
+    "The cost assumes that none gets slower.",
+)
+SLOW_DISPATCH = declare(
+    "slow_dispatch",
+    "slow",
+    meaning="Calls to another process queue on their way there, behind code that has no span. It is given "
+    "once it costs 25% of the run and 2 s.",
+    example='Calls from the stage "episode" queue on their way to pid 1001 on node1: code with no span lets '
+    "them in one at a time, every 5.00 s. 28 calls began 20.0 s late on average.",
+    advice="Look for blocking work before the callee's first span, such as pickling large arguments or "
+    "loading a tokenizer for each call. Do it once, or off the event loop.",
+)
 
 
 def serial_work(model: TraceModel) -> Iterator[Finding]:
@@ -59,12 +80,11 @@ def _serial_rollouts(model: TraceModel) -> Iterator[Finding]:
         "SELECT name FROM rollout_work WHERE parent IS NULL GROUP BY name ORDER BY sum(duration_s) DESC"
     )
     yield Finding(
-        code="serial_rollouts",
+        code=SERIAL_ROLLOUTS.name,
         # Where the trainers wait in a phase of another name, the steps still have one.
         severity="warning" if idle or any(step.stages.get("other") for step in steps) else "info",
         text=text,
-        advice="Start a step's rollouts together, as with asyncio.gather, or raise a limit of 1 on them. "
-        "The cost assumes that none gets slower.",
+        advice=SERIAL_ROLLOUTS.advice,
         seconds=cost_s,
         evidence={"rollouts": rollouts, "trainer_idle_share": fmean(idle) if idle else None},
         culprits=[Culprit(stage=model.db.value(outermost))],
@@ -84,7 +104,7 @@ def _serial_stages(model: TraceModel) -> Iterator[Finding]:
         cost_s = unlimited_s(model, load.stage)
         if pool.most_wanted >= thresholds.MIN_SERIAL_ROLLOUTS and cost_s >= _least_cost_s(model):
             yield Finding(
-                code="serial_rollouts",
+                code=SERIAL_ROLLOUTS.name,
                 severity="warning",
                 text=f"{stage_name(load.stage, opens=True)} takes rollouts one at a time, "
                 f"{seconds(pool.service_s)} each, though up to {pool.most_wanted:,} are ready for it.",
@@ -114,13 +134,12 @@ def slow_dispatch(model: TraceModel) -> Iterator[Finding]:
         (host, pid), *others = processes
         where = count_of(len(processes), "process", "processes") if others else f"pid {pid} on {host}"
         yield Finding(
-            code="slow_dispatch",
+            code=SLOW_DISPATCH.name,
             severity="warning",
             text=f"Calls from {stage_name(stage)} queue on their way to {where}: code with no span lets "
             f"them in one at a time, every {seconds(fmean(gaps_s))}. {count_of(len(calls), 'call')} began "
             f"{seconds(fmean(lates_s))} late on average.",
-            advice="Look for blocking work before the callee's first span, such as pickling large arguments "
-            "or loading a tokenizer for each call. Do it once, or off the event loop.",
+            advice=SLOW_DISPATCH.advice,
             seconds=cost_s,
             evidence={
                 "calls": len(calls),

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from otel_rl_trace.analysis.diagnoses.aborts import orphans
+from otel_rl_trace.analysis.diagnoses.codes import declare
 from otel_rl_trace.analysis.graph.limits import limits
 from otel_rl_trace.analysis.graph.loops import blockers
 from otel_rl_trace.analysis.graph.replay.tasks import Pool
@@ -14,6 +15,27 @@ from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.calls import wall_s
 from otel_rl_trace.analysis.tables.engine_load import engine_loads
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
+
+STAGE_BLOCKS_LOOP = declare(
+    "stage_blocks_loop",
+    "slow",
+    meaning="A stage makes synchronous calls on an event loop, so the rollouts on that loop take turns. It "
+    "is a warning once it costs 10% of the run.",
+    example="judge blocks the event loop, so nothing else runs meanwhile: 6 calls held it for 18.0 s. "
+    "generate only waits for the loop: it takes 19.0 s and needs about 10.0 s.",
+    advice="Use an asynchronous client there, or move the call off the loop with asyncio.to_thread.",
+)
+CONCURRENCY_LIMIT = declare(
+    "concurrency_limit",
+    "slow",
+    meaning="Only so many calls of a stage run at once, and the rest wait where no span shows it. It is "
+    "given once it costs 10% of the run. If `certain` is false in the evidence, the limit is an "
+    "estimate.",
+    example="run_rollout runs at most 2 at once, while up to 8 want to run. A call waits 10.1 s for its "
+    "turn, which shows as time in its parent span, and then takes 6.29 s: 62% is waiting.",
+    advice="Look for a setting of 2: a semaphore, a pool of threads or connections, an actor's "
+    "max_concurrency, or the engine's batch size. Raise it if the hardware has room.",
+)
 
 
 def blocking_stage(model: TraceModel) -> Iterator[Finding]:
@@ -33,10 +55,10 @@ def blocking_stage(model: TraceModel) -> Iterator[Finding]:
             writers=blocker.writers,
         )
         yield Finding(
-            code="stage_blocks_loop",
+            code=STAGE_BLOCKS_LOOP.name,
             severity="warning" if blocker.seconds >= thresholds.NOTABLE_SHARE * wall_s(model) else "info",
             text=text,
-            advice="Use an asynchronous client there, or move the call off the loop with asyncio.to_thread.",
+            advice=STAGE_BLOCKS_LOOP.advice,
             seconds=blocker.seconds,
             evidence={
                 "calls": blocker.calls,
@@ -63,7 +85,7 @@ def concurrency_limit(model: TraceModel) -> Iterator[Finding]:
         setting = f"a setting of {pool.slots:,}" if is_certain else "a setting that limits it"
         is_cause = uneven.isdisjoint([stage, *pool.waits_in])
         yield Finding(
-            code="concurrency_limit",
+            code=CONCURRENCY_LIMIT.name,
             severity="warning" if is_cause else "info",
             impact="time" if is_cause else "none",
             text=_describe(pool) + _of_its_engine(model, pool),

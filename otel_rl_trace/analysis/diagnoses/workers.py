@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from statistics import geometric_mean
 
+from otel_rl_trace.analysis.diagnoses.codes import declare
 from otel_rl_trace.analysis.graph.costs import saved_s
 from otel_rl_trace.analysis.graph.workers import StageWorkers, uneven_stages
 from otel_rl_trace.analysis.results.finding import MOST_NAMED, Culprit, Finding
@@ -16,6 +17,34 @@ from otel_rl_trace.analysis.tables.calls import (
 )
 from otel_rl_trace.analysis.tables.stages import slowest_workers
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
+
+SLOW_WORKER = declare(
+    "slow_worker",
+    "slow",
+    meaning="A worker takes at least 1.25 times as long as the others for similar calls, and its load does "
+    "not explain it. It is a warning once it costs 2% of the run.",
+    example="generate is 3.0x slower on rank 1, Engine (node1, pid 1002) than on the others, per token.",
+    advice="Load does not explain it. Check its GPU's clocks and heat, and what else runs there.",
+)
+SLOW_HOST = declare(
+    "slow_host",
+    "slow",
+    meaning="The workers of one host are slower than those of the other hosts. It is a warning once it costs "
+    "2% of the run.",
+    example="generate is 2.0x slower on node1 than on the other hosts, in 4 workers there.",
+    advice="Check what its workers share: CPUs, memory, power and network. Or take it out of the job.",
+)
+OVERLOADED_WORKER = declare(
+    "overloaded_worker",
+    "slow",
+    meaning="A worker gets at least 1.5 times the requests or tokens of the others, so calls wait there. It "
+    "is given once it costs 2% of the run.",
+    example="generate is overloaded on rank 2, Engine (node2, pid 1003): one of 4 workers, it got 288 of 384 "
+    "requests and 75% of the tokens. Requests wait there. Apart from this load, it is no slower "
+    "than the others.",
+    advice="Send each request to the worker that has the fewest, "
+    "or spread the long sessions that are pinned to it.",
+)
 
 
 def slow_workers(model: TraceModel) -> Iterator[Finding]:
@@ -67,10 +96,10 @@ def _slow_worker(stage: StageWorkers, keys: list[WorkerKey]) -> Finding:
     if others:
         text += f" Also slow: {listed([f'{name} at {ratio}' for name, ratio in others])}."
     return Finding(
-        code="slow_worker",
+        code=SLOW_WORKER.name,
         severity="warning",
         text=text,
-        advice="Load does not explain it. Check its GPU's clocks and heat, and what else runs there.",
+        advice=SLOW_WORKER.advice,
         culprits=[stage.workers[key].culprit(stage.stage) for key in keys[:MOST_NAMED]],
     )
 
@@ -79,11 +108,11 @@ def _slow_host(stage: StageWorkers, keys: list[WorkerKey]) -> Finding:
     hosts = list(dict.fromkeys(str(stage.workers[key].host) for key in keys))
     ratio = geometric_mean(stage.slow[key].ratio for key in keys)
     return Finding(
-        code="slow_host",
+        code=SLOW_HOST.name,
         severity="warning",
         text=f"{stage_name(stage.stage, opens=True)} is {times(ratio)} slower on {listed(hosts)} than on "
         f"the other hosts, in {count_of(len(keys), 'worker')} there.",
-        advice="Check what its workers share: CPUs, memory, power and network. Or take it out of the job.",
+        advice=SLOW_HOST.advice,
         culprits=[Culprit(stage=stage.stage, host=host) for host in hosts[:MOST_NAMED]],
     )
 
@@ -113,10 +142,10 @@ def overloaded_worker(model: TraceModel) -> Iterator[Finding]:
         if not _is_felt(model, cost_s):
             continue
         yield Finding(
-            code="overloaded_worker",
+            code=OVERLOADED_WORKER.name,
             severity="warning",
             text=text,
-            advice="Route by the requests in flight, or spread the long sessions that are pinned to it.",
+            advice=OVERLOADED_WORKER.advice,
             seconds=cost_s,
             evidence={
                 "worker": stage.workers[first]._asdict(),

@@ -14,7 +14,7 @@ class _Wording(NamedTuple):
     to_decide: str | None = None
 
 
-_LOOK_THERE = "`otel-rl-trace stuck` on {host}, in its container, would tell."
+_LOOK_THERE = "To know for sure, run `otel-rl-trace stuck` on {host}, in its container."
 _WORDINGS = {
     "alive": _Wording("Its process is alive"),
     "ended": _Wording("Its process was alive until the run ended"),
@@ -32,7 +32,7 @@ _WORDINGS = {
     "late": _Wording(
         "Its heartbeat is late ({unheard}); it is too soon to tell a dead process from files that come late "
         "or a clock that is behind",
-        f"Ask again in a minute, or {_LOOK_THERE}",
+        f"Ask again in a minute. {_LOOK_THERE}",
     ),
     "silent": _Wording(
         "The files cannot tell a dead process from one that is frozen holding the GIL or cannot write. "

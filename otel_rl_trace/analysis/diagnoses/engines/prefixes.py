@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
+from otel_rl_trace.analysis.diagnoses.codes import declare
 from otel_rl_trace.analysis.diagnoses.engines.wording import advice_for, culprits_of
 from otel_rl_trace.analysis.graph.costs import saved_s
 from otel_rl_trace.analysis.results.engines import EngineLoad
@@ -15,6 +16,18 @@ from otel_rl_trace.analysis.tables.calls import grouped, wall_s
 from otel_rl_trace.analysis.tables.engine_load import engine_loads
 from otel_rl_trace.analysis.tables.engines import Engine, EngineCall, engines
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
+
+PREFIX_CACHE_MISSED = declare(
+    "prefix_cache_missed",
+    "engine",
+    meaning="Later turns of a rollout are computed from the start of their prompt, which costs 5% of the "
+    "run. The finding says why: the cache is off or full, turns go to different engines, or the "
+    "prompt changes.",
+    example="Later turns miss the prefix cache of the vLLM engine at 10.0.0.1:8000 and others: 100% of the "
+    "287,232 tokens that they share with the turn before were computed again. The turns of a rollout "
+    "go to different engines.",
+    advice="Send all turns of a rollout to one engine.",
+)
 
 _BLOCK_TOKENS = 16  # where an engine does not say
 
@@ -56,7 +69,7 @@ def prefix_misses(model: TraceModel) -> Iterator[Finding]:
     ]
     why, advice = _why_missed(its[0], loads[its[0]], turns, missed)
     yield Finding(
-        code="prefix_cache_missed",
+        code=PREFIX_CACHE_MISSED.name,
         severity="warning",
         text=f"Later turns miss the prefix cache of {its[0].name}{' and others' * (len(its) > 1)}: "
         f"{percent(lost / reusable)} of the {whole(reusable)} tokens that they share with the turn before "
@@ -118,7 +131,7 @@ def _why_missed(
     if any(each.sample.caches_prefixes is False for each in engine.readings):
         return "Its prefix cache is off.", advice_for(engine, "prefix")
     if 2 * moved >= sum(missed.values()):
-        return "The turns of a rollout go to different engines.", "Send all turns of a rollout to one engine."
+        return "The turns of a rollout go to different engines.", PREFIX_CACHE_MISSED.advice
     if (load.peak_kv_usage or 0) >= thresholds.POOL_FULLNESS:
         return "Its KV cache is full, so prefixes are evicted.", advice_for(engine, "kv_cache")
     advice = "Keep the start of a prompt the same from turn to turn: no time stamp, and no rewritten history."

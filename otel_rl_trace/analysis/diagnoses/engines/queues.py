@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from statistics import fmean
 
+from otel_rl_trace.analysis.diagnoses.codes import declare
 from otel_rl_trace.analysis.diagnoses.engines.wording import advice_for, and_others, culprits_of, split_of
 from otel_rl_trace.analysis.diagnoses.hangs.wording import capitalised
 from otel_rl_trace.analysis.graph.costs import saved_s
@@ -16,8 +17,42 @@ from otel_rl_trace.analysis.tables.engine_load import engine_loads
 from otel_rl_trace.analysis.tables.engines import Engine
 from otel_rl_trace.analysis.tables.trace_model import TraceModel, once
 
-_CONNECTIONS = (
-    "Raise the client's limit on connections: aiohttp's TCPConnector(limit=...), or httpx's Limits."
+ENGINE_QUEUE = declare(
+    "engine_queue",
+    "engine",
+    meaning="Requests queue for an engine's slots, its KV cache or its prefill, which costs 10% of the run. "
+    "For the cache or the prefill it is a warning only from 25%. The advice names that engine's "
+    "flag.",
+    example="The vLLM engine at 10.0.0.7:8000 has 6 slots for requests, while up to 24 want to run. Its KV "
+    "cache peaks at 6%. A request spends 5.21 s in its queue.",
+    advice="Raise --max-num-seqs.",
+)
+CLIENT_LIMIT = declare(
+    "client_limit",
+    "engine",
+    meaning="The job has more calls in flight than ever reach the engine, so they queue in the client. It is "
+    "given once it costs 10% of the run.",
+    example="The client lets only 6 requests at once through to the vLLM engine at 10.0.0.7:8000, while up "
+    "to 24 want to run. A request spends 5.14 s in the client.",
+    advice="Raise the client's limit on connections: aiohttp's TCPConnector(limit=...), or httpx's Limits.",
+)
+ENGINE_PREEMPTS = declare(
+    "engine_preempts",
+    "engine",
+    meaning="An engine's KV cache is full, so it evicts running requests and computes them again. Evictions "
+    "during a weight sync do not count.",
+    example="The KV cache of 1,792 tokens of the vLLM engine at 10.0.0.7:8000 is too small: it preempted 24 "
+    "times in 96 requests, and computed up to 3,000 tokens again.",
+    advice="Lower --max-num-seqs, or give it more cache with --gpu-memory-utilization.",
+)
+ENGINE_IDLE = declare(
+    "engine_idle",
+    "engine",
+    meaning="One engine has a queue while others get far fewer requests, which is a warning. Or, as info, an "
+    "engine has no request for half the time that rollouts are running.",
+    example="Requests are spread unevenly: the vLLM engine at 10.0.0.7:8000 gets 92 and queues them, while "
+    "the vLLM engine at 10.0.0.8:8000 gets 4. A request spends 8.32 s in its queue.",
+    advice="Spread the requests evenly over the engines.",
 )
 
 
@@ -40,10 +75,10 @@ def queues(model: TraceModel) -> Iterator[Finding]:
             continue
         is_cheap = load.limit in ("slots", "client")  # the others are what a busy engine does
         yield Finding(
-            code="client_limit" if load.limit == "client" else "engine_queue",
+            code=CLIENT_LIMIT.name if load.limit == "client" else ENGINE_QUEUE.name,
             severity="warning" if is_cheap or cost_s >= thresholds.WASTEFUL_SHARE * wall_s(model) else "info",
             text=joined(" ", _limit(its[0], load), split_of(load), and_others(its)),
-            advice=_CONNECTIONS if load.limit == "client" else advice_for(its[0], str(load.limit)),
+            advice=CLIENT_LIMIT.advice if load.limit == "client" else advice_for(its[0], str(load.limit)),
             seconds=cost_s,
             evidence={
                 "limit": load.slots,
@@ -72,12 +107,12 @@ def _uneven(
     busy = loads[queued[0]]
     others = spared[0].name if len(spared) == 1 else count_of(len(spared), "other engine")
     return Finding(
-        code="engine_idle",
+        code=ENGINE_IDLE.name,
         severity="warning",
         text=f"Requests are spread unevenly: {queued[0].name} gets {busy.requests:,} and queues them, while "
         f"{others} {'gets' if len(spared) == 1 else 'get'} {sum(loads[each].requests for each in spared):,}. "
         f"{split_of(busy)}".rstrip(),
-        advice="Spread the requests evenly over the engines.",
+        advice=ENGINE_IDLE.advice,
         seconds=cost_s,
         evidence={"engines": [loads[each] for each in [*queued, *spared][:MOST_NAMED]]},
         culprits=culprits_of(queued),
@@ -131,7 +166,7 @@ def preemptions(model: TraceModel) -> Iterator[Finding]:
     cache = f" of {whole(load.kv_tokens)} tokens" if load.kv_tokens else ""
     tokens, _ = lost[engine]
     yield Finding(
-        code="engine_preempts",
+        code=ENGINE_PREEMPTS.name,
         severity="warning",
         text=joined(
             " ",

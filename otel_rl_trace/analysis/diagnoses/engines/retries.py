@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from statistics import fmean
 
+from otel_rl_trace.analysis.diagnoses.codes import declare
 from otel_rl_trace.analysis.diagnoses.engines.wording import and_others, culprits_of
 from otel_rl_trace.analysis.graph.costs import saved_s
 from otel_rl_trace.analysis.results.finding import Finding
@@ -12,6 +13,17 @@ from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.calls import wall_s
 from otel_rl_trace.analysis.tables.engines import engines
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
+
+HIDDEN_RETRIES = declare(
+    "hidden_retries",
+    "engine",
+    meaning="Calls that seem to succeed contain requests that got no answer and were sent again, which costs "
+    "10% of the run.",
+    example="Requests to the vLLM engine at 10.0.0.7:8000 time out or fail, and the client tries again with "
+    "no error shown: 72 requests of 24 calls got no answer, at about 4.00 s a try. 24 of those calls "
+    "never got one.",
+    advice="If that is the client's time limit, raise it. If not, read the engine's log.",
+)
 
 
 def hidden_retries(model: TraceModel) -> Iterator[Finding]:
@@ -28,7 +40,7 @@ def hidden_retries(model: TraceModel) -> Iterator[Finding]:
     count = round(sum(call.unanswered for call in calls))
     never = sum(call.unanswered == call.sent for call in calls)
     yield Finding(
-        code="hidden_retries",
+        code=HIDDEN_RETRIES.name,
         severity="warning",
         text=joined(
             " ",
@@ -38,7 +50,7 @@ def hidden_retries(model: TraceModel) -> Iterator[Finding]:
             f"{never:,} of those calls never got one." * bool(never),
             and_others(its),
         ),
-        advice="If that is the client's time limit, raise it. If not, read the engine's log.",
+        advice=HIDDEN_RETRIES.advice,
         seconds=cost_s,
         evidence={"calls": len(calls), "unanswered": count, "never_answered": never},
         culprits=culprits_of(its),

@@ -1,5 +1,6 @@
 """A rank that the others wait for: it failed, left early, never arrived, or is in another collective."""
 
+from otel_rl_trace.analysis.diagnoses.codes import declare
 from otel_rl_trace.analysis.diagnoses.hangs import wording
 from otel_rl_trace.analysis.diagnoses.hangs.cause import Cause, culprit_process
 from otel_rl_trace.analysis.graph.causes import Causes
@@ -23,7 +24,44 @@ from otel_rl_trace.analysis.tables.stacks import process_stacks
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
 from otel_rl_trace.analysis.tables.untraced_work import sign_of_work
 
-_EVEN_THEM = "Give every rank the same number of batches, by padding or dropping the rest."
+RANK_NEVER_ARRIVED = declare(
+    "rank_never_arrived",
+    "hang",
+    meaning="Ranks wait in a collective for a rank that is in an earlier stage, is outside any span, or has "
+    "called fewer collectives. For 10 minutes it is only info if that rank is working: it computes, "
+    "reads, writes, saves or evaluates.",
+    example="Rank 2, Learner (node1, pid 1002) never arrived at reduce in step 2: it is outside any span. "
+    "Ranks 0, 1 and 3 have waited in reduce for 99.2 s.",
+    advice="Take that rank's stack with `py-spy dump`. The other ranks only wait for it.",
+)
+RANK_FAILED = declare(
+    "rank_failed",
+    "hang",
+    meaning="Ranks wait in a collective for a rank that raised an error and left it.",
+    example="Rank 2, Learner (node1, pid 1002) failed in load in step 2 and left: OSError: disk full. Ranks "
+    "0, 1 and 3 have waited in reduce for 97.4 s.",
+    advice="Fix this error. When a rank fails, it should end the job or tell the other ranks.",
+)
+RANKS_UNEVEN = declare(
+    "ranks_uneven",
+    "hang",
+    meaning="One rank ran a stage fewer or more times than the other ranks, so a collective can never "
+    "complete.",
+    example="Rank 2, Learner (node1, pid 1002) left update in step 2 too early: it ran reduce 2 times, not "
+    "3. Ranks 0, 1 and 3 have waited in reduce for 95.3 s.",
+    advice="Give every rank the same number of batches, by padding or dropping the rest.",
+)
+COLLECTIVE_MISMATCH = declare(
+    "collective_mismatch",
+    "hang",
+    meaning="Every rank of a group waits, at the same count of collectives, but they have called different "
+    "ones. The ranks in the minority are blamed.",
+    example="Rank 2, Learner (node1, pid 1002) waits in barrier, but ranks 0, 1 and 3 wait in a collective "
+    "that PyTorch made itself, such as DDP's. These must match: each is the group's collective number 9, and "
+    "they have waited for 97.0 s.",
+    advice="Have every rank call the same collectives in the same order. Look for a skipped batch, or a "
+    "branch that only some ranks take.",
+)
 
 
 def missed_in(found: Causes, end: Node) -> Edge | None:
@@ -42,11 +80,11 @@ def absent(found: Causes, ends: list[Node]) -> Cause:
     writer, rank = collective.absent[first]
     name = wording.described(processes(model)[writer], rank)
     cause = Cause(
-        code="rank_never_arrived",
+        code=RANK_NEVER_ARRIVED.name,
         severity="warning" if collective.overdue else "info",
         name=name,
         text=wording.capitalised(name),
-        advice=_EVEN_THEM,
+        advice=RANKS_UNEVEN.advice,
         culprits=[_culprit(model, collective, collective.absent[end], end) for end in ends],
         stalled_s=collective.waited_s,
         certain=edge.observed,
@@ -55,15 +93,15 @@ def absent(found: Causes, ends: list[Node]) -> Cause:
     )
     if isinstance(first, Failed):
         error = wording.failure(model, first.failure.span, first.failure.error)
-        cause.code = "rank_failed"
+        cause.code = RANK_FAILED.name
         cause.severity = "critical" if collective.overdue else "warning"
         cause.certain = collective.overdue
         cause.text += (
             f" failed in {stage_name(first.failure.stage)}{_in_round(collective)} and left: {error}."
         )
-        cause.advice = "Fix this error. When a rank fails, it should end the job or tell the other ranks."
+        cause.advice = RANK_FAILED.advice
     elif isinstance(first, Departed):
-        cause.code = "ranks_uneven"
+        cause.code = RANKS_UNEVEN.name
         cause.severity = "critical" if collective.overdue else "info"
         cause.text += (
             f" left {stage_name(first.peer.left_stage)}{_in_round(collective)} too early: it ran "
@@ -91,7 +129,7 @@ def _say_where_it_is(model: TraceModel, cause: Cause, collective: Collective, en
     cause.text += f"{'' if cause.certain else ' probably'} never arrived at {goal}{_in_round(collective)}: "
     if processes(model)[writer].life == "closed":
         cause.text += "it has ended, or closed its trace."
-        cause.advice = f"Read in its log why it ended. {_EVEN_THEM}"
+        cause.advice = f"Read in its log why it ended. {RANKS_UNEVEN.advice}"
         return
     is_busy = False
     waits_elsewhere = isinstance(end, Work) and is_in_a_collective(end.stack)
@@ -131,7 +169,7 @@ def unheard(found: Causes, ends: list[Unheard]) -> Cause:
     name = wording.ranks([*end.ranks])
     lack = "no dump" if collective.is_dumped else "no trace"
     return Cause(
-        code="rank_never_arrived",
+        code=RANK_NEVER_ARRIVED.name,
         severity="warning",
         name=name,
         text=f"{wording.capitalised(name)} probably never entered {collective.place}: every other rank of "
@@ -152,14 +190,14 @@ def surplus(found: Causes, ends: list[Surplus]) -> Cause:
     stack = collective.work[0].stack
     left = end.left[0]
     return Cause(
-        code="ranks_uneven",
+        code=RANKS_UNEVEN.name,
         severity="critical" if collective.overdue else "info",
         name=name,
         text=f"{wording.capitalised(name)} began {collective.stage} {count_of(collective.visits, 'time')}"
         f"{_in_round(collective)}, and has waited there for {seconds(collective.waited_s)}"
         f"{wording.at(stack)}. {wording.capitalised(wording.ranks([peer.rank for peer in end.left]))} "
         f"left {left.left_stage} after only {left.done:,}.",
-        advice=_EVEN_THEM,
+        advice=RANKS_UNEVEN.advice,
         culprits=[_culprit(model, collective, member, collective.work[0]) for member in collective.waiters],
         stalled_s=collective.waited_s,
         verdict="the odd one out",
@@ -176,17 +214,17 @@ def mismatch(found: Causes, ends: list[Mismatch]) -> Cause:
     stacks = [work.stack for work in found.graph.work if work.item.writer == first.writer]
     stack = stacks[0] if stacks else process_stacks(found.graph.model).get(first.writer)
     others = ", and ".join(
-        f"{wording.ranks([rank.rank for rank in side])} in {_op(side)}" for side in end.sides[1:]
+        f"{wording.ranks([rank.rank for rank in side])} wait{'s' * (len(side) == 1)} in {_op(side)}"
+        for side in end.sides[1:]
     )
     return Cause(
-        code="collective_mismatch",
+        code=COLLECTIVE_MISMATCH.name,
         severity="critical",
         name=name,
         text=f"{wording.capitalised(name)} waits in {_op(end.sides[0])}{wording.at(stack)}, but {others}. "
         f"These must match: each is the group's collective number {first.seq:,}"
         f"{'' if first.is_dumped else f', and they have waited for {seconds(end.stood_s)}'}.",
-        advice="Have every rank call the same collectives in the same order. Look for a skipped batch, or a "
-        "branch that only some ranks take.",
+        advice=COLLECTIVE_MISMATCH.advice,
         culprits=[culprit_process(known[rank.writer], rank.rank) for rank in blamed],
         stalled_s=end.stood_s,
         certain=bool(end.odd),

@@ -1,6 +1,7 @@
 """Causes that a recorded wait leads to: a holder, lost slots, a stopped peer, Ray's scheduler, or an exit."""
 
 from otel_rl_exporters.format.evidence import Demand
+from otel_rl_trace.analysis.diagnoses.codes import declare
 from otel_rl_trace.analysis.diagnoses.hangs import awaited, engines, wording
 from otel_rl_trace.analysis.diagnoses.hangs.cause import Cause, culprit_process
 from otel_rl_trace.analysis.graph.causes import Causes
@@ -22,6 +23,34 @@ from otel_rl_trace.analysis.tables.leaks import common_trait
 from otel_rl_trace.analysis.tables.locations import quiet_s
 from otel_rl_trace.analysis.tables.stacks import raised_in
 from otel_rl_trace.analysis.tables.waits import Strand, recorded_waits
+
+LOCK_HELD = declare(
+    "lock_held",
+    "hang",
+    meaning="Others wait for a lock or a slot that a thread holds outside any span. It is a warning once "
+    "something that waits is overdue.",
+    example='The thread "refresher" of the process (node1, pid 1000) holds the lock cache_lock, outside any '
+    "span: it sleeps, at refresh (train.py:20). 1 rollout only waits for it, in judge.",
+    advice="See what it does at that line. Hold a lock only for as long as it is needed.",
+)
+UNSCHEDULABLE = declare(
+    "unschedulable",
+    "hang",
+    meaning="Ray has not placed a task, an actor or a placement group. It is critical if the request would "
+    "not fit even an empty cluster, and no autoscaler can add nodes.",
+    example="Ray can never schedule the actor Critic: it needs 16 GPUs, and the cluster has 8 GPUs. The "
+    "process (node1, pid 1000) has waited for 5.0 min, at main (train.py:10).",
+    advice="Ask for less, or add nodes. `ray status` lists what is pending.",
+)
+HUNG_AT_EXIT = declare(
+    "hung_at_exit",
+    "hang",
+    meaning="A process has done its work, and a thread or a child process keeps it from exiting.",
+    example="The process (node1, pid 1000) has done its work, and has hung at exit for 5.0 min. It is held "
+    'by the thread "logger", which is not a daemon: it waits for an item from an empty queue, at '
+    "drain (train.py:20).",
+    advice="Stop that thread before the script ends, or start it with daemon=True.",
+)
 
 
 def _waiters(found: Causes, node: Node) -> list[Node]:
@@ -65,11 +94,11 @@ def holder(found: Causes, threads: list[Thread]) -> Cause:
     text = f"{wording.capitalised(name)} {role}, outside any span: {awaited.doing(model, strand)}."
     silence = awaited.silence_of(model, strand, seconds(strand.stood_s))
     return Cause(
-        code="lock_held" if role != "keeps others waiting" else "no_answer",
+        code=LOCK_HELD.name if role != "keeps others waiting" else "no_answer",
         severity="warning" if any(_is_missed(found, each) for each in threads) else "info",
         name=name,
         text=joined(" ", text, silence) + _phases_waiting(found, threads[0]),
-        advice="See what it does at that line. Hold a lock only for as long as it is needed.",
+        advice=LOCK_HELD.advice,
         culprits=[culprit_process(strand.process)],
         stalled_s=edge.waiters[0].stood_s,
         certain=edge.observed,
@@ -181,13 +210,13 @@ def unscheduled(found: Causes, nodes: list[Unscheduled]) -> Cause:
         else "can never schedule"
     )
     text = f"Ray {outlook} {name}: it needs {_needs(demand)}, and {_lack(demand)}."
-    advice = "Ask for less, or add nodes. `ray status` lists what is pending."
+    advice = UNSCHEDULABLE.advice
     if demand.fits:
         advice = (
             "Other actors or placement groups hold the rest. Ask for less in all, or let them share GPUs."
         )
     return Cause(
-        code="unschedulable",
+        code=UNSCHEDULABLE.name,
         severity="warning" if demand.fits or demand.may_grow else "critical",
         name=name,
         text=text + _phases_waiting(found, nodes[0]),
@@ -252,7 +281,7 @@ def held_at_exit(found: Causes, nodes: list[HeldAtExit]) -> Cause:
     if threads:
         text += f"It is held by {awaited.strand_name(threads[0])}, which is not a daemon: "
         text += f"{awaited.doing(model, threads[0])}."
-        advice = "Stop that thread before the script ends, or start it with daemon=True."
+        advice = HUNG_AT_EXIT.advice
     else:
         text += joined(" ", "It waits for a child.", *(awaited.state_of(model, peer) for peer in peers[:1]))
     if len(nodes) > 1:
@@ -266,7 +295,7 @@ def held_at_exit(found: Causes, nodes: list[HeldAtExit]) -> Cause:
     idle_s = min(strand.stood_s, quiet_s(model, None, None))
     is_late = idle_s > (thresholds.HANDOVER_LIMIT_S if is_resting else thresholds.NO_BASELINE_LIMIT_S)
     return Cause(
-        code="hung_at_exit",
+        code=HUNG_AT_EXIT.name,
         severity="warning" if is_sure or is_late else "info",
         name=name,
         text=text,

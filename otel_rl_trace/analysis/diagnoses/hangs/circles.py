@@ -1,5 +1,6 @@
 """Work, threads and processes that wait, through each other, for themselves."""
 
+from otel_rl_trace.analysis.diagnoses.codes import declare
 from otel_rl_trace.analysis.diagnoses.hangs import awaited, wording
 from otel_rl_trace.analysis.diagnoses.hangs.cause import Cause, culprit_process, culprit_work
 from otel_rl_trace.analysis.graph.causes import Causes
@@ -8,6 +9,18 @@ from otel_rl_trace.analysis.graph.waits import Kind, Node, Work
 from otel_rl_trace.analysis.results.finding import Culprit
 from otel_rl_trace.analysis.results.phrases import count_of, joined, listed, seconds, stage_name
 from otel_rl_trace.analysis.tables.deadlocks import blocked
+
+CIRCULAR_WAIT = declare(
+    "circular_wait",
+    "hang",
+    meaning="A deadlock: work waits, through other work, for itself. For example, locks are taken in two "
+    "orders, or a parent waits for a child whose pipe is full.",
+    example="Probably a deadlock: step 4 in broadcast_weights and wait_for_version wait for each other. It "
+    "has lasted 3.3 min. broadcast_weights is on node1, pid 1000. wait_for_version is on "
+    "Orchestrator (node1, pid 1001).",
+    advice="Look at what each side waits for, and let one go on without the other. A call that resumes "
+    "others needs a thread of its own.",
+)
 
 _MAX_TOLD = 4
 
@@ -33,18 +46,14 @@ def circle(found: Causes, ends: list[Node]) -> Cause:
     is_proven = not blocked(found.graph.model).strands.isdisjoint(strands)
     is_overdue = any(node.item.overdue for node in members if isinstance(node, Work))
     has_locks = any(edge.kind is Kind.LOCK and edge.observed for edge in path.edges)
-    advice = (
-        "Let one side go on without the other. See at those lines what each expects, and give a call that "
-    )
-    advice += "resumes others a thread of its own."
     return Cause(
-        code="circular_wait",
+        code=CIRCULAR_WAIT.name,
         severity="warning" if is_proven or is_overdue else "info",
         name=names[0],
         text=text,
         advice="Take locks in one order, and never wait for a slot while you hold one."
         if has_locks
-        else advice,
+        else CIRCULAR_WAIT.advice,
         # Rollouts in it are as a rule many, and only pile up.
         culprits=[
             _culprit(node)

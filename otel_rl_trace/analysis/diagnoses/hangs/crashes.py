@@ -4,6 +4,7 @@ import re
 import signal
 from contextlib import suppress
 
+from otel_rl_trace.analysis.diagnoses.codes import declare
 from otel_rl_trace.analysis.diagnoses.hangs import gpu_memory, wording
 from otel_rl_trace.analysis.diagnoses.hangs.cause import Cause, culprit_process
 from otel_rl_trace.analysis.graph.causes import Causes
@@ -32,6 +33,26 @@ from otel_rl_trace.analysis.tables.process_states import lives
 from otel_rl_trace.analysis.tables.producers import Failure
 from otel_rl_trace.analysis.tables.stacks import open_stacks
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
+
+PROCESS_DEAD = declare(
+    "process_dead",
+    "crash",
+    meaning="A process died. The finding names the first to fail, its error or signal, and what failed after "
+    "it; the advice depends on how it died. It is critical while it stops the run, and a warning "
+    "once the run has gone on without it.",
+    example="Rank0 (node1, pid 1000) died of KeyError: 'answer'. After that, Rank1 (node1, pid 1001) failed "
+    "with BrokenPipeError and Rank2 (node1, pid 1002) was ended by SIGTERM. The job has ended.",
+    advice="Fix this error. The later failures are only its consequences.",
+)
+THREAD_DEAD = declare(
+    "thread_dead",
+    "crash",
+    meaning="An exception ended a thread or an asyncio task outside any rollout. It is a warning if "
+    "something overdue may be waiting for it.",
+    example='The thread "feeder" of the process (node1, pid 1000) died of OSError: [Errno 5] Input/output '
+    "error. Step 5 has waited in wait_for_batch for 15.8 min, probably for it.",
+    advice="Fix this error. When a thread fails, it should end the job or tell those that wait for it.",
+)
 
 _DEFAULT_NAME = re.compile(r"(Fork|ForkServer|Spawn)?Process-[\d:]+|python[\d.]*")
 _EXIT_CODE = re.compile(r"(?i)^SystemExit|(exit(ed with)?|return) ?(code|status)\W{0,3}\d+\W*$")
@@ -75,7 +96,7 @@ def crashed(found: Causes, nodes: list[Crashed]) -> Cause:
     is_present = not cascade.went_on and (cascade.ended_the_job or bool(waiters))
     severity: Severity = "critical" if is_present else "warning"
     return Cause(
-        code="process_dead",
+        code=PROCESS_DEAD.name,
         severity="info" if cascade.is_past or not is_settled(node) else severity,
         name=_name(model, first),
         text=text,
@@ -288,7 +309,7 @@ def dead_thread(found: Causes, nodes: list[DeadThread]) -> Cause:
     culprit = culprit_process(process)
     culprit.stage = node.origin and node.origin.stage
     return Cause(
-        code="thread_dead",
+        code=THREAD_DEAD.name,
         severity="warning" if waiters else "info",
         name=name,
         text=text,

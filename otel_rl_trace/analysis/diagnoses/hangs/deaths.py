@@ -2,6 +2,7 @@
 
 from collections.abc import Container
 
+from otel_rl_trace.analysis.diagnoses.codes import declare
 from otel_rl_trace.analysis.diagnoses.hangs import wording
 from otel_rl_trace.analysis.diagnoses.hangs.cause import Cause, culprit_around, culprit_process
 from otel_rl_trace.analysis.diagnoses.hangs.verdicts import UNDECIDED, fate_of, sign_of_death, to_decide
@@ -19,6 +20,17 @@ from otel_rl_trace.analysis.tables.open_items import open_items
 from otel_rl_trace.analysis.tables.process_states import lives
 from otel_rl_trace.analysis.tables.stacks import freezes, open_stacks
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
+
+PROCESS_FROZEN = declare(
+    "process_frozen",
+    "hang",
+    meaning="A process exists but does not run: one thread holds Python's global interpreter lock (GIL), or "
+    "a signal or a debugger has stopped it. A call that holds the GIL belongs in a process of its own, "
+    "which a time limit can kill.",
+    example="Process 77 (sandbox) was stopped by a signal or a debugger. It serves 127.0.0.1:9000, and the "
+    "wait for it has lasted 5.0 min. 1 rollout only waits for it, in judge.",
+    advice="Leave the debugger, or let it go on with `kill -CONT 77`.",
+)
 
 _READ_ITS_LOG = "Read that process's log, and its host's kernel log for an out-of-memory kill."
 
@@ -151,7 +163,7 @@ def _frozen(model: TraceModel, halt: Halt, holders: list[OpenItem]) -> Cause:
     if place is not None:
         where = f" in {wording.doing(place)}" if freeze.certain else f", probably in {wording.doing(place)}"
     cause = Cause(
-        code="process_frozen",
+        code=PROCESS_FROZEN.name,
         severity="critical",
         name=name,
         text=f"{wording.capitalised(name)} is alive but frozen{where}{wording.at(freeze.stack)}: "

@@ -3,6 +3,7 @@
 from itertools import takewhile
 
 from otel_rl_exporters.format.samples import address_of
+from otel_rl_trace.analysis.diagnoses.codes import declare
 from otel_rl_trace.analysis.diagnoses.hangs import crashes, wording
 from otel_rl_trace.analysis.diagnoses.hangs.cause import Cause
 from otel_rl_trace.analysis.graph.edges.crashes import Crashed
@@ -16,7 +17,25 @@ from otel_rl_trace.analysis.tables.engines import Engine, EngineCall, engines, h
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
 from otel_rl_trace.analysis.tables.waits import Strand
 
-_RESTART = "Read its log, and start it again. Give the calls a time limit, so that the job notices."
+ENGINE_FROZEN = declare(
+    "engine_frozen",
+    "hang",
+    meaning="Calls to an inference engine are overdue, and it computes nothing, is asleep, or does not "
+    "answer even for its metrics.",
+    example="The vLLM engine at 10.0.0.7:8000 is frozen: for 16.3 min it has not answered, even for its "
+    "metrics. Rollout math:17 is waiting for it in generate: 16.3 min so far (usually 3.51 s), on "
+    "node1, pid 1000.",
+    advice="Read its log, and start it again. Give the calls a time limit, so that the job notices.",
+)
+ENGINE_DEAD = declare(
+    "engine_dead",
+    "crash",
+    meaning="Calls to an inference engine fail, and nothing listens at its address. It is critical unless "
+    "other engines go on serving.",
+    example="The vLLM engine at 10.0.0.7:8000 is dead: it has refused connections for 5.8 min. 24 calls to "
+    "it failed, the first with ConnectError: refused.",
+    advice="Read its log for why it ended, and its host's kernel log for an out-of-memory kill.",
+)
 
 
 def engine_at(model: TraceModel, strand: Strand | None, item: OpenItem | None) -> Engine | None:
@@ -55,16 +74,16 @@ def say_how_it_stands(model: TraceModel, cause: Cause, engine: Engine, items: li
     name = wording.capitalised(engine.name)
     load = f"{count_of(round(last.running or 0), 'request')} running and {last.waiting or 0:,.0f} waiting"
     if last.error == "refused":
-        cause.code, state = "engine_dead", "is dead: nothing listens there any more"
+        cause.code, state = ENGINE_DEAD.name, "is dead: nothing listens there any more"
     elif last.error == "timeout":
         cause.code, state = (
-            "engine_frozen",
+            ENGINE_FROZEN.name,
             f"is frozen: for {seconds(waited_s)} it has not answered, even for its metrics",
         )
     elif last.error is None and still_s >= max(thresholds.SURE_WAIT_S, waited_s / 2):
         how = "is asleep" if last.asleep else "is frozen or paused"
         cause.code, state = (
-            "engine_frozen",
+            ENGINE_FROZEN.name,
             f"{how}: it has computed nothing for "
             f"{seconds(waited_s if len(same) == len(since) else still_s)}, with {load}",
         )
@@ -76,9 +95,9 @@ def say_how_it_stands(model: TraceModel, cause: Cause, engine: Engine, items: li
     cause.advice = (
         "Wake it before the rollouts begin."
         if last.asleep
-        else f"If the job paused it, resume it. {_RESTART}"
+        else f"If the job paused it, resume it. {ENGINE_FROZEN.advice}"
     )
-    cause.advice = _RESTART if last.error else cause.advice
+    cause.advice = ENGINE_FROZEN.advice if last.error else cause.advice
     cause.severity = "critical"
     cause.name = engine.name
     cause.verdict = "no answer"
@@ -98,14 +117,14 @@ def add_the_dead(model: TraceModel, worded: dict[Cause, list[Node]]) -> None:
         ago_s = model.liveness.now_s - failed[0].end_s
         goes_on = any(call.start_s > failed[-1].end_s for other in engines(model) for call in other.served)
         cause = Cause(
-            code="engine_dead",
+            code=ENGINE_DEAD.name,
             severity="warning" if goes_on else "critical",
             name=engine.name,
             text=f"{wording.capitalised(engine.name)} is dead: it has refused connections for "
             f"{seconds(ago_s)}. "
             f"{wording.capitalised(count_of(len(failed), 'call'))} to it failed, the first with "
             f"{brief(failed[0].error).rstrip('.')}.",
-            advice="Read its log for why it ended, and its host's kernel log for an out-of-memory kill.",
+            advice=ENGINE_DEAD.advice,
             culprits=[Culprit(engine=engine.address)],
             stalled_s=None if goes_on else ago_s,
             since_s=failed[0].end_s,

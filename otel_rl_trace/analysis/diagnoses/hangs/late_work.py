@@ -4,6 +4,7 @@ from collections.abc import Hashable
 
 from msgspec.structs import replace
 
+from otel_rl_trace.analysis.diagnoses.codes import declare
 from otel_rl_trace.analysis.diagnoses.hangs import awaited, engines, wording
 from otel_rl_trace.analysis.diagnoses.hangs.cause import Cause, culprit_process, culprit_work
 from otel_rl_trace.analysis.diagnoses.hangs.verdicts import RUNNING, SLOW, UNDECIDED, to_decide, verdict_on
@@ -20,6 +21,47 @@ from otel_rl_trace.analysis.tables.locations import processes
 from otel_rl_trace.analysis.tables.open_items import OpenSpan, cannot_end, enclosing_spans
 from otel_rl_trace.analysis.tables.stacks import open_stacks
 from otel_rl_trace.analysis.tables.waits import Strand, recorded_waits
+
+SLOW_BUT_ALIVE = declare(
+    "slow_but_alive",
+    "hang",
+    meaning="Work is overdue, its process is alive, and the trace gives no reason. Work is overdue once it "
+    "has been idle far longer than any finished span of its stage and task, and at least 2 s; with "
+    "too few of those, after 10 minutes. Until then, the longest yet is only info.",
+    example="Rollout math:20 is stuck in judge: 5.0 min so far (usually 1.00 s), on node1, pid 1000. Its "
+    "process is alive.",
+    advice="Take the process's stack with `py-spy dump`, and give this stage a time limit.",
+)
+declare(
+    "slow_or_dead",
+    "hang",
+    meaning="Work is overdue, and its process's heartbeat is late or the trace has no heartbeats. The advice "
+    "says what would tell a slow process from a dead one.",
+    example="Rollout math:17 is stuck in engine: 9.5 min so far (usually 10.0 s), on Engine (node1, pid "
+    "1003). Its heartbeat is late (32.1 s); it is too soon to tell a dead process from files that "
+    "come late or a clock that is behind.",
+    advice="Ask again in a minute. To know for sure, run `otel-rl-trace stuck` on node1, in its container. "
+    "Take the process's stack with `py-spy dump`, and give this stage a time limit.",
+)
+NO_ANSWER = declare(
+    "no_answer",
+    "hang",
+    meaning="An overdue call waits for a known server, child process, thread or Ray call. The finding says "
+    "what that side is doing.",
+    example="The peer at 127.0.0.1:9000 has not answered for 5.0 min. Process 77 (sandbox) is alive, and "
+    "uses no CPU. Rollout math:20 is waiting in judge: 5.0 min so far (usually 1.00 s), on node1, "
+    "pid 1000.",
+    advice="Look at the other side and its log, and give the call a time limit.",
+)
+POOL_HELD = declare(
+    "pool_held",
+    "hang",
+    meaning="Others queue for slots that are not given back: rollouts took them and ended, or one rollout "
+    "holds them all. The finding says what those rollouts have in common.",
+    example="Rollout math:17 probably holds the whole pool: it has 4 spans of tool open, the oldest for "
+    "100.2 s. 3 rollouts probably wait for it, in acquire.",
+    advice="Limit how many slots one rollout may hold, and give each call a time limit.",
+)
 
 
 def likeness(found: Causes, work: Work) -> Hashable:
@@ -42,7 +84,7 @@ def late(found: Causes, alike: list[Work]) -> Cause:
         text += f" This may be normal. It counts as stuck after {seconds(first.limit_s)} idle."
     advice = "Give the call at that line a time limit, and see what it waits for."
     if stack is None:
-        advice = "Take the process's stack with `py-spy dump`, and give this stage a time limit."
+        advice = SLOW_BUT_ALIVE.advice
     cause = Cause(
         code=(SLOW if verdict is RUNNING else verdict).label.replace(" ", "_"),
         severity="warning" if first.overdue else "info",
@@ -72,11 +114,11 @@ def _say_what_it_waits_for(found: Causes, cause: Cause, strand: Strand, items: l
     first = items[0]
     note = awaited.holders_note(model, strand)
     if silence := awaited.silence_of(model, strand, seconds(first.idle_s)):
-        cause.code = "no_answer"
+        cause.code = NO_ANSWER.name
         cause.verdict = "no answer"
         cause.text = f"{silence.strip()} {wording.standing(items, 'waiting', cause.stack)}"
         cause.text += "" if first.overdue else f" {verdict_on(first).explain(model, first)}"
-        cause.advice = "Look at the other side and its log, and give the call a time limit."
+        cause.advice = NO_ANSWER.advice
         peers = recorded_waits(model).peers(first.host, strand.wait)
         cause.evidence["peers"] = [peer.seen for peer in peers if peer.seen][:MOST_NAMED]
     elif cannot_end(model, first):
@@ -126,11 +168,11 @@ def held_pool(found: Causes, holders: list[Work]) -> Cause:
     if holder.item.role == "queue":
         text += f" It waits in {stage_name(holder.item.stage)} for one more slot."
     return Cause(
-        code="pool_held",
+        code=POOL_HELD.name,
         severity="warning",
         name=wording.name_of(holder.item),
         text=text,
-        advice="Limit how many slots one rollout may hold, and give each call a time limit.",
+        advice=POOL_HELD.advice,
         culprits=[culprit],
         stalled_s=oldest.age_s,
         certain=False,
@@ -149,7 +191,7 @@ def leaked_pool(found: Causes, pools: list[LeakedPool]) -> Cause:
     culprit.rollout = taker.rollout
     culprit.step = taker.train_step
     return Cause(
-        code="pool_held",
+        code=POOL_HELD.name,
         severity="warning" if any(map(_is_overdue, waiters)) else "info",
         name=f"rollout {rollout_name(taker.rollout)}",
         text=f"Rollout {rollout_name(taker.rollout)} probably holds the whole pool: "

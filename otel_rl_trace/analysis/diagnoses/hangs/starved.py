@@ -1,5 +1,6 @@
 """A wait that cannot end, because what would have ended it has failed or stopped."""
 
+from otel_rl_trace.analysis.diagnoses.codes import declare
 from otel_rl_trace.analysis.diagnoses.hangs import wording
 from otel_rl_trace.analysis.diagnoses.hangs.cause import Cause, culprit_process
 from otel_rl_trace.analysis.graph.causes import Causes
@@ -13,6 +14,17 @@ from otel_rl_trace.analysis.tables.calls import grouped
 from otel_rl_trace.analysis.tables.locations import processes
 from otel_rl_trace.analysis.tables.producers import Failure
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
+
+WAIT_CANNOT_END = declare(
+    "wait_cannot_end",
+    "hang",
+    meaning="Whatever should end a wait has failed, has exited, has stopped making rollouts, or is waiting "
+    "too. It is critical if the wait is overdue and the trace proves this.",
+    example="The call for 8 rollouts of step 4 failed in engine: ValueError: too long. Then Engine (node1, "
+    "pid 1001) ended. Since then, nothing has run inside generate for 3.3 min. 8 rollouts only wait "
+    "for it, in generate.",
+    advice="Fix this error. When a producer fails, it should tell its consumer. Give the wait a time limit.",
+)
 
 
 def failed(found: Causes, ends: list[Failed]) -> Cause:
@@ -52,7 +64,7 @@ def failed(found: Causes, ends: list[Failed]) -> Cause:
         wait.overdue if isinstance(wait, Starvation) else process is not None and not process.is_running
     )
     return Cause(
-        code="wait_cannot_end",
+        code=WAIT_CANNOT_END.name,
         severity="critical" if edge.observed and cannot_end else "warning",
         name=f"{name}, which failed",
         text=text,
@@ -108,7 +120,7 @@ def idle_producers(found: Causes, idle: list[IdleProducer]) -> Cause:
         "probably for more."
     )
     return Cause(
-        code="wait_cannot_end",
+        code=WAIT_CANNOT_END.name,
         severity="warning",
         name=name,
         text=text,

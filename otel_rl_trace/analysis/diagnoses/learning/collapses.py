@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean, median
 from typing import NamedTuple
 
+from otel_rl_trace.analysis.diagnoses.codes import Code, declare
 from otel_rl_trace.analysis.diagnoses.learning.context import finding, in_tasks
 from otel_rl_trace.analysis.results.finding import Finding
 from otel_rl_trace.analysis.results.phrases import joined, listed, percent
@@ -14,20 +15,45 @@ from otel_rl_trace.analysis.tables import learning
 from otel_rl_trace.analysis.tables.calls import grouped
 from otel_rl_trace.analysis.tables.trace_model import TraceModel, once
 
+REWARD_COLLAPSED = declare(
+    "reward_collapsed",
+    "learning",
+    meaning="A task's reward fell four fifths of the way to its worst score, and is not recovering.",
+    example="The reward collapsed from 0.75 to 0.0938 at step 12.",
+    advice="Go back to a checkpoint from before that step. Read its worst rollouts, and see whether the "
+    "weights or the data changed.",
+)
+LENGTH_COLLAPSED = declare(
+    "length_collapsed",
+    "learning",
+    meaning="Responses have shrunk to a fifth of their length or less, and the reward did not rise.",
+    example="The length of a response collapsed from 375 to 8 tokens at step 10.",
+    advice="Read a short rollout. See whether stopping early gets a higher reward.",
+)
+ENTROPY_COLLAPSED = declare(
+    "entropy_collapsed",
+    "learning",
+    meaning="Entropy has fallen to a tenth or less, and the reward did not rise.",
+    example="Entropy collapsed from 0.984 to 0.021 at step 10.",
+    advice="Go back to a checkpoint from before that step. Lower the learning rate, or raise the upper clip "
+    "or the entropy bonus.",
+)
+TRUNCATION_JUMPED = declare(
+    "truncation_jumped",
+    "learning",
+    meaning="The share of rollouts that are truncated rose by 30 points or more, and the reward did not "
+    "rise.",
+    example="Truncation rose from 0% to 64% of the rollouts at step 10.",
+    advice="Read a truncated rollout. See whether the limit, the stop tokens or the template changed.",
+)
+
 _LEAD = 20  # steps before a change, since what is learnt earlier is no noise
-_BACK = "Go back to a checkpoint from before that step. "
 # In the order in which one causes another.
-_ADVICE = {
-    "length_collapsed": "Read a short rollout. See whether stopping early gets a higher reward.",
-    "entropy_collapsed": _BACK + "Lower the learning rate, or raise the upper clip or the entropy bonus.",
-    "truncation_jumped": "Read a truncated rollout. See whether the limit, the stop tokens or the template "
-    "changed.",
-    "reward_collapsed": _BACK + "Read its worst rollouts, and see whether the weights or the data changed.",
-}
+_CODES = (LENGTH_COLLAPSED, ENTROPY_COLLAPSED, TRUNCATION_JUMPED, REWARD_COLLAPSED)
 
 
 class _Collapse(NamedTuple):
-    code: str
+    code: Code
     run: int
     task: str | None
     step: int
@@ -64,16 +90,16 @@ def _of_responses(model: TraceModel) -> list[_Collapse]:
 def _findings(model: TraceModel, found: list[_Collapse]) -> Iterator[Finding]:
     for run, its in grouped(found, lambda each: each.run).items():
         began = min(each.step for each in its)
-        its.sort(key=lambda each: (max(each.step, began + 1), list(_ADVICE).index(each.code)))
+        its.sort(key=lambda each: (max(each.step, began + 1), _CODES.index(each.code)))
         (first, *alike), *others = grouped(its, lambda each: each.code).values()
         tasks = {each.task for each in (first, *alike)}
         also = [f"{each.subject.lower()} {each.levels} at step {each.step}" for each, *_ in others]
         text = f"{first.subject}{in_tasks(model, run, tasks)} {first.levels} at step {first.step}."
         yield finding(
             model,
-            first.code,
+            first.code.name,
             joined(" ", text, f"Also, {listed(also)}." * bool(also)),
-            _ADVICE[first.code],
+            first.code.advice,
             run=run,
             step=first.step,
             tasks=tasks,
@@ -116,9 +142,7 @@ def _fallen_rewards(model: TraceModel) -> Iterator[_Collapse]:
             is_deep = change.after - floor <= thresholds.COLLAPSE_SHARE * (change.before - floor)
             if is_deep and 2 * lost >= abs(change.before) and not learning.mostly_failed(its[at:]):
                 levels = f"collapsed from {change.before:.3g} to {change.after:.3g}"
-                yield _Collapse(
-                    "reward_collapsed", its[0].run, its[0].task, its[at].step, "The reward", levels
-                )
+                yield _Collapse(REWARD_COLLAPSED, its[0].run, its[0].task, its[at].step, "The reward", levels)
 
 
 def _of_samples(model: TraceModel) -> Iterator[_Collapse]:
@@ -132,7 +156,7 @@ def _of_samples(model: TraceModel) -> Iterator[_Collapse]:
             step, before, after = counted[fall[0]].step, math.expm1(fall[1].before), math.expm1(fall[1].after)
             if after <= thresholds.COLLAPSE_SHARE * before and not _has_paid(model, run, task, step):
                 levels = f"collapsed from {before:,.0f} to {after:,.0f} tokens"
-                yield _Collapse("length_collapsed", run, task, step, "The length of a response", levels)
+                yield _Collapse(LENGTH_COLLAPSED, run, task, step, "The length of a response", levels)
         noise = 0.5 / math.sqrt(median(each.draws for each in its))
         shares = [each.truncated for each in counted]
         rise = change_in(shares, scale=lambda share: math.asin(math.sqrt(share)), min_noise=noise)
@@ -140,7 +164,7 @@ def _of_samples(model: TraceModel) -> Iterator[_Collapse]:
             step = counted[rise.jump or best_split(shares, 1)].step
             if not _has_paid(model, run, task, step):
                 levels = f"rose from {percent(rise.before)} to {percent(rise.after)} of the rollouts"
-                yield _Collapse("truncation_jumped", run, task, step, "Truncation", levels)
+                yield _Collapse(TRUNCATION_JUMPED, run, task, step, "Truncation", levels)
 
 
 def _of_entropy(model: TraceModel) -> Iterator[_Collapse]:
@@ -153,7 +177,7 @@ def _of_entropy(model: TraceModel) -> Iterator[_Collapse]:
                 model, first.run, None, first.step
             ):
                 levels = f"collapsed from {before:.3g} to {after:.2g}"
-                yield _Collapse("entropy_collapsed", first.run, None, first.step, "Entropy", levels)
+                yield _Collapse(ENTROPY_COLLAPSED, first.run, None, first.step, "Entropy", levels)
 
 
 def _has_paid(model: TraceModel, run: int, task: str | None, step: int) -> bool:

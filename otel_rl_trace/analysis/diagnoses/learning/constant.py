@@ -7,6 +7,7 @@ from itertools import takewhile
 from statistics import fmean
 from typing import NamedTuple
 
+from otel_rl_trace.analysis.diagnoses.codes import declare
 from otel_rl_trace.analysis.diagnoses.learning.collapses import responses_changed
 from otel_rl_trace.analysis.diagnoses.learning.context import finding, in_tasks
 from otel_rl_trace.analysis.results.finding import MOST_NAMED, Culprit, Finding
@@ -18,8 +19,18 @@ from otel_rl_trace.analysis.tables.calls import grouped
 from otel_rl_trace.analysis.tables.learning import Scored
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
 
+REWARD_CONSTANT = declare(
+    "reward_constant",
+    "learning",
+    meaning="A reward function, or one worker's, has given the same score for 3 steps or more, and chance "
+    "does not explain it; or it always has, for 32 prompts and 6 steps. A task that is gradually "
+    "mastered does not count.",
+    example="The reward has been 0 for all 256 rollouts since step 12, after a mean of 0.448. It teaches "
+    "nothing, and is likely broken. At that step, reward became 100x as fast, from 100 ms.",
+    advice="Call it on an answer that you know to be right, in the same thread and process as the job does.",
+)
+
 _PENALTY = re.compile("(?i)penal|overlong|repeti")  # at 0, it has had nothing to object to
-_ADVICE = "Call it on an answer that you know to be right, in the same thread and process as the job does."
 
 _SWALLOWED = """SELECT name, mode(attr(attrs, 'rl.swallowed')), mode(attr(attrs, 'rl.swallowed_at')),
     list(DISTINCT task)
@@ -172,9 +183,11 @@ def _finding(model: TraceModel, its: list[_Stretch]) -> Finding:
         text = f"{text[:-1]}: {caught.stage} swallows {brief(caught.error).rstrip('.')}, in {caught.at}."
     return finding(
         model,
-        "reward_constant",
+        REWARD_CONSTANT.name,
         joined(" ", text, "It teaches nothing, and is likely broken." * (not caught)),
-        "Fix this error, and catch only the errors that a wrong answer can cause." if caught else _ADVICE,
+        "Fix this error, and catch only the errors that a wrong answer can cause."
+        if caught
+        else REWARD_CONSTANT.advice,
         run=first.run,
         step=first.step,
         tasks=tasks,
@@ -206,7 +219,7 @@ def _on_one_worker(model: TraceModel, told: set[int], comparisons: int) -> Itera
         _, _, value, step, _, _, _, is_onset, _ = its[0]
         found = finding(
             model,
-            "reward_constant",
+            REWARD_CONSTANT.name,
             f"Every reward from {listed([process_name(*place[1:]) for place in places])} has been {value:g} "
             "since "
             f"step {step}, for {count_of(sum(row[4] for row in its), 'rollout')}, while those from other "

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import takewhile
 from statistics import median
 
+from otel_rl_trace.analysis.diagnoses.codes import declare
 from otel_rl_trace.analysis.diagnoses.hangs.wording import capitalised
 from otel_rl_trace.analysis.diagnoses.learning.context import finding, in_tasks
 from otel_rl_trace.analysis.results.finding import Finding
@@ -16,6 +17,45 @@ from otel_rl_trace.analysis.tables.calls import grouped
 from otel_rl_trace.analysis.tables.learning import Figure
 from otel_rl_trace.analysis.tables.moments import step_end_s
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
+
+NOT_FINITE = declare(
+    "not_finite",
+    "learning",
+    meaning="A loss, a reward or the gradient norm is NaN or infinite. A gradient that overflows for fewer "
+    "than 3 steps in a row, as it does under loss scaling, does not count.",
+    example="The loss is NaN in step 17, and in 2 later steps.",
+    advice="Go back to a checkpoint from before that step. Look for an empty mask, a group whose rewards are "
+    "all equal, or an overflow.",
+)
+SYNC_HAS_NO_EFFECT = declare(
+    "sync_has_no_effect",
+    "learning",
+    meaning="The gap between the sampler's and the trainer's log-probabilities has gradually grown fourfold, "
+    "and past 0.04. A gap that levels off under 0.15 does not count.",
+    example="The sampler does not seem to get the new weights: the gap between the sampler's "
+    "log-probabilities and the trainer's has grown from 0.01 to 0.49 over steps 0 to 19. The reward "
+    "has not risen meanwhile.",
+    advice="Check that a sync reaches every tensor and adapter, and that waking the engine does not load the "
+    "old ones. If they do arrive, the two differ in precision or kernels.",
+)
+LOGPROB_GAP_JUMPED = declare(
+    "logprob_gap_jumped",
+    "learning",
+    meaning="The gap between the sampler's and the trainer's log-probabilities grew fourfold, and past 0.04, "
+    "at one step.",
+    example="The gap between the sampler's log-probabilities and the trainer's jumped from 0.0099 to 0.4 at "
+    "step 10.",
+    advice="Compare the sampler's weights with the trainer's after a sync, and their precision.",
+)
+LOGPROB_GAP_LARGE = declare(
+    "logprob_gap_large",
+    "learning",
+    meaning="The gap between the sampler's and the trainer's log-probabilities has been 0.3 or more from the "
+    "start.",
+    example="The sampler and the trainer do not run the same policy: the gap between the sampler's "
+    "log-probabilities and the trainer's is 0.6 in every step.",
+    advice="Compare their weights, temperature, precision and tokens on one prompt.",
+)
 
 _NAMES = {"loss": "the loss", "grad_norm": "the gradient norm", "rl.reward": "the reward"}
 _GAP = "gap between the sampler's log-probabilities and the trainer's"
@@ -36,7 +76,7 @@ def not_finite(model: TraceModel) -> Iterator[Finding]:
         also = [f"{_name(its[0])} from step {its[0].step}" for its in others if "reward" not in its[0].figure]
         yield finding(
             model,
-            "not_finite",
+            NOT_FINITE.name,
             joined(
                 " ",
                 f"{capitalised(_name(first))} is "
@@ -103,10 +143,10 @@ def logprob_gap(model: TraceModel) -> Iterator[Finding]:
         if change is None and len(values) >= MIN_POINTS and min(values) >= 2 * thresholds.LARGE_GAP:
             yield finding(
                 model,
-                "logprob_gap_large",
+                LOGPROB_GAP_LARGE.name,
                 f"The sampler and the trainer do not run the same policy: the {_GAP} is {median(values):.2g} "
                 "in every step.",
-                "Compare their weights, temperature, precision and tokens on one prompt.",
+                LOGPROB_GAP_LARGE.advice,
                 run=its[0].run,
                 step=its[0].step,
             )
@@ -124,20 +164,17 @@ def logprob_gap(model: TraceModel) -> Iterator[Finding]:
         levels = f"from {change.before:.2g} to {change.after:.2g}"
         if change.jump is not None:
             first = its[change.jump]
-            code, text = "logprob_gap_jumped", f"The {_GAP} jumped {levels} at step {first.step}."
-            advice = "Compare the sampler's weights with the trainer's after a sync, and their precision."
+            code, text = LOGPROB_GAP_JUMPED.name, f"The {_GAP} jumped {levels} at step {first.step}."
+            advice = LOGPROB_GAP_JUMPED.advice
         else:
             usual = 2 * max(change.before, min(values))
             first = its[max(index for index, value in enumerate(values) if value <= usual)]
-            code = "sync_has_no_effect"
+            code = SYNC_HAS_NO_EFFECT.name
             text = (
                 f"The sampler does not seem to get the new weights: the {_GAP} has grown {levels} over steps "
                 f"{first.step} to {its[-1].step}.{_of_the_reward(model, first)}"
             )
-            advice = (
-                "Check that a sync reaches every tensor and adapter, and that waking the engine does not "
-                "load the old ones. If they do arrive, the two differ in precision or kernels."
-            )
+            advice = SYNC_HAS_NO_EFFECT.advice
         yield finding(
             model,
             code,

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import NamedTuple
 
+from otel_rl_trace.analysis.diagnoses.codes import declare
 from otel_rl_trace.analysis.diagnoses.learning.context import finding, in_tasks
 from otel_rl_trace.analysis.results.finding import Finding
 from otel_rl_trace.analysis.results.phrases import brief, count_of, percent, stage_name
@@ -11,6 +12,27 @@ from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.calls import grouped
 from otel_rl_trace.analysis.tables.cascades import LOST_A_PEER
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
+
+FAILURES_REWARDED = declare(
+    "failures_rewarded",
+    "learning",
+    meaning="5% of the rewards or more are one score that was given after the engine or the judge failed, or "
+    "a tool could not be reached. Rollouts with the status `filtered` or `failed` do not count.",
+    example="Failures of sandbox are scored as if they were the model's answers: 129 rollouts scored 0 after "
+    "ConnectionError: refused. That is 20% of the rewards since step 0. The others have a mean of "
+    "0.446.",
+    advice="Try the call again, or leave such rollouts out of the batch and give them the status `filtered`.",
+)
+ROLLOUTS_COPIED = declare(
+    "rollouts_copied",
+    "learning",
+    meaning="All rollouts of a group have the same length and reward, while the groups differ in length. "
+    "Answers under 12 tokens do not count, and nor does a policy that gradually becomes sure.",
+    example="The rollouts of a group have been copies of each other since step 9: in 88 groups, all have the "
+    "same length and reward. Sampling is at fault, and they give no gradient.",
+    advice="Check that the temperature is above 0, and that a group's requests do not share a seed or a "
+    "cache.",
+)
 
 # A tool's error may be the model's own doing, unless the tool could not be reached.
 _FAILED = """WITH failed AS (
@@ -83,13 +105,12 @@ def rewarded_failures(model: TraceModel) -> Iterator[Finding]:
         rest = "" if others is None else f" The others have a mean of {others:.3g}."
         yield finding(
             model,
-            "failures_rewarded",
+            FAILURES_REWARDED.name,
             f"Failures of {stage_name(each.stage)}{in_tasks(model, each.run, each.tasks)} are scored as if "
             f"they were the model's answers: {count_of(each.alike, 'rollout')} scored {each.reward:g} after "
             f"{brief(each.error).rstrip('.')}. That is {percent(each.alike / total)} of the rewards since "
             f"step {each.step}.{rest}",
-            "Try the call again, or leave such rollouts out of the batch and give them the status "
-            "`filtered`.",
+            FAILURES_REWARDED.advice,
             run=each.run,
             step=each.step,
             tasks=each.tasks,
@@ -117,12 +138,11 @@ def copied_rollouts(model: TraceModel) -> Iterator[Finding]:
             groups = sum(count for _, count, _ in copied)
             yield finding(
                 model,
-                "rollouts_copied",
+                ROLLOUTS_COPIED.name,
                 f"The rollouts of a group{in_tasks(model, run, tasks)} have been copies of each other since "
                 f"step {first.step}: in {count_of(groups, 'group')}, all have the same length and reward. "
                 "Sampling is at fault, and they give no gradient.",
-                "Check that the temperature is above 0, and that a group's requests do not share a seed or a "
-                "cache.",
+                ROLLOUTS_COPIED.advice,
                 run=run,
                 step=first.step,
                 tasks=tasks,

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from statistics import median
 
+from otel_rl_trace.analysis.diagnoses.codes import declare
 from otel_rl_trace.analysis.diagnoses.learning.context import finding, in_tasks
 from otel_rl_trace.analysis.results.finding import Finding
 from otel_rl_trace.analysis.results.phrases import count_of, percent, whole
@@ -12,12 +13,31 @@ from otel_rl_trace.analysis.tables import learning
 from otel_rl_trace.analysis.tables.calls import grouped
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
 
+UPDATES_DO_NOTHING = declare(
+    "updates_do_nothing",
+    "learning",
+    meaning="For the last 6 logged steps or more, the learning rate or the gradient norm is 0, or the mean "
+    "importance ratio is under 0.1.",
+    example="The learning rate has been 0 since step 9, so the last 11 steps taught nothing.",
+    advice="Check that the schedule advances once a step, and is as long as the run.",
+)
+FALSE_TRUNCATION = declare(
+    "false_truncation",
+    "learning",
+    meaning="35% or more of a task's single-turn rollouts count as truncated, though they are far shorter "
+    "than the longest.",
+    example="100% of the rollouts count as truncated, though most stop before any limit: at 298 tokens, "
+    "where others reach 1,360.",
+    advice="Check that the trainer knows every token at which the engine stops, or it may mask those "
+    "rollouts.",
+)
+
 # In the order in which one causes another: the highest value that is nothing, the words, and the advice.
 _FIGURES = {
     "learning_rate": (
         0,
         "The learning rate",
-        "Check that the schedule advances once a step, and is as long as the run.",
+        UPDATES_DO_NOTHING.advice,
     ),
     "importance_ratio": (
         thresholds.MIN_IMPORTANCE_RATIO,
@@ -65,7 +85,7 @@ def idle_updates(model: TraceModel) -> Iterator[Finding]:
             level = f"{median(each.value for each in last):.2g}"
             yield finding(
                 model,
-                "updates_do_nothing",
+                UPDATES_DO_NOTHING.name,
                 f"{name} has been {level} since step {first.step}, so the last "
                 f"{count_of(last[-1].step - first.step + 1, 'step')} taught nothing.",
                 advice,
@@ -87,11 +107,10 @@ def false_truncation(model: TraceModel) -> Iterator[Finding]:
         tasks = {row[1] for row in its}
         yield finding(
             model,
-            "false_truncation",
+            FALSE_TRUNCATION.name,
             f"{percent(share)} of the rollouts{in_tasks(model, run, tasks)} count as truncated, though most "
             f"stop before any limit: at {whole(usual)} tokens, where others reach {whole(longest)}.",
-            "Check that the trainer knows every token at which the engine stops, or it may mask those "
-            "rollouts.",
+            FALSE_TRUNCATION.advice,
             run=run,
             step=step,
             tasks=tasks,
