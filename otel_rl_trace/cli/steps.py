@@ -7,7 +7,7 @@ from operator import attrgetter, itemgetter
 from otel_rl_trace.analysis.graph.steps import slowest
 from otel_rl_trace.analysis.questions.steps import steps_report
 from otel_rl_trace.analysis.results.budget import Budget, RunBudget
-from otel_rl_trace.analysis.results.phrases import joined, labelled, rollout_name, seconds, whole
+from otel_rl_trace.analysis.results.phrases import joined, labelled, rollout_name, seconds, stage_name, whole
 from otel_rl_trace.analysis.results.steps import Step
 from otel_rl_trace.cli.budget import print_budget, visible_parts
 from otel_rl_trace.cli.options import (
@@ -138,6 +138,7 @@ def _print_path(step: Step) -> None:
         say(f"It waited for {_straggler(step)}.")
     elif straggler and straggler.rollout:
         who = joined(" ", rollout_name(straggler.rollout), labelled("of group", straggler.group))
-        say(joined(", ", f"The straggler was {who}", labelled("mostly in", straggler.stage)) + ".")
+        where = straggler.stage and f"mostly in {stage_name(straggler.stage)}"
+        say(joined(", ", f"The straggler was {who}", where) + ".")
     if step.overlap_s > 0.001:
         say(f"Its first {seconds(step.overlap_s)} overlapped the step before, and is not counted.")

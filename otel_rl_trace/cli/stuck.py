@@ -17,6 +17,7 @@ from otel_rl_trace.analysis.results.phrases import (
     process_name,
     rollout_name,
     seconds,
+    stage_name,
     times,
 )
 from otel_rl_trace.analysis.results.rollout import Attempt, Rollout, RolloutSpan
@@ -107,7 +108,7 @@ def _print_item(item: JudgedItem, said: set[str]) -> None:
     usual = "no usual time is known"
     if item.times_usual is not None and item.usual_s is not None:
         usual = f"{times(item.times_usual)} the usual {seconds(item.usual_s)}"
-    age = f"  in {item.stage} for {seconds(item.age_s)} ({usual})"
+    age = f"  in {stage_name(item.stage)} for {seconds(item.age_s)} ({usual})"
     say()
     say(f"{item.what}: {item.verdict}", "bold" if item.blamed else "")
     say(joined(" on ", age, process_of(item)))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from otel_rl_trace.analysis.graph.costs import saved_s
 from otel_rl_trace.analysis.results.compare import Commit, Comparison, StageChange
-from otel_rl_trace.analysis.results.phrases import listed, seconds, times
+from otel_rl_trace.analysis.results.phrases import listed, seconds, stage_name, times
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.stats.peers import log_time, outliers
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
@@ -181,8 +181,8 @@ def _stage_sentence(stage: StageChange) -> str:
     own_time = f"from {seconds(stage.self_a_s or 0)} to {seconds(stage.self_b_s or 0)}{ratio}"
     if stage.stage == _STEP:
         return f"A step's time outside its spans went {own_time}."
-    return f"{stage.stage} is {stage.change}: its own time went {own_time}."
+    return f"{stage_name(stage.stage, opens=True)} is {stage.change}: its own time went {own_time}."
 
 
 def _name(stage: str) -> str:
-    return "time outside any span" if stage == _STEP else stage
+    return "time outside any span" if stage == _STEP else stage_name(stage)
