@@ -119,8 +119,8 @@ def _steps(request: Request) -> results.Steps:
     across = request.across()
     found = _steps_report(request.diagnosed())
     known = _steps_report(across).steps
-    view = results.Steps(found.findings, found.diagnoses, _columns(across, known), run_budget(across))
-    view.notes = found.notes
+    budget = replace(run_budget(across), concurrency=[])
+    view = results.Steps(found.findings, found.diagnoses, _columns(across, known), budget, notes=found.notes)
     view.refits = [refit for refit in found.refits if refit.in_flight]
     number = request.one_step()
     if number is None:

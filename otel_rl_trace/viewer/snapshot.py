@@ -11,7 +11,7 @@ from otel_rl_trace.viewer.page import in_script
 from otel_rl_trace.viewer.views import Views
 
 STATIC_DATA_BYTES = 8 * 2**20
-_TABS = ("now", "steps", "hotspots", "rollout", "refit", "timeline")
+_TABS = ("now", "steps", "hotspots", "rollout", "refit")
 _STEPS_OF_EACH_KIND = 6  # those that a diagnosis names, the slowest, and the last
 _ROLLOUTS = 400
 _LAST_BARS = 3
@@ -54,6 +54,7 @@ class _Answers:
         """Its tabs, and then what they link to."""
         if not self.add(*((tab, scope, "") for tab in _TABS), always=always):
             return
+        self.add(("timeline", scope, ""))
         for tab in _TABS:
             self.add_linked(self.get(tab, scope), scope)
         self._add_bars(self.get("steps", scope), scope, "")

@@ -51,15 +51,18 @@ time.sleep(300)
 def test_a_hang_that_has_ended_is_no_alarm_and_healthy_work_has_no_verdict(page, folder):
     script = Script(folder, length_s=900)
     process = script.process()
-    for uid in range(200):
-        process.span("tool", 4 * uid, 4 * uid + (300 if uid in (50, 52, 54) else 2), uid=uid)
-    process.span("generate", 899.9, uid=777)
+    at = 0
+    for step in range(60):
+        for uid in range(10 * step, 10 * step + 4):
+            process.span("tool", at, at + (100 if uid in (100, 120) else 2), uid=uid, step=step)
+        at += 100 if step in (10, 12) else 10
+    process.span("generate", 899.9, uid=777, step=60)
     with viewing(page, script.write()):
         over = page.locator("section", has_text="Earlier in this run")
         expect(over.locator("li.plain")).to_contain_text([re.compile(r"Over.*tool.*From \d\d:\d\d", re.S)])
         assert alarm(page, "").count() == 0 and calm(page).count() == 1
         assert "slow" not in page.locator("tr", has_text="t:777").inner_text()
-        script.process().span("tool", 400, uid=999)
+        script.process().span("tool", 780, uid=999, step=60)
         script.write()
         expect(alarm(page, "t:999")).to_be_in_viewport()
         assert alarm(page, "").count() == 1

@@ -111,7 +111,9 @@ class TestTheSameAnswers:
         for step in range(6):
             process.span("generate", 10 * step, 10 * step + 5, uid=step, step=step)
         with viewing(page, script.write(), "#/steps"):
-            expect(page.locator("[data-key=parts] a").nth(1)).to_have_attribute("title", "Step 1: 5.00 s")
+            expect(page.locator("[data-key=parts] a").nth(1)).to_have_attribute(
+                "title", re.compile("^Step 1: 5.00 s")
+            )
             script.process().span("generate", 10, 70, uid=77, step=1)
             script.write()
             expect(page.locator("[data-key=parts] a").nth(1)).to_have_attribute("title", "Step 1: 60.0 s")
@@ -127,7 +129,7 @@ class TestTheSameAnswers:
         with viewing(page, script.write(), "#/rollout?id=1"):
             text = shown(page, "rollout")
             assert text.count("Attempt ") == 1 and "602 spans from the middle" in text
-            expect(page.locator("li", has_text="Open in sandbox.run")).to_be_in_viewport()
+            expect(page.locator(".finding, .chain", has_text="sandbox.run").first).to_be_in_viewport()
             assert tab_stops(page) < 5
 
 
@@ -200,7 +202,7 @@ class TestALongRun:
         assert columns.count() == 520 and tab_stops(page) < 25
         first, last = columns.first.bounding_box(), columns.last.bounding_box()
         assert first["width"] >= 2 and first["x"] > 0 and last["x"] + last["width"] < 1280
-        assert page.locator("[data-key=parts] .tick").all_inner_texts() == ["0", "5 s", "10 s", "15 s"]
+        assert page.locator("[data-key=parts] .tick").all_inner_texts() == ["0", "5 s", "10 s"]
         assert page.locator("#scope option").count() == 522
         columns.last.focus()
         for key in ("Home", "ArrowRight", "Enter"):
@@ -230,7 +232,7 @@ class TestALongRun:
         edges = page.locator(".columns span").evaluate_all(
             "all => all.map((each) => each.getBoundingClientRect()).map((box) => [box.left, box.right])"
         )
-        assert len(edges) > 9 and all(one[1] < other[0] for one, other in itertools.pairwise(edges))
+        assert len(edges) == 6 and all(one[1] < other[0] for one, other in itertools.pairwise(edges))
         page.locator("[data-key=versions] a").last.click()
         expect(page.locator("h2", has_text="Version 100000,")).to_be_in_viewport()
         assert page.evaluate("document.documentElement.scrollWidth") <= 1280

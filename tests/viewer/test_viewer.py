@@ -257,4 +257,4 @@ def test_a_failure_to_read_passes(long_run, monkeypatch, failing):
 def test_writing_a_static_page_says_how_far_it_is(long_run, cli, tmp_path, monkeypatch):
     monkeypatch.setattr("otel_rl_trace.cli.view._PROGRESS_INTERVAL_S", 0)
     said = cli("view", long_run, "-o", tmp_path / "run.html", "--time-limit", 1e-3)
-    assert re.findall(r"Writing the page: (\d+) views", said) == ["6", "12"]
+    assert re.findall(r"Writing the page: (\d+) views", said) == ["5", "10"]

@@ -41,7 +41,7 @@ _CHARTS = {
     "gpu_busy": _Kind("GPUs", "GPU use", "share"),
     "gpu_memory": _Kind("GPUs", "GPU memory in use", "bytes"),
     "reward": _Kind("Learning", "mean reward"),
-    "tokens": _Kind("Learning", "tokens a response"),
+    "tokens": _Kind("Learning", "tokens per response"),
     "truncated": _Kind("Learning", "truncated responses", "share"),
     **_STEP_FIGURES,
 }

@@ -50,8 +50,10 @@ def _findings(model: TraceModel) -> list[Finding]:
 
 
 def _sibling(model: TraceModel, item: OpenItem) -> OpenItem | None:
+    if item.waits_for is None:
+        return None
     alike = (each for each in open_items(model) if (each.run, each.trial) == (item.run, item.trial))
-    return next((each for each in alike if item.waits_for and each.rollout == item.waits_for), None)
+    return next((each for each in alike if each.rollout == item.waits_for), None)
 
 
 def _links(model: TraceModel, item: OpenItem, cause: Cause | None) -> Iterator[WaitLink]:

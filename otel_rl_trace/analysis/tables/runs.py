@@ -13,11 +13,12 @@ class RunExtent(Struct):
     last_s: float
     is_imported: bool  # from logs, so its times are those of the import
     driver_s: float  # when its driver was last heard from; `last_s` if it has none that should be
+    is_current: bool = True  # no run has begun since it was last heard from
 
 
 def runs_in(source: Source) -> list[RunExtent]:
     """Those that were traced first, and of those the one that began last."""
-    return source.db.fetch(
+    found = source.db.fetch(
         RunExtent,
         """WITH parents AS (
             SELECT DISTINCT launch, host, try_cast(attr(identity, 'parent') AS BIGINT) AS pid FROM writers
@@ -33,6 +34,9 @@ def runs_in(source: Source) -> list[RunExtent]:
             least(max(led_s), last_s) AS driver_s
         FROM launches GROUP BY run ORDER BY is_imported, 2 DESC, run""",
     )
+    for each in found[1:]:
+        each.is_current = not each.is_imported and each.last_s >= found[0].first_s
+    return found
 
 
 def whole_steps(model: TraceModel) -> Selection:

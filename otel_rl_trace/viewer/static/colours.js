@@ -11,10 +11,10 @@ const MOST_COLOURS = 200; // after which one is shared
 
 const linear = (level) => ((level / 255 + 0.055) / 1.055) ** 2.4;
 const luminance = ([red, green, blue]) => 0.2126 * linear(red) + 0.7152 * linear(green) + 0.0722 * linear(blue);
-const LEVELS = [30, 50, 70, 90, 110, 130, 150, 170, 190, 210, 230];
+const LEVELS = Array.from({ length: 14 }, (_, number) => 30 + 14 * number);
 const CHOICES = LEVELS.flatMap((red) => LEVELS.flatMap((green) => LEVELS.map((blue) => [red, green, blue])))
   .filter((choice) => luminance(choice) > 0.145 && luminance(choice) < 0.29)
-  .filter(([red, green, blue]) => red < 190 || green > 110 || blue > 110); // red is for what is wrong
+  .filter((choice) => Math.max(...choice) - Math.min(...choice) < 115); // the strong colours are the budget's and the alarms'
 // Lightness, red against green, and blue against yellow, roughly as the eye weighs them.
 const opponents = ([red, green, blue]) => [0.6 * red + 1.2 * green + 0.2 * blue, 0.8 * (red - green), 0.6 * blue - 0.3 * (red + green)];
 const apart = (one, other) => Math.hypot(...opponents(one.map((level, part) => level - other[part])));

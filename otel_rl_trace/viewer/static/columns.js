@@ -21,7 +21,7 @@ export function columnChart(key, columns, format, widthPx = Math.min(innerWidth,
   const ticks = Array.from({ length: Math.ceil(tallest / gap - 1e-9) + 1 }, (_, number) => number * gap);
   const top = ticks.at(-1);
   const letters = columns.reduce((most, { label }) => Math.max(most, `${label}`.length), 0);
-  const every = Math.max(tickGap(((letters + 3) * LETTER_PX * columns.length) / widthPx, 1), 1);
+  const every = Math.ceil(tickGap(((letters + 1) * LETTER_PX * columns.length) / widthPx, 1));
   const column = ({ label, to: [name, argument, scope = route().scope], title, chosen, parts }, number) => {
     let reached = 0;
     const bands = parts.map(([fill, value]) => `${fill ?? "var(--faint)"} ${reached}% ${(reached += (100 * value) / top)}%`);

@@ -27,11 +27,12 @@ function item(finding, leads, { isFirst, faded, number }) {
   const { code, severity, text, advice, evidence } = finding;
   const isElsewhere = ({ view, scope, argument }) => view !== route().name || scope != null || (argument !== "" && argument !== route().argument);
   const links = leads.filter(isElsewhere).map(({ label, view, scope, argument }) => h("span.lead", null, link(label, view, argument, scope ?? undefined)));
+  const cut = text.search(/[.:] (?=[A-Z0-9])|$/);
   const tags = [when(finding), links.length > 0 && ["See", links]].filter(Boolean).map((tag) => h("span", null, tag));
   return h("li.finding", { class: faded ? "plain" : SEVERITY_TONES[severity], "data-key": `${code} ${leads[0]?.label}` },
     h("span.kind", null, number && `${number}. `, isOver(finding) ? "Over" : WORDS[severity]),
     h("div", null,
-      h("p", null, prose(text)), h("p.advice", null, prose(advice), " ", h("span.tags", null, tags)),
+      h("p", null, h("strong", null, prose(text.slice(0, cut))), prose(text.slice(cut))), h("p.advice", null, prose(advice), " ", h("span.tags", null, tags)),
       victims(evidence), stack(evidence.stack, isFirst && !faded)),
     cost(finding));
 }
@@ -56,7 +57,7 @@ function victims({ victims: waiting, held_up }) {
 export const frameText = ({ function: name, file, line }) => `${name} (${file}:${line})`;
 
 // The user's own frames are never folded away.
-export function stack(frames, isOpen) {
+export function stack(frames, isOpen, title = "Stack") {
   if (!frames?.length) return null;
   const parts = [];
   frames.forEach((frame, number) => {
@@ -66,6 +67,6 @@ export function stack(frames, isOpen) {
     else parts.push([line]);
   });
   const folded = (lines) => (lines.length < 3 ? lines : h("details", null, h("summary.muted", null, `${lines.length} frames of libraries`), lines));
-  return h("details.stack", { open: isOpen && "" }, h("summary", null, "Stack, innermost first; libraries are grey"),
+  return h("details.stack", { open: isOpen && "" }, h("summary", null, `${title}, innermost first; libraries are grey`),
     h("div.id", null, parts.map((part) => (Array.isArray(part) ? folded(part) : part))));
 }

@@ -11,7 +11,7 @@ export const seconds = orDash((value) => {
 });
 export const whole = orDash((value) => Math.round(value).toLocaleString("en"));
 export const times = orDash((ratio) => `${ratio < 100 ? ratio.toFixed(1) : whole(ratio)}×`);
-export const percent = orDash((share) => `${(share * 100).toFixed(0)}%`);
+export const percent = orDash((share) => (share > 0 && share < 0.005 ? "<1%" : `${(share * 100).toFixed(0)}%`));
 export const rate = orDash((value) => value.toFixed(2));
 
 export const figure = orDash((value) => {
@@ -37,8 +37,8 @@ export function clock(at_s, length_s = 0, withDay = length_s ? length_s > 86_400
 // One that has no task goes by its uid.
 export const rolloutName = (id) => id.replace(/^unknown:(?=.)/, "");
 
-export function processName({ actor, host, pid, process_rank: rank }) {
+export function processName({ actor, host, pid, process_rank: rank }, unknown = "–") {
   const who = [rank != null && `rank ${rank}`, actor].filter(Boolean).join(", ");
   const where = [host, pid != null && `pid ${pid}`].filter(Boolean).join(", ");
-  return (who && where ? `${who} (${where})` : who || where) || "–";
+  return (who && where ? `${who} (${where})` : who || where) || unknown;
 }

@@ -34,7 +34,8 @@ export function showHeading(answer) {
     config.snapshot ? `When it was taken: ${liveness.description} ${config.snapshot.left_out}` : doubt ?? liveness.description,
     first_step_at_hand != null && route().scope === "latest" && `Diagnoses and totals are of steps ${first_step_at_hand} on; the scope All reads the older ones.`,
   ];
-  const isOld = !config.snapshot && run_list.slice(run_list.findIndex((each) => each.run === usual_run) + 1).some((each) => each.run === run && !each.is_imported);
+  const older = run_list.slice(run_list.findIndex((each) => each.run === usual_run) + 1);
+  const isOld = !config.snapshot && older.some((each) => each.run === run && !each.is_imported && (!each.is_current || answer.no_driver_s != null));
   const newer = isOld && [" ", badge("A newer run has begun", "warn"), h("a", { href: href("now", "", config.scope, usual_run) }, usual_run)];
   update(status, [badge(...(config.snapshot ? ["Snapshot", "plain"] : (word ?? STATES[liveness.state]))), notes.filter(Boolean).join(" "), newer]);
 }

@@ -12,10 +12,10 @@ import { href, route } from "viewer/route.js";
 const FORMATS = { number: figure, share: percent, bytes };
 const MARKS = { death: "a process died", restart: "the job was launched again", refit: "a refit" };
 const CLOCK_GAPS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10_800, 21_600, 43_200, 86_400];
-const SOURCES = {
-  Engines: "an engine's /metrics, which is sampled once a job calls it",
-  GPUs: "NVML, with the extra `gpu`",
-  Learning: "rewards and a step's figures on spans",
+const LACKING = {
+  Engines: "No engine's /metrics was sampled.",
+  GPUs: "No GPU was sampled; that needs otel-rl-trace[gpu] on each node.",
+  Learning: "No span has a reward or a step's figures.",
 };
 const MOST_DOTS = 60;
 
@@ -28,7 +28,7 @@ export default function history(view) {
   // A finding that began before the scope stands at its edge.
   const dated = view.diagnoses.filter(({ since_s }) => since_s != null && since_s <= end_s);
   const groups = [...new Set(charts.map((chart) => chart.group))];
-  const lacking = Object.keys(SOURCES).filter((group) => !groups.includes(group));
+  const lacking = Object.keys(LACKING).filter((group) => !groups.includes(group));
   const kinds = Object.keys(MARKS).filter((kind) => marks.some((mark) => mark.kind === kind));
   const across = marks.filter((mark) => mark.kind !== "refit");
   const plot = h("div.history", { "data-key": "history" },
@@ -46,8 +46,8 @@ export default function history(view) {
     kinds.map((kind) => h("span.stage", null, h("i.mark", { class: kind }), MARKS[kind])),
     Number.isFinite(moment) && h("span.stage", null, h("i.mark.moment"), `the finding's moment, ${clock(moment)}`),
     charts.some((chart) => chart.not_finite_s.length) && h("span.stage", null, h("b.bad.cross", null, "×"), "NaN or infinite"));
-  const made = card("The run over time", `${seconds(end_s - start_s)} from ${clock(start_s, 0, true)}, in your time zone. Point at a chart for its values; a step as the scope zooms in`,
-    legend, plot, lacking.length > 0 && h("p.muted", null, `Not in this trace: ${lacking.map((group) => `${group} (from ${SOURCES[group]})`).join("; ")}.`));
+  const made = card("The run over time", `${seconds(end_s - start_s)} from ${clock(start_s, 0, true)}, in your time zone. Point at a chart for its values. To zoom in, choose a step as the scope.`,
+    legend, plot, lacking.length > 0 && h("p.muted", null, lacking.map((group) => LACKING[group]).join(" ")));
   return [made, diagnoses(view, { numbered: true })];
 }
 

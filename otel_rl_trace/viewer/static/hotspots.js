@@ -54,7 +54,7 @@ const waste = (rows) => card("Wasted tokens", "rollouts that taught the policy n
 
 const workers = (rows) => card("Worker skew", "the slowest worker's median against the others'", table("workers", [
   ["stage", (row) => stage(row.stage)],
-  ["slowest worker", (row) => processName({ ...row, process_rank: row.rank ?? row.process_rank })],
+  ["slowest worker", (row) => processName({ ...row, process_rank: row.rank ?? row.process_rank }, "none stands out")],
   ["its median", (row) => seconds(row.p50_s), "number"],
   ["others", (row) => seconds(row.others_p50_s), "number"],
   ["ratio", (row) => times(row.ratio), "number"],

@@ -24,7 +24,7 @@ export default function refit(view) {
       ["start", (row) => (row.cold_warm === "unknown" ? "–" : row.cold_warm)],
       ["ranks", (row) => [["failed", "dropped", "open"].map((key) => row[key] > 0 && [badge(`${row[key]} ${key}`, "bad"), " "]), whole(row.ranks)], "number"],
       ["slowest", (row) => seconds(row.slowest_s), "number"],
-      ["slowest rank", (row) => processName({ process_rank: row.slowest_rank, host: row.slowest_host, pid: row.slowest_pid })],
+      ["slowest rank", (row) => processName({ process_rank: row.slowest_rank, host: row.slowest_host, pid: row.slowest_pid }, "none stands out")],
       ["slow in", (row) => stage(spanName(row.slowest_stage))],
       ["GB/s", (row) => rate(row.wire_gb_per_s), "number"],
       ["measured", (row) => percent(row.attributed_share), "number"],

@@ -20,7 +20,7 @@ WITH engine_samples AS (
         concat_ws(', ', coalesce(function, 'whole reward'), trial) AS member
     FROM scores JOIN work w USING (span) LEFT JOIN trials USING (run) GROUP BY member, job, step
     UNION ALL SELECT unnest(['tokens', 'truncated']), at_s, unnest([tokens, truncated]), member FROM (
-        SELECT max(end_s) AS at_s, avg(t.tokens) AS tokens, coalesce(trial, '') AS member,
+        SELECT max(end_s) FILTER (NOT open) AS at_s, avg(t.tokens) AS tokens, coalesce(trial, '') AS member,
             CASE WHEN bool_or(bool_or(t.truncated)) OVER () THEN avg(t.truncated::INT) END AS truncated
         FROM trained t JOIN finishes f ON unit = hash(f.trace, f.train_step) LEFT JOIN trials USING (run)
         GROUP BY member, job, step)
@@ -44,5 +44,6 @@ WITH engine_samples AS (
 ), found AS (
     FROM engine_figures UNION ALL FROM gpu_figures UNION ALL FROM of_steps UNION ALL FROM in_flight
 )
-SELECT figure, member, floor((at_s - $start_s) / $slice_s)::BIGINT AS slice, avg(found.at_s), avg(value)
+SELECT figure, member, floor((at_s - $start_s) / $slice_s)::BIGINT AS slice, round(avg(found.at_s), 4),
+    printf('%.4g', avg(value))::DOUBLE
 FROM found WHERE member NOT NULL AND found.at_s BETWEEN $start_s AND $end_s GROUP BY ALL ORDER BY ALL;
