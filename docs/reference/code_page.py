@@ -30,9 +30,9 @@ def diagnoses():
         "prints, and gives the advice for that case. The sentence and the advice vary with the evidence."
     )
     yield (
-        "A finding is `critical`, `warning` or `info`. A warning becomes info if another finding explains it, "
-        "or if all it does is cost less than 2% of the run's time. A refit is one transfer of new weights "
-        "to the inference engines."
+        "A finding is `critical`, `warning` or `info`. A warning becomes info if another finding explains "
+        "it, or if all it does is cost less than 2% of the run's time. A refit is one transfer of new "
+        "weights to the inference engines."
     )
     links = {
         symptom: ", ".join(f"[`{code.name}`](#{code.name})" for code in codes)
