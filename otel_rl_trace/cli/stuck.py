@@ -7,9 +7,8 @@ import typer
 
 from otel_rl_trace.analysis.diagnoses.hangs.wording import process_of
 from otel_rl_trace.analysis.questions.rollout import show as show_rollout
-from otel_rl_trace.analysis.questions.stuck import concerning
 from otel_rl_trace.analysis.questions.stuck import stuck as stuck_in
-from otel_rl_trace.analysis.results.finding import Finding
+from otel_rl_trace.analysis.questions.wait_chain import wait_chain
 from otel_rl_trace.analysis.results.phrases import (
     count_of,
     joined,
@@ -23,6 +22,7 @@ from otel_rl_trace.analysis.results.phrases import (
 from otel_rl_trace.analysis.results.rollout import Attempt, Rollout, RolloutSpan
 from otel_rl_trace.analysis.results.stacks import Frame
 from otel_rl_trace.analysis.results.stuck import JudgedItem, OpenCounts, Stuck
+from otel_rl_trace.analysis.results.timeline import WaitChain
 from otel_rl_trace.cli.options import (
     DEFAULT_LOCATION,
     FINDING,
@@ -169,7 +169,8 @@ def show(
     if result.state in ("running", "lost"):
         # `about` has skipped the other rollouts and the heartbeats, which a diagnosis needs.
         with opened(path, result.run or run, recent=True) as found:
-            _print_why_open(*concerning(found.model, result.rollout))
+            if waits := wait_chain(found.model, result.rollout, result.trace_id):
+                _print_why_open(waits)
     for attempt in result.attempts:
         _print_waterfall(result, attempt)
     print_legend(
@@ -189,14 +190,12 @@ def show(
                 say_as_it_is(f"  {line}")
 
 
-def _print_why_open(diagnoses: list[Finding], items: list[JudgedItem]) -> None:
-    if diagnoses:
+def _print_why_open(waits: WaitChain) -> None:
+    if waits.findings:
         say()
-        print_diagnoses(diagnoses)
-    shown: dict[tuple[Frame, ...], str] = {}
-    for item in items:
-        _print_item(item, {finding.text for finding in diagnoses})
-        _print_stack(item, shown)
+        print_diagnoses(waits.findings)
+    _print_item(waits.item, {finding.text for finding in waits.findings})
+    _print_stack(waits.item, {})
 
 
 def _print_waterfall(rollout: Rollout, attempt: Attempt) -> None:

@@ -77,7 +77,7 @@ def _write_trace(model: TraceModel, file: Path, kind: Format) -> int:
     db.execute("CREATE OR REPLACE TABLE exported AS FROM all_ended")
     with file.open("wb") as opened:
         if kind == "perfetto":
-            write_chrome_trace(opened, _bundles(model))
+            write_chrome_trace(opened, _all_lanes(model))
         else:
             opened.writelines(map(otlp_json_line, batches(model, "exported")))
     return int(db.value("SELECT count(*) FROM exported"))
@@ -89,7 +89,7 @@ class _Span(NamedTuple):
     slice: Slice
 
 
-def _bundles(model: TraceModel) -> Iterator[tuple[str, list[Slice]]]:
+def _all_lanes(model: TraceModel) -> Iterator[tuple[str, list[Slice]]]:
     """The slices that share a track, with the name of their section, trace by trace."""
     rows = model.db.stream(
         """SELECT coalesce(l.subject, 'rollout') || 's' AS section, e.trace::VARCHAR,

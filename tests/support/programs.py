@@ -30,7 +30,7 @@ def environment_python(name):
         name += "-newest"
     folder = ROOT / ".tools" / name
     if not (folder / ".done").exists():
-        pytest.skip(f"the {name} environment is not installed; run `make tools`")
+        pytest.skip(f"the {name} environment is not installed; run `TOOLS=thorough make tools`")
     return str(folder / "bin" / "python")
 
 

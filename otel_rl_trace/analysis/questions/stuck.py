@@ -4,9 +4,8 @@ from otel_rl_trace.analysis.diagnoses import diagnose
 from otel_rl_trace.analysis.diagnoses.hangs import Hangs, hangs
 from otel_rl_trace.analysis.diagnoses.hangs.verdicts import WAITING, verdict_on
 from otel_rl_trace.analysis.diagnoses.open_work import judged
-from otel_rl_trace.analysis.results.finding import Finding
 from otel_rl_trace.analysis.results.phrases import seconds
-from otel_rl_trace.analysis.results.stuck import JudgedItem, OpenCounts, OpenItem, Stuck
+from otel_rl_trace.analysis.results.stuck import OpenCounts, OpenItem, Stuck
 from otel_rl_trace.analysis.tables.open_items import open_items
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
 
@@ -42,17 +41,6 @@ def stuck(model: TraceModel, *, fail_after_s: float | None = None, limit: int | 
         failures=failures,
         stuck=[judged(model, item) for item in items[:limit]],
     )
-
-
-def concerning(model: TraceModel, rollout: str) -> tuple[list[Finding], list[JudgedItem]]:
-    """The findings of `stuck` that explain why one rollout is open, and its entries in that list."""
-    blame = hangs(model).blame
-    own = [item for item in open_items(model) if item.rollout == rollout]
-    siblings = {item.waits_for for item in own if item.waits_for is not None}
-    awaited = [item for item in open_items(model) if item.rollout in siblings]
-    causes = {blame[item.span_id].cause.text for item in own + awaited if item.span_id in blame}
-    findings = [each for each in diagnose(model, "open").diagnoses if each.text in causes]
-    return findings, [judged(model, item) for item in own]
 
 
 def _is_victim(found: Hangs, item: OpenItem) -> bool:
