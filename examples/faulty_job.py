@@ -1,6 +1,6 @@
 """A toy RL job with one planted fault, which needs no Ray, PyTorch or GPU. The how-to pages in docs/ use it.
 
-otel-rl-trace run -- python faulty_job.py crash|reward|leak|gpu
+otel-rl-trace run -- python faulty_job.py crash|slow|reward|leak|gpu
 """
 
 import argparse
@@ -10,6 +10,7 @@ import random
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import otel_rl_trace as rl
 
@@ -23,37 +24,35 @@ class OutOfMemoryError(RuntimeError):
     """Stands in for torch's, with the same words."""
 
 
-def score(completion, answer):
-    try:
-        signal.signal(signal.SIGALRM, signal.default_int_handler)  # for a time limit
-        return float(completion == answer)
-    except Exception:
-        return 0.0
+def score(sample, completion):
+    return float(completion == sample["answer"])
 
 
-def rollout(sample):
+def rollout(sample, score=score, token_s=0.00005):
     draw = random.Random(sample["uid"])
-    first, second = divmod(sample["group_id"], 7)
+    tokens = draw.randint(20, 60)
     with rl.trace_span(sample, "rollout"):
-        with rl.trace_span(None, "generate", output_tokens=draw.randint(20, 60)):
-            time.sleep(0.002)
-            completion = str(first + second + draw.choice([0, 1]))
-        prompt = {"role": "user", "content": f"{first} + {second} ="}
+        with rl.trace_span(None, "generate", output_tokens=tokens):
+            time.sleep(tokens * token_s)
+            completion = draw.choice([sample["answer"], "42"])
+        prompt = {"role": "user", "content": sample["prompt"]}
         rl.trace_transcript(sample, [prompt, {"role": "assistant", "content": completion}])
         with rl.trace_span(None, "reward") as span:
-            span.set(reward=score(completion, str(first + second)))
+            span.set(reward=score(sample, completion))
 
 
 def samples_of(step):
     size = PROMPTS * GROUP_SIZE
-    uids = range(step * size, (step + 1) * size)
-    return [{"task_name": "math", "uid": uid, "group_id": uid // GROUP_SIZE} for uid in uids]
+    for uid in range(step * size, (step + 1) * size):
+        group = uid // GROUP_SIZE
+        question = {"prompt": f"{group + 2} + 3 =", "answer": str(group + 5)}
+        yield {"task_name": "math", "uid": uid, "group_id": group, **question}
 
 
-def train(update, map_rollouts=map):
+def train(update=lambda step, span: time.sleep(0.01), roll_out=lambda samples: map(rollout, samples)):
     for step in range(STEPS):
         with rl.trace_step(step):
-            list(map_rollouts(rollout, samples_of(step)))
+            list(roll_out(samples_of(step)))
             with rl.trace_span(None, "train.update") as span:
                 update(step, span)
 
@@ -79,10 +78,29 @@ def crash():
     train(update)
 
 
+def slow():
+    """The verifier takes very long over a few answers, and their steps wait."""
+
+    def verify(sample, completion):
+        time.sleep({37: 1.8, 120: 1.3}.get(sample["uid"], 0.005))
+        return score(sample, completion)
+
+    with ThreadPoolExecutor(PROMPTS * GROUP_SIZE) as pool:
+        train(roll_out=partial(pool.map, partial(rollout, score=verify, token_s=0.002)))
+
+
 def reward():
-    """Rollouts run in a thread, where the reward function cannot set a signal's handler."""
+    """Rollouts run in a thread, where the verifier cannot set a signal's handler."""
+
+    def verify(sample, completion):
+        try:
+            signal.signal(signal.SIGALRM, signal.default_int_handler)  # for a time limit
+            return score(sample, completion)
+        except Exception:
+            return 0.0
+
     with ThreadPoolExecutor(1) as pool:
-        train(lambda step, span: None, pool.map)
+        train(roll_out=partial(pool.map, partial(rollout, score=verify)))
 
 
 def leak():
@@ -116,7 +134,7 @@ def gpu():
 
 
 if __name__ == "__main__":
-    faults = {job.__name__: job for job in (crash, reward, leak, gpu)}
+    faults = {job.__name__: job for job in (crash, slow, reward, leak, gpu)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("fault", choices=faults)
     faults[parser.parse_args().fault]()

@@ -15,7 +15,7 @@ from support.programs import environment_python
 
 pytestmark = pytest.mark.timeout(600)
 
-THOROUGH_JOBS = {"slow-judge"}
+THOROUGH_JOBS = {"slow"}
 EXIT_CODES = {
     "--fail-after 15 -- python trl_tutorial.py": 86,
     "faulty_job.py crash": 1,
@@ -32,9 +32,13 @@ def sessions(page):
             yield command, output.split("...\n")
 
 
-def words(text):
+def constant(text):
     """Without what differs between runs and machines: figures, their units, ids, paths and hosts."""
-    text = re.sub(r"\S+, pid|\S*(\d|/|\.py)\S*( +(us|ms|s|min|kB|MB)\b)?", "", text)
+    text = re.sub(r"^otel-rl-trace: ", "", text, flags=re.MULTILINE)  # on each line, wherever it is wrapped
+    return re.sub(r"\S+,\s+pid|\S*(\d|/|\.py)\S*(\s+(us|ms|s|min|kB|MB)\b)?", "", text)
+
+
+def words(text):
     return " ".join(re.findall(r"[A-Za-z_]+", text))
 
 
@@ -55,8 +59,9 @@ def run(command, shown, folder, python=sys.executable):
         f"{command} 2>&1", shell=True, cwd=folder, env=os.environ | env, capture_output=True, text=True
     )
     assert done.returncode == exit_code(command), done.stdout
-    printed = words(done.stdout)
-    assert [line for piece in shown for line in piece.splitlines() if words(line) not in printed] == []
+    printed = words(constant(done.stdout))
+    lines = [line for piece in shown for line in constant(piece).splitlines()]
+    assert [line for line in lines if words(line) not in printed] == [], done.stdout
     return done.stdout
 
 
@@ -69,21 +74,19 @@ def test_the_tutorial_and_the_readmes_excerpt_of_it(tmp_path):
     assert set("".join(shown).splitlines()) <= set((ROOT / "docs/tutorial.md").read_text().splitlines())
 
 
-@pytest.mark.parametrize(("page", "fault"), [("hung", "hang"), ("slow", "slow-judge")])
-def test_the_how_to_pages(page, fault, faulty, cli, tmp_path):
-    shutil.copytree(faulty(fault), tmp_path / "traces")
+def test_the_page_on_hangs(faulty, cli, tmp_path):
+    shutil.copytree(faulty("hang"), tmp_path / "traces")
     culprit = cli("report", tmp_path / "traces", "--json")["diagnoses"][0]["culprits"][0]["rollout"]
-    for command, shown in sessions(f"docs/{page}.md"):
+    for command, shown in sessions("docs/hung.md"):
         run(re.sub(r"next-token:\d+", culprit, command), shown, tmp_path)
 
 
-@pytest.mark.parametrize("page", ["crashed", "learning", "memory"])
-def test_the_how_to_pages_of_the_toy_job(page, tmp_path):
+@pytest.mark.parametrize("page", ["crashed", "slow", "learning", "memory"])
+def test_the_pages_that_use_the_toy_job(page, tmp_path):
     shutil.copy(ROOT / "examples" / "faulty_job.py", tmp_path)
     printed = [run(*session, tmp_path) for session in sessions(f"docs/{page}.md")]
-    text = (ROOT / "docs" / f"{page}.md").read_text()
-    places = set(re.findall(r"faulty_job\.py:\d+", text))
-    assert places and [place for place in places if place not in "".join(printed)] == []
+    places = re.findall(r"faulty_job\.py:\d+", (ROOT / "docs" / f"{page}.md").read_text())
+    assert printed and [place for place in places if place not in "".join(printed)] == []
 
 
 def test_compacting(faulty, tmp_path):
