@@ -106,9 +106,9 @@ def _print_counts(counts: OpenCounts) -> None:
 
 def _print_item(item: JudgedItem, said: set[str]) -> None:
     usual = "no usual time is known"
-    if item.times_usual is not None and item.usual_s is not None:
-        usual = f"{times(item.times_usual)} the usual {seconds(item.usual_s)}"
-    age = f"  in {stage_name(item.stage)} for {seconds(item.age_s)} ({usual})"
+    if item.usual_s:
+        usual = f"{times(item.lasted_s / item.usual_s)} the usual {seconds(item.usual_s)}"
+    age = f"  in {stage_name(item.stage)} for {seconds(item.lasted_s)} ({usual})"
     say()
     say(f"{item.what}: {item.verdict}", "bold" if item.blamed else "")
     say(joined(" on ", age, process_of(item)))

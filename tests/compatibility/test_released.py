@@ -73,6 +73,11 @@ VARIABLES = {
 
 
 OF_THE_BUDGET = ("Weight syncs held the run up", "No span accounts for")
+REWORDED = {
+    "The commonest error": "The most common error",
+    "group takes": 'The stage "group" takes',
+    "529 ms exposed": "they waited 529 ms for it",
+}
 
 
 def only_released(now, before):
@@ -100,8 +105,13 @@ def correct_the_killed_job(question, answer):
     if question.startswith(("report", "stuck")):
         answer["run"]["description"] += " `otel-rl-trace stuck` on one of its hosts would tell which."
     if question in ("report", "stuck", "stuck, failing"):
-        alive = "slow but alive. Its process sends heartbeats."
-        answer["findings"][1] = answer["findings"][1].replace(alive, f"process dead. {hung}")
+        answer["findings"][:2] = [
+            "The process (gpu-1, pid 10695) may be dead: no heartbeat for 3.92 s; the files cannot tell a "
+            "dead process from one that is frozen holding the GIL or cannot write. "
+            "Rollout math:201 was in engine.generate.",
+            "Rollout math:202 was stuck in engine.generate: 3.84 s (usually 27 ms), on gpu-0, pid 10694. "
+            + hung,
+        ]
     if question == "report":
         answer["findings"][3] = answer["findings"][3].replace("1 lost", "3 lost")
         answer["totals"] |= {"running": 0, "lost": 3}
@@ -134,7 +144,7 @@ def correct_the_statistics(question, before, now):
             text for text in now["findings"] if text.startswith(OF_THE_BUDGET) or "slower on rank 1" in text
         ]
         kept = [text for text in before["findings"] if "slower on rank 1" not in text]
-        assert len(added) == 3 and added[0].endswith("than on the others, token for token.")
+        assert len(added) == 3 and added[0].endswith("than on the others, per token.")
         before["findings"] = kept + added
     if question == "report":
         before["stages"][0]["p50_s"] = 0.24057
@@ -172,6 +182,9 @@ def correct_the_statistics(question, before, now):
 def test_the_releases_traces_get_the_releases_answers_and_exit_codes(asked, question):
     before = released.pinned("answers.json")[question]
     correct_the_killed_job(question, before["json"])
+    if question.startswith(("report", "steps")):
+        for old, new in REWORDED.items():
+            before["json"]["findings"] = [text.replace(old, new) for text in before["json"]["findings"]]
     if question == "steps":  # the release left the open step out, and found no slowest 5% in few rollouts
         findings = asked[1][question]["json"]["findings"]
         (slowest,) = [text for text in findings if "The slowest step, 2, has been open for 3.88 s" in text]

@@ -28,7 +28,7 @@ THOROUGH_JOBS = {"slow-rank", "slow-judge"}
     ("fault", "view", "culprit"),
     [
         ("hang", "now", "in engine.generate"),
-        ("crash", "now", "process dead"),
+        ("crash", "now", "is dead"),
         ("slow-rank", "now", "waited for rank 1"),
         ("slow-judge", "steps", "judger.judge held the steps up most"),
     ],

@@ -59,7 +59,7 @@ class TestNeverFalselyCalm:
             with running([sys.executable, "-c", WORKER], env=env, stdout=subprocess.PIPE) as worker:
                 worker.stdout.readline()
             with viewing(page, folder):
-                expect(alarm(page, "process dead")).to_be_visible()
+                expect(alarm(page, "is dead")).to_be_visible()
                 expect(page.locator(".tiles section.bad", has_text="lost")).to_contain_text(
                     "1 with other steps"
                 )

@@ -16,7 +16,7 @@ class Slice(NamedTuple):
 
 
 def write_chrome_trace(file: IO[bytes], lanes: Iterable[tuple[str, list[Slice]]]) -> None:
-    """A lane's slices nest or follow each other, in order of their start. It comes with its section's name."""
+    """A lane's slices nest or follow each other, in order of their start. It comes with its section."""
     file.write(b'{"displayTimeUnit":"ms","traceEvents":[')
     for number, event in enumerate(_events(lanes)):
         file.write((b",\n" if number else b"\n") + msgspec.json.encode(event))

@@ -32,8 +32,10 @@ def judged(model: TraceModel, item: OpenItem) -> JudgedItem:
     stack = open_stacks(model).get(item.span)
     if cause is not None and path is None and cause.stops_process and not cause.stranded:
         stack = cause.stack or stack
+    dead_s = item.unheard_s if item.lost and not item.with_job else None
     found = JudgedItem(
         **asdict(item),
+        lasted_s=max(item.age_s - (dead_s or 0), 0),
         what=wording.name_of(item),
         verdict=verdict.label,
         severity=None,

@@ -245,6 +245,7 @@ def _rank_finding(model: TraceModel, backend: str | None, delays: list[Delay]) -
         advice=SLOW_REFIT_RANK.advice,
         seconds=_cost_s(model, delays),
         evidence={
+            "backend": backend,
             "worst": next(each for each in versions(model) if (each.trace_id, each.backend) == key),
             "versions": count,
             "of_versions": len(_backends(model)[backend]),
@@ -292,7 +293,9 @@ def slow_version(model: TraceModel) -> Iterator[Finding]:
         slow = sorted(found, key=lambda index: -took[index])
         slow = [index for index in slow if took[index] - usual_s >= _min_spike_s(refits)]
         if slow:
-            yield _version_finding(model, [warm[index] for index in slow], usual, refits[-1])
+            finding = _version_finding(model, [warm[index] for index in slow], usual, refits[-1])
+            finding.evidence["backend"] = backend
+            yield finding
 
 
 def _version_finding(

@@ -52,7 +52,7 @@ def coverage(model: TraceModel, *, has_heartbeats: bool, has_staleness: bool) ->
             f"trends ({steps}, and they need {MIN_POINTS})",
         ),
         (facts.memory_beats >= MIN_POINTS, "memory growth", "memory growth (too few heartbeats)"),
-        (facts.refits, count_of(facts.refits, "refit"), "slow refits (none is traced)"),
+        (facts.refits, count_of(facts.refits, "refit"), "slow refits (no rank has a refit.cycle span)"),
     ]
     if facts.rollout_spans:
         checks += [

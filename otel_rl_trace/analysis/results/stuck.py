@@ -69,6 +69,7 @@ class JudgedItem(OpenItem):
     """An open rollout, refit cycle, step or phase, by its innermost open span, with a verdict."""
 
     what: str  # its name for people, such as `rollout math:5`
+    lasted_s: float  # `age_s`, but for lost work only until its process was last heard from
     verdict: str  # why it is open, in a few words, such as `process dead` or `held up`
     severity: Severity | None  # that of the finding that blames it; null if none does
     certain: bool  # false if the verdict is inferred, or the files cannot tell slow from dead

@@ -70,13 +70,11 @@ function stages(rows) {
 
 function oldest(rows) {
   const tone = (row) => SEVERITY_TONES[row.severity] ?? "plain";
-  const diedAfter = (row) => Math.max(row.age_s - (row.with_job ? 0 : (row.unheard_s ?? 0)), 0);
-  const age = (row) => (row.lost ? h("span", { title: "when its process was last heard from" }, seconds(diedAfter(row))) : seconds(row.age_s));
   return table("open", [
     ["what", (row) => (row.rollout ? rolloutLink(row.rollout) : row.what)],
     ["stage", (row) => stage(row.stage)],
-    ["age", age, "number"],
-    ["× usual", (row) => times(row.lost ? null : row.times_usual), "number"],
+    ["age", (row) => seconds(row.lasted_s), "number"],
+    ["× usual", (row) => times(row.usual_s ? row.lasted_s / row.usual_s : null), "number"],
     ["verdict", (row) => h("span", { title: row.evidence }, badge(row.verdict, tone(row)))],
     ["waits for", (row) => h("span.id", { title: row.held_up_by ?? row.waits_for }, row.held_up_by ?? rolloutName(row.waits_for ?? "–"))],
     ["where", processName],

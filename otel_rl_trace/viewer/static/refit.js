@@ -46,7 +46,7 @@ function ranks({ ranks: rows, chosen, stages, link: url }) {
     };
     const pieces = order.filter((name) => row.stages?.[name] != null).map(piece);
     const rest = outcome ? row.duration_s - at : row.unattributed_s;
-    return h("div.track", { style: { minWidth: "45vw" } }, pieces, rest > 0 && bar("(untraced)", at, rest, scale, { outcome }));
+    return h("div.track", { style: { minWidth: "45vw" } }, pieces, rest > row.duration_s / 1000 && bar("(untraced)", at, rest, scale, { outcome }));
   };
   const phases = Object.entries(chosen.phases).map(([name, took]) => `${name} ${seconds(took)}`);
   const shown = rows.length < chosen.cycles ? `the slowest ${rows.length} of ${chosen.cycles}` : "slowest first";
