@@ -160,7 +160,7 @@ def test_a_rank_that_hangs_has_the_longest_bar_and_a_link_opens_its_backend(page
         page.locator(".finding a", has_text="version 7").first.click()
         expect(title).to_contain_text(re.compile("Version 7.*nccl"))
         rows = page.locator("[data-key=ranks] tbody tr")
-        widths = [row.locator(".track i").last.bounding_box()["width"] for row in rows.all()]
+        widths = [row.locator("[title*=wire_transfer]").bounding_box()["width"] for row in rows.all()]
         assert rows.first.inner_text().startswith("1 open") and widths[0] > 100 * max(widths[1:])
 
 
