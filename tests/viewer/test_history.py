@@ -4,6 +4,7 @@ from contextlib import closing
 
 import pytest
 
+import otel_rl_trace as rl
 from otel_rl_trace.viewer.settings import Settings
 from otel_rl_trace.viewer.views import Views
 from support.runs import eventful_run
@@ -41,3 +42,14 @@ def test_a_silent_engine_breaks_its_line_and_a_killed_worker_is_marked(folder):
         round(at_s - script.zero, -2): value for at_s, value in charts["rollouts in flight"][0]["points"]
     }
     assert [in_flight[at] for at in (0, 200, 500, 1000)] == [1, 2, 1, 0]
+
+
+def test_a_reward_that_comes_as_an_event_is_drawn(configure, folder):
+    configure()
+    for uid, reward in enumerate((0, 1, 1, 1)):
+        with rl.trace_span({"uid": uid}, "rollout", train_step=0):
+            pass
+        rl.trace_event({"uid": uid}, "scored", train_step=0, reward=reward)
+    rl.close_trace()
+    (line,) = history_of(folder)[1]["mean reward"]
+    assert (line["name"], [value for _, value in line["points"]]) == ("whole reward", [0.75])

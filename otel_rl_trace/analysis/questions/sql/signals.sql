@@ -17,10 +17,13 @@ WITH engine_samples AS (
 ), of_steps AS (
     -- A step's figures stand where its last rollout ended.
     SELECT 'reward' AS figure, max(w.end_s) AS at_s, avg(score) AS value,
-        concat_ws(', ', coalesce(function, 'whole reward'), trial) AS member
-    FROM scores JOIN work w USING (span) LEFT JOIN trials USING (run) GROUP BY member, job, step
-    UNION ALL SELECT unnest(['tokens', 'truncated']), at_s, unnest([tokens, truncated]), member FROM (
-        SELECT max(end_s) FILTER (NOT open) AS at_s, avg(t.tokens) AS tokens, coalesce(trial, '') AS member,
+        concat_ws(', ', function, trial) AS member
+    FROM scores JOIN work w USING (span) LEFT JOIN trials USING (run) WHERE function NOT NULL GROUP BY member, job, step
+    UNION ALL SELECT unnest(['reward', 'tokens', 'truncated']), at_s, unnest([reward, tokens, truncated]),
+        unnest([concat_ws(', ', 'whole reward', nullif(member, '')), member, member])
+    FROM (
+        SELECT max(end_s) FILTER (NOT open) AS at_s, avg(reward) AS reward, avg(t.tokens) AS tokens,
+            coalesce(trial, '') AS member,
             CASE WHEN bool_or(bool_or(t.truncated)) OVER () THEN avg(t.truncated::INT) END AS truncated
         FROM trained t JOIN finishes f ON unit = hash(f.trace, f.train_step) LEFT JOIN trials USING (run)
         GROUP BY member, job, step)
