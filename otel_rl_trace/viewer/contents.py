@@ -98,6 +98,10 @@ def _now(request: Request) -> results.Now:
     open_now = _open_now(model)
     diagnosed = request.diagnosed()
     notes = health(model, clocks=False).notes
+    if not model.db.value(
+        "SELECT 1 FROM selected_events WHERE rollout NOT NULL AND train_step NOT NULL LIMIT 1"
+    ):
+        request = request._replace(scope="all")  # no step has any to count
     return results.Now(
         findings=open_now.findings,
         diagnoses=_all_diagnoses(request),

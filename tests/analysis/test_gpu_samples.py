@@ -152,3 +152,8 @@ def test_a_phase_has_torchs_peak_only_if_it_set_one(monkeypatch, configure, fold
         for each in cli("report", folder, "--json")["gpu_memory"]
     }
     assert found == {"forward": (None, 20), "backward": (70, 20), "train.step": (70, 20)}
+
+
+def test_an_engine_that_runs_out_as_it_wakes(folder):
+    said = run_out(folder, "RuntimeError: CUDA Error: out of memory at cumem_allocator.cpp:163")
+    assert "before the engine wakes" in said and "micro-batches" not in said

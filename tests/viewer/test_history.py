@@ -53,3 +53,17 @@ def test_a_reward_that_comes_as_an_event_is_drawn(configure, folder):
     rl.close_trace()
     (line,) = history_of(folder)[1]["mean reward"]
     assert (line["name"], [value for _, value in line["points"]]) == ("whole reward", [0.75])
+
+
+def test_a_processs_memory_is_drawn_and_rollouts_with_no_step_are_counted(folder):
+    script = Script(folder)
+    process = script.process("Engine")
+    process.step(3, 0, 900)
+    process.span("generate", 0, 1, uid=1)
+    for at in (100, 200):
+        process.beat(at, memory={"bytes": at * 1e6})
+    assert history_of(script.write())[1]["host memory"] == [
+        {"name": "Engine pid 1000", "points": [(script.zero + 100, 1e8), (script.zero + 200, 2e8)]}
+    ]
+    with closing(Views(Settings(str(folder)))) as views:
+        assert views.get("now")["view"]["totals"]["completed"] == 1

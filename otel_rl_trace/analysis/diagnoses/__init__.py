@@ -29,6 +29,7 @@ from otel_rl_trace.analysis.diagnoses.explanations import (
     a_crash,
     a_failing_stage,
     any_of,
+    garbage_collection,
     same_stage,
 )
 from otel_rl_trace.analysis.diagnoses.learning import collapses, constant, figures, rollouts, updates
@@ -119,7 +120,11 @@ DIAGNOSES = [
     Diagnosis(gpus.throttled_gpus, "budget", explained_by=[any_of("late_rank")]),
     Diagnosis(gpus.idle_gpus, "budget"),
     Diagnosis(budget.costly_checkpoints, "budget"),
-    Diagnosis(budget.costly_weight_sync, "budget", explained_by=[any_of("slow_refit_rank", "slow_refit")]),
+    Diagnosis(
+        budget.costly_weight_sync,
+        "budget",
+        explained_by=[any_of("slow_refit_rank", "slow_refit"), garbage_collection],
+    ),
     Diagnosis(budget.costly_validation, "budget"),
     Diagnosis(budget.untraced_time, "budget"),
     Diagnosis(budget.idle_trainers, "budget"),

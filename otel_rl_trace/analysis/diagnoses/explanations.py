@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from otel_rl_trace.analysis.results.finding import Finding
+from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.cascades import all_follow_a_crash
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
 
@@ -33,3 +34,9 @@ def a_crash(model: TraceModel, finding: Finding, warnings: list[Finding]) -> boo
 def a_failing_stage(model: TraceModel, finding: Finding, warnings: list[Finding]) -> bool:
     """A stage that keeps failing explains failed rollouts, but not lost ones."""
     return not finding.evidence["lost"] and any(each.code == "errors_began" for each in warnings)
+
+
+def garbage_collection(model: TraceModel, finding: Finding, warnings: list[Finding]) -> bool:
+    """Collections during weight syncs are most of what those cost."""
+    paused_s = sum(each.seconds or 0 for each in warnings if each.evidence.get("in_weight_syncs"))
+    return paused_s > thresholds.MOSTLY * (finding.seconds or 0)

@@ -41,21 +41,26 @@ CPU_STARVED = declare(
 
 # The innermost spans that a pause met, and how much of it they show against those that met none.
 _DELAYS = """
-WITH leaves AS MATERIALIZED (
-    SELECT span, name, writer, start_s, end_s, duration_s FROM selected_spans
-    WHERE duration_s NOT NULL AND list_contains($writers::VARCHAR[], writer)
-        AND span NOT IN (SELECT coalesce("within", parent) FROM selected_spans WHERE parent NOT NULL)
+WITH spans AS MATERIALIZED (
+    SELECT span, coalesce("within", parent) AS parent, name, subject, writer, start_s, end_s, duration_s,
+        span NOT IN (SELECT coalesce("within", parent) FROM selected_spans WHERE parent NOT NULL) AS is_leaf
+    FROM selected_spans WHERE duration_s NOT NULL AND list_contains($writers::VARCHAR[], writer)
         AND (subject IS DISTINCT FROM 'step' OR parent NOT NULL OR name <> 'train.step')
-), met AS MATERIALIZED (
-    SELECT span, name, duration_s,
-        sum((least(s.end_s, p.end_s) - greatest(s.start_s, p.start_s)) * share) AS by_s
-    FROM leaves s JOIN (FROM pauses WHERE kind = $kind) p
+), touched AS MATERIALIZED (
+    SELECT s.*, p.start_s AS pause, (least(s.end_s, p.end_s) - greatest(s.start_s, p.start_s)) * share AS by_s
+    FROM spans s JOIN (FROM pauses WHERE kind = $kind) p
         ON s.writer = p.writer AND s.start_s < p.end_s AND s.end_s > p.start_s
+), met AS MATERIALIZED (
+    -- A collection may fall between the spans inside one. A lack of cores is not placed so exactly.
+    SELECT span, name, subject, duration_s, sum(by_s) AS by_s FROM touched
+    WHERE is_leaf OR $kind = 'gc' AND (span, pause) NOT IN (
+        SELECT (parent, pause) FROM touched WHERE parent NOT NULL)
     GROUP BY ALL
 ), spared AS (
-    SELECT name, median(duration_s) AS usual_s FROM leaves ANTI JOIN met USING (span) GROUP BY name
+    SELECT name, median(duration_s) AS usual_s FROM spans ANTI JOIN touched USING (span) GROUP BY name
 )
-SELECT span, least(by_s, greatest(duration_s - coalesce(usual_s, 0), 0))
+SELECT span, least(by_s, greatest(duration_s - coalesce(usual_s, 0), 0)),
+    coalesce(subject = 'refit' OR role_of(name, NULL) = 'weight_sync', false)
 FROM met LEFT JOIN spared USING (name)"""
 
 _CODES = {"gc": GC_PAUSES, "throttled": CPU_THROTTLED, "starved": CPU_STARVED}
@@ -72,9 +77,19 @@ def paused_processes(model: TraceModel) -> Iterator[Finding]:
             continue
         worst = [each for each in by_writer if _total_s(each) >= _total_s(by_writer[0]) / 2]
         writers = [each[0].writer for each in worst]
-        cost_s = saved_s(model, dict(model.db.tuples(_DELAYS, writers=writers, kind=kind)))
-        if cost_s >= least_s:
-            yield _finding(model, kind, worst, cost_s, run_s)
+        delays = model.db.tuples(_DELAYS, writers=writers, kind=kind)
+        cost_s = saved_s(model, {span: by_s for span, by_s, _ in delays})
+        if cost_s < least_s:
+            continue
+        finding = _finding(model, kind, worst, cost_s, run_s)
+        in_syncs_s = sum(by_s for _, by_s, is_sync in delays if is_sync)
+        if kind == "gc" and in_syncs_s >= thresholds.NEARLY_ALL * sum(by_s for _, by_s, _ in delays):
+            finding.text += " That was during weight syncs."
+            finding.advice = (
+                "Take any gc.collect() out of the weight sync, or call gc.freeze() after loading."
+            )
+            finding.evidence["in_weight_syncs"] = True
+        yield finding
 
 
 def _total_s(its: list[Pause]) -> float:

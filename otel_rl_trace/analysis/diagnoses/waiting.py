@@ -1,5 +1,6 @@
 """Time that looks like work and is a wait: for a blocked event loop, or for a turn."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from otel_rl_trace.analysis.diagnoses.aborts import orphans
@@ -10,10 +11,13 @@ from otel_rl_trace.analysis.graph.replay.tasks import Pool
 from otel_rl_trace.analysis.graph.workers import uneven_stages
 from otel_rl_trace.analysis.results.finding import MOST_NAMED, Culprit, Finding
 from otel_rl_trace.analysis.results.phrases import count_of, percent, seconds, stage_name
+from otel_rl_trace.analysis.results.stacks import Frame
 from otel_rl_trace.analysis.results.whatif import SCOPE_WORDS
 from otel_rl_trace.analysis.stats import thresholds
 from otel_rl_trace.analysis.tables.calls import wall_s
 from otel_rl_trace.analysis.tables.engine_load import engine_loads
+from otel_rl_trace.analysis.tables.locations import place_of
+from otel_rl_trace.analysis.tables.stacks import loop_blocks
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
 
 STAGE_BLOCKS_LOOP = declare(
@@ -45,6 +49,8 @@ def blocking_stage(model: TraceModel) -> Iterator[Finding]:
             f"{stage_name(blocker.stage, opens=True)} blocks the event loop, so nothing else runs meanwhile: "
             f"{count_of(blocker.calls, 'call')} held it for {seconds(blocker.held_s)}."
         )
+        if at := _seen_blocking_at(model, blocker.stage):
+            text += f" It was seen doing so at {at}."
         if blocker.victim_took_s is not None and blocker.victim_needs_s is not None:
             text += (
                 f" {stage_name(blocker.victims[0], opens=True)} only waits for the loop: it takes "
@@ -69,6 +75,17 @@ def blocking_stage(model: TraceModel) -> Iterator[Finding]:
             },
             culprits=[Culprit(stage=blocker.stage)],
         )
+
+
+def _seen_blocking_at(model: TraceModel, stage: str) -> Frame | None:
+    """The line at which heartbeats most often found this stage holding its loop."""
+    blocks = loop_blocks(model)[-MOST_NAMED:]
+    places = Counter(
+        each.stack.place
+        for each in blocks
+        if each.stack and (place := place_of(model, each.span)) is not None and place.stage == stage
+    )
+    return max(places, key=places.__getitem__, default=None)
 
 
 def concurrency_limit(model: TraceModel) -> Iterator[Finding]:

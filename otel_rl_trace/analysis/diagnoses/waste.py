@@ -22,8 +22,9 @@ WASTED_EQUAL_REWARDS = declare(
 WASTED_TRUNCATED = declare(
     "wasted_truncated",
     "waste",
-    meaning="Rollouts were cut off at a limit. It is info from 5% of the run's tokens, and a warning if "
-    "tasks that waste 35% of their own make up 15%.",
+    meaning="Rollouts were cut off at a limit: they say so, or most have exactly the greatest of many "
+    "lengths. It is info from 5% of the run's tokens, and a warning if tasks that waste 35% of their own "
+    "make up 15%.",
     example="481 rollouts were truncated: 96,200 tokens, 80% of all tokens.",
     advice="Raise the limit on length, or penalise length so that they end.",
 )

@@ -40,6 +40,7 @@ _CHARTS = {
     "kv_usage": _Kind("Engines", "KV cache in use", "share"),
     "gpu_busy": _Kind("GPUs", "GPU use", "share"),
     "gpu_memory": _Kind("GPUs", "GPU memory in use", "bytes"),
+    "memory": _Kind("Processes", "host memory", "bytes"),
     "reward": _Kind("Learning", "mean reward"),
     "tokens": _Kind("Learning", "tokens per response"),
     "truncated": _Kind("Learning", "truncated responses", "share"),

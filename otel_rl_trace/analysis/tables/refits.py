@@ -63,9 +63,12 @@ def versions(model: TraceModel) -> list[RefitVersion]:
         SELECT slowest.version, summed.* EXCLUDE (trace),
             slowest.rank AS slowest_rank, slowest.host AS slowest_host, slowest.pid AS slowest_pid,
             slowest.duration_s AS slowest_s,
-            coalesce(open_stage.name, behind.stage.name, slowest.slowest_stage) AS slowest_stage,
+            coalesce(open_stage.name, behind.stage.name, CASE
+                WHEN slowest.unattributed_s > slowest.slowest_stage_s THEN '(untraced)'
+                ELSE slowest.slowest_stage END) AS slowest_stage,
             CASE WHEN open_stage.name IS NOT NULL THEN open_stage.took_s
-                ELSE coalesce(behind.stage.took_s, slowest.slowest_stage_s) END AS slowest_stage_s,
+                WHEN behind.stage NOT NULL OR slowest.slowest_stage IS NULL THEN behind.stage.took_s
+                ELSE greatest(slowest.slowest_stage_s, slowest.unattributed_s) END AS slowest_stage_s,
             coalesce(phases.phases, MAP {}) AS phases, hex_trace(summed.trace) AS trace_id
         FROM summed JOIN ranked slowest ON slowest.slowness = 1 AND slowest.trace = summed.trace
             AND slowest.backend IS NOT DISTINCT FROM summed.backend

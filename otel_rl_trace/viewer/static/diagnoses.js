@@ -30,7 +30,7 @@ function item(finding, leads, { isFirst, faded, number }) {
   const cut = text.search(/[.:] (?=[A-Z0-9])|$/);
   const tags = [when(finding), links.length > 0 && ["See", links]].filter(Boolean).map((tag) => h("span", null, tag));
   return h("li.finding", { class: faded ? "plain" : SEVERITY_TONES[severity], "data-key": `${code} ${leads[0]?.label}` },
-    h("span.kind", null, number && `${number}. `, isOver(finding) ? "Over" : WORDS[severity]),
+    h("span.kind", null, number && `${number}. `, isOver(finding) && (faded || severity !== "info") ? "Over" : WORDS[severity]),
     h("div", null,
       h("p", null, h("strong", null, prose(text.slice(0, cut))), prose(text.slice(cut))), h("p.advice", null, prose(advice), " ", h("span.tags", null, tags)),
       victims(evidence), stack(evidence.stack, isFirst && !faded)),

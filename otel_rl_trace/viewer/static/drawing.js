@@ -27,8 +27,8 @@ export function draw(timeline, close) {
     return right - left;
   };
   const text = (fill, words, left, top) => ((pen.fillStyle = fill), pen.fillText(words, left, top));
-  const labelled = (name, from, to, top, tall) => {
-    if (box(colour(name), from, to, top, tall) > pen.measureText(name).width + 10 && tall >= 13) {
+  const labelled = (name, from, to, top, tall, isNamed = true) => {
+    if (box(colour(name), from, to, top, tall) > pen.measureText(name).width + 10 && tall >= 13 && isNamed) {
       text(inkOn(name), name, Math.max(x(from), LAYOUT.left) + 5, top + tall / 2);
     }
   };
@@ -76,10 +76,11 @@ export function draw(timeline, close) {
     const band = thinned(ending ? 0.4 : 1);
     box(ink.faint, from, to, ...thinned(0.25));
     if (!known) box(colour(data.stages[Math.abs(code) - 1]), from + lead * data.tick_s, to - trail * data.tick_s, ...band);
-    for (const [name, , offset, took] of known ? known.spans : []) {
+    for (const [name, depth, offset, took] of known ? known.spans : []) {
       const began = known.start_s - data.start_s + offset;
       // What lies past the rollout's own end is only the wait for its group.
-      if (began <= to) labelled(name, began, Math.min(began + took, to), ...band);
+      const isCovered = known.spans.some(([, inner, at]) => inner > depth && at >= offset && at < offset + took);
+      if (began <= to) labelled(name, began, Math.min(began + took, to), ...band, !isCovered);
     }
     const mark = ["aborted", "cancelled"].includes(ending) ? ink.warn : ink.bad;
     if (code < 0 || ending) box(mark, to - time.length / 150, to, y, Math.max(tall, 2));

@@ -45,7 +45,7 @@ export function doubtOf({ liveness, age_s, no_driver_s, no_spans_s }) {
   if (liveness.state !== "live") return null;
   if (age_s > Math.max(LAG_S, 2 * config.refresh_s)) return [["Behind", "warn"], `This is the run as it was ${seconds(age_s)} ago. The viewer is working on a newer answer.`];
   if (no_driver_s != null) return [["No driver", "bad"], `The driver has been silent for ${seconds(no_driver_s)}. Only its workers are heard from.`];
-  if (no_spans_s > QUIET_S) return [null, `Its processes are alive. No span has begun or ended for ${seconds(no_spans_s)}.`];
+  if (no_spans_s > QUIET_S) return [null, `Heartbeats still arrive, but no span has begun or ended for ${seconds(no_spans_s)}.`];
   return null;
 }
 

@@ -5,7 +5,7 @@ import { h } from "viewer/dom.js";
 import { badge, bar, card, empty, endingsLegend, findings, legend, link, stage, table, traceLink } from "viewer/parts.js";
 import { figure, percent, processName, rate, seconds, whole } from "viewer/format.js";
 
-const spanName = (name) => (name == null ? null : `refit.${name}`);
+const spanName = (name) => (name == null || name === "(untraced)" ? name : `refit.${name}`);
 
 export default function refit(view) {
   const { versions, chosen } = view;
@@ -46,7 +46,7 @@ function ranks({ ranks: rows, chosen, stages, link: url }) {
     };
     const pieces = order.filter((name) => row.stages?.[name] != null).map(piece);
     const rest = outcome ? row.duration_s - at : row.unattributed_s;
-    return h("div.track", { style: { minWidth: "45vw" } }, pieces, rest > row.duration_s / 1000 && bar("(untraced)", at, rest, scale, { outcome }));
+    return h("div.track", { style: { minWidth: "45vw" } }, pieces, rest > row.duration_s / 1000 && bar("(untraced)", at, rest, scale, { outcome, label: rest > scale / 14 && seconds(rest) }));
   };
   const phases = Object.entries(chosen.phases).map(([name, took]) => `${name} ${seconds(took)}`);
   const shown = rows.length < chosen.cycles ? `the slowest ${rows.length} of ${chosen.cycles}` : "slowest first";
@@ -57,7 +57,7 @@ function ranks({ ranks: rows, chosen, stages, link: url }) {
       ["where", processName],
       ["took", (row) => seconds(row.duration_s), "number"],
       ["GB/s", (row) => rate(row.wire_gb_per_s), "number"],
-      ["measured stages, end to end", stack],
+      ["each stage's total, and then the rest", stack],
     ], rows),
     traceLink(url));
   made.dataset.subject = ""; // choosing a version brings it into view

@@ -25,7 +25,7 @@ export default function steps(view) {
     !step && empty("This step is not in the files", "Choose one of the steps above."),
     step && card(`Step ${step.step}${step.open ? " (open)" : ""}`, `${seconds(step.duration_s)}, ${whole(step.rollouts)} rollouts in the order in which they finished`,
       otherLaunches(view.steps, step), legend([...Object.keys(step.path_totals), ...view.timeline.stages]),
-      h("p.muted", null, "Each bar is a rollout, coloured where its longest stage ran, and grey elsewhere. The critical path is what the step waited for."), endings(view.timeline), lasting(timeline.element)),
+      h("p.muted", null, "Each bar is a rollout. Among many, only its longest stage is coloured. The critical path is what the step waited for."), endings(view.timeline), lasting(timeline.element)),
     view.lanes?.lanes.length > 0 && lanes(view.lanes, step),
     view.refits.length > 0 && refits(view.refits),
     step?.budget && budget(step.budget),
@@ -145,14 +145,14 @@ function costs({ exposed, path_totals, duration_s }) {
   ], rows));
 }
 
-function summary({ straggler, tail_s, queued_s, generating_s, overlap_s, outlived }) {
+function summary({ straggler, tail_s, queued_s, generating_s, overlap_s, outlived, open }) {
   const facts = [
-    straggler && ["Last to finish", straggler.rollout == null ? `one call for ${whole(straggler.tied)} rollouts` : rolloutLink(straggler.rollout)],
+    straggler && [open ? "Latest so far" : "Last to finish", straggler.rollout == null ? `one call for ${whole(straggler.tied)} rollouts` : rolloutLink(straggler.rollout)],
     straggler?.group != null && ["Its group", straggler.group],
     straggler?.stage && ["Its longest stage", [stage(straggler.stage), ` for ${seconds(straggler.stage_s)}`]],
     ["Wait for the slowest 5%", seconds(tail_s)],
-    ["Mean time queued", seconds(queued_s)],
-    ["Mean time generating", seconds(generating_s)],
+    ["Mean time in queue spans", seconds(queued_s)],
+    ["Mean time in generation spans", seconds(generating_s)],
     overlap_s > 0 && ["Overlap with the step before", seconds(overlap_s)],
     outlived > 0 && ["Rollouts not waited for", whole(outlived)],
   ];

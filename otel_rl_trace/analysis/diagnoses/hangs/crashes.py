@@ -242,7 +242,7 @@ def _advice(first: Ending) -> str:
     if _is_a_servers(first):
         return "The server that it called answered with an error. Read the server's log."
     if manner_of(first) is Manner.LOST_A_PEER:
-        return "It lost a process or a service that is not traced. Find out which, and read its log."
+        return "The other end closed the connection: it ended, or it drops idle ones. Read its log."
     if manner_of(first) is Manner.TIMED_OUT:
         return (
             "See what it waited for at that line. A longer time limit helps only if that was still working."
@@ -256,7 +256,8 @@ def _advice(first: Ending) -> str:
             "Native code failed. Look at the library that is called at that line, and at that process's log."
         )
     return (
-        "Read its log, and its host's kernel log. If memory did not run out, see who sent the signal."
+        "If its host's kernel log shows that memory ran out, find what grows in that process. If not, see "
+        "who sent the signal."
         if first.signal
         else "The trace does not say why it ended. Read the end of that process's log."
     )

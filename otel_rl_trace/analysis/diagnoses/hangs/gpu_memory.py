@@ -68,7 +68,9 @@ def shortage(model: TraceModel, writer: str | None, error: str, at_s: float) -> 
             "The memory that it keeps between phases had not grown."
             * (len(kept) >= 2 * thresholds.MIN_RUN_LENGTH),
         )
-        if others > thresholds.WASTEFUL_SHARE * (total or sum(count for _, count in held)):
+        if "cumem_allocator" in error:  # vLLM's, for its sleep mode
+            advice = "Have the trainer free its memory before the engine wakes, or lower the engine's share."
+        elif others > thresholds.WASTEFUL_SHARE * (total or sum(count for _, count in held)):
             advice = (
                 "Free the other process's memory first: let an engine sleep, or lower its share of the GPU."
             )

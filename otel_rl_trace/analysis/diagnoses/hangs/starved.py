@@ -66,7 +66,7 @@ def failed(found: Causes, ends: list[Failed]) -> Cause:
     return Cause(
         code=WAIT_CANNOT_END.name,
         severity="critical" if edge.observed and cannot_end else "warning",
-        name=f"{name}, which failed",
+        name=f"{name}, which failed in {stage_name(first.stage)}",
         text=text,
         advice=("Fix this error." if first.error else "Read in its log why it failed.")
         + " When a producer fails, it should tell its consumer. Give the wait a time limit.",

@@ -12,6 +12,9 @@ WITH engine_samples AS (
     SELECT unnest(['gpu_busy', 'gpu_memory']) AS figure, at_s, unnest([busy, used_bytes]) AS value,
         concat_ws(' ', host, 'GPU', index) AS member
     FROM gpu_samples
+), memory AS (
+    SELECT 'memory', at_s - ahead_s, number(data, 'memory/bytes'), concat_ws(' ', coalesce(actor, host), 'pid', pid)
+    FROM records JOIN selected_writers USING (writer) WHERE kind = 'heartbeat' AND contains(data, '"memory"')
 ), trials AS (
     SELECT DISTINCT hash(run) AS run, trial FROM selected_spans WHERE trial NOT NULL
 ), of_steps AS (
@@ -46,6 +49,7 @@ WITH engine_samples AS (
     WHERE EXISTS (FROM changes)
 ), found AS (
     FROM engine_figures UNION ALL FROM gpu_figures UNION ALL FROM of_steps UNION ALL FROM in_flight
+    UNION ALL FROM memory
 )
 SELECT figure, member, floor((at_s - $start_s) / $slice_s)::BIGINT AS slice, round(avg(found.at_s), 4),
     printf('%.4g', avg(value))::DOUBLE

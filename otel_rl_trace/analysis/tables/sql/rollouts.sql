@@ -44,7 +44,10 @@ WITH seen AS (
 )
 SELECT seen.rollout_key, seen.start_s, end_s, seen.train_step, staleness, last_row,
     CASE
-        WHEN lost THEN 'lost'
+        -- Its parent may see a process end well before its heartbeats are missed.
+        WHEN lost OR NOT lost AND (launch, host, pid) IN (
+            SELECT (launch, host, try_cast(attr(data, 'pid') AS BIGINT)) FROM records JOIN processes USING (writer)
+            WHERE kind = 'exit') THEN 'lost'
         WHEN NOT lost THEN 'running'
         WHEN rollout_key IN (SELECT rollout_key FROM open_spans WHERE abandoned) THEN 'cancelled'
         WHEN last_fate IN ('aborted', 'failed') THEN last_fate::VARCHAR

@@ -19,6 +19,14 @@ WITH groups AS (
     FROM selected_events WHERE rollout IS NOT NULL AND trace IN (
         SELECT trace FROM lines WHERE status IN ('truncated', 'filtered', 'aborted', 'expired'))
     GROUP BY trace
+), lengths AS (
+    SELECT name, task, tokens, count(*) AS calls FROM rollout_work
+    WHERE role = 'generation' AND tokens NOT NULL AND call IS NULL GROUP BY ALL
+), caps AS (
+    -- Where no finish reason is recorded: responses have many lengths, and yet a large share have exactly the greatest.
+    SELECT name, task, max(tokens) AS cap FROM lengths GROUP BY ALL
+    HAVING count(*) > ${MIN_SAMPLES} AND arg_max(calls, tokens) >= greatest(${MIN_WASTED_ROLLOUTS}, ${MOSTLY} * sum(calls))
+        AND NOT EXISTS (FROM lines WHERE status = 'truncated')
 ), reasons AS (
     SELECT unit, 'equal_rewards' AS reason, 1 AS precedence FROM rewarded
     WHERE group_key IN (SELECT group_key FROM groups WHERE is_flat AND size >= greatest(2, 0.75 * usual_size))
@@ -28,5 +36,7 @@ WITH groups AS (
         WHEN filtered THEN 'filtered'
         WHEN truncated THEN 'truncated'
     END, 0 FROM cut_short
+    UNION ALL SELECT hash(trace, train_step), 'truncated', 0.5 FROM rollout_work w JOIN caps
+        ON w.name = caps.name AND w.task IS NOT DISTINCT FROM caps.task AND tokens = cap
 )
 SELECT unit, arg_min(reason, precedence) AS reason FROM reasons WHERE reason IS NOT NULL GROUP BY unit;
