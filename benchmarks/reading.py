@@ -159,7 +159,7 @@ def viewer(scratch):
             get(f"{handle.url}/api/view?name=now")
             time.sleep(1)
         views = Views(Settings(str(scratch / "live")))
-        for view in ("now", "steps", "hotspots"):
+        for view in ("now", "steps", "hotspots", "timeline"):
             refreshes = []
             for _ in range(7):
                 run.trickle(100)

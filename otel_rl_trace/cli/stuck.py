@@ -100,6 +100,8 @@ def _print_counts(counts: OpenCounts) -> None:
     kinds = {"overdue": counts.overdue, "only waiting for another": counts.waiting, "lost": counts.lost}
     of_each = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items() if count)
     say(joined(": ", f"{counts.open:,} open (begun and not ended)", of_each) + ".")
+    if sum(kinds.values()) > counts.open:
+        say("  These counts overlap, and a cause that has no span of its own counts as overdue.", "dim")
     meanings = {"overdue": "it is late, and can hold up the run", "lost": "its process ended before it did"}
     print_legend({kind: meaning for kind, meaning in meanings.items() if kinds[kind]})
 

@@ -42,7 +42,7 @@ class Dump(Struct):
 
 
 def by_group(entries: Iterable[Entry]) -> dict[tuple[str, str], dict[str, Any]]:
-    """For each group and backend, the keys of docs/frameworks.md that come from the recorder."""
+    """For each group and backend, the keys of docs/file-format.md that come from the recorder."""
     found: dict[tuple[str, str], list[Entry]] = {}
     for entry in entries:
         backend = entry.profiling_name.partition(":")[0]
