@@ -15,6 +15,7 @@ Pace = Literal["often", "seldom"]
 
 FIRST_HOLD_S = 10.0
 _LONGEST_HOLD_S = 3600.0
+_UNDECIDED_S = 10.0
 _HOLD_GROWTH = 6  # at each relapse, so that a finding that comes and goes soon stays on
 _MOST_CULPRITS = 200
 _OF_A_DEATH = ("process_dead", "rank_failed", "wait_cannot_end")
@@ -61,6 +62,8 @@ class Alerts:
             for alert, finding, is_new in self._matched(run, pace, serious, now_s, seen):
                 # A statistic that is looked at again and again gets to be wrong once.
                 may_fire = pace == "often" or is_last or not is_new
+                if _is_undecided(finding) and now_s - alert.started_s < _UNDECIDED_S and not is_last:
+                    may_fire = False
                 if _note(alert, finding, may_fire):
                     news.append(alert)
         for alert in self.known:
@@ -121,6 +124,11 @@ def _has_a_culprit_of(alert: Alert, finding: Finding) -> bool:
         and (alert.code == finding.code or (alert.pace == "often" and culprit.rollout is not None))
         for culprit in finding.culprits
     )
+
+
+def _is_undecided(finding: Finding) -> bool:
+    """A death that may yet bring the job down, and would then be announced a second time."""
+    return finding.severity == "warning" and finding.evidence.get("run_went_on") is False
 
 
 def _begins_again(alert: Alert, now_s: float) -> bool:

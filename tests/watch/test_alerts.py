@@ -57,6 +57,14 @@ def test_a_warning_that_turns_critical_is_announced_once_more():
     assert played(looks) == [(0, "firing"), (2, "firing")]
 
 
+def test_a_death_waits_a_little_to_see_whether_it_ends_the_job():
+    undecided, survived = death(1, severity="warning"), death(1, severity="warning")
+    undecided.evidence, survived.evidence = {"run_went_on": False}, {"run_went_on": True}
+    assert played([[undecided]] + [[death(1)]] * 10) == [(2, "firing")]
+    assert played([[undecided]] + [[survived]] * 10) == [(2, "firing")]
+    assert played([[undecided]] * 10) == [(10, "firing")]
+
+
 def test_a_statistic_must_be_found_twice_in_a_row():
     assert played([[hang("a")], []] * 10, "seldom") == []
     assert played([[hang("a")]] * 10, "seldom") == [(2, "firing")]

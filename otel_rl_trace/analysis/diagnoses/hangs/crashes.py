@@ -113,6 +113,7 @@ def crashed(found: Causes, nodes: list[Crashed]) -> Cause:
         evidence={
             "process": lives(model).get(first.writer or ""),
             "error": first.error,
+            "run_went_on": cascade.went_on,
             "exit_code": first.code,
             "signal": first.signal,
             "out_of_memory": first.out_of_memory,
