@@ -82,3 +82,19 @@ def test_a_stage_that_blocks_its_loop_is_given_its_line(folder):
         process.beat(at + 27, blocked=[{"loop": 1, "lag_s": 2, "spans": [judge.span], "frames": frames}])
     found = warnings_of(script, "faulty")[1]["stage_blocks_loop"]
     assert "seen doing so at decode (/job/env.py:5)" in found["text"]
+
+
+@pytest.mark.parametrize(("unit_s", "expected"), [(1, ["concurrency_limit"]), (0.005, [])])
+def test_calls_that_take_turns_for_milliseconds_in_all_are_no_finding(folder, unit_s, expected):
+    script, chance = Script(folder), random.Random(1)
+    process = script.process(until=100, closes=True)
+    at = 0
+    for step in range(6):
+        free = [at, at]
+        for uid in range(16 * step, 16 * step + 16):
+            free.sort()
+            free[0] += chance.uniform(0.8, 1.2) * unit_s
+            process.span("generate", at, free[0], uid=uid, step=step)
+        process.step(step, at, max(free))
+        at = max(free)
+    assert list(warnings_of(script, "faulty")[1]) == expected

@@ -126,9 +126,12 @@ def test_steps_rewards_and_tokens_are_those_that_trl_logs(job, cli):
 def test_a_step_holds_the_time_that_trl_measures(server):
     for log in server.steps():
         (step,) = server.spans("train.step", log["step"])
-        inside = [*server.spans("train.forward", log["step"]), *server.spans("train.backward", log["step"])]
-        inside.append(server.spans("rollout", log["step"])[0])
-        assert sum(line["elapsed_s"] for line in inside) <= log["step_time"] <= step["elapsed_s"]
+        inside = [*server.spans("train.forward", log["step"]), server.spans("rollout", log["step"])[0]]
+        inside_s = sum(line["elapsed_s"] for line in inside)
+        assert inside_s <= log["step_time"] <= step["elapsed_s"]
+        # The backward pass lasts until the update begins, which is after TRL has stopped its clock.
+        backward_s = sum(line["elapsed_s"] for line in server.spans("train.backward", log["step"]))
+        assert inside_s < inside_s + backward_s <= step["elapsed_s"]
 
 
 def test_a_healthy_run_has_no_warning_and_no_open_span(job, cli):

@@ -24,7 +24,7 @@ STAGE_BLOCKS_LOOP = declare(
     "stage_blocks_loop",
     "slow",
     meaning="A stage makes synchronous calls on an event loop, so the rollouts on that loop take turns. It "
-    "is a warning once it costs 10% of the run.",
+    "is a warning once it costs 10% of the run and 1 s.",
     example="judge blocks the event loop, so nothing else runs meanwhile: 6 calls held it for 18.0 s. "
     "generate only waits for the loop: it takes 19.0 s and needs about 10.0 s.",
     advice="Use an asynchronous client there, or move the call off the loop with asyncio.to_thread.",
@@ -33,7 +33,7 @@ CONCURRENCY_LIMIT = declare(
     "concurrency_limit",
     "slow",
     meaning="Only so many calls of a stage run at once, and the rest wait where no span shows it. It is "
-    "given once it costs 10% of the run. If `certain` is false in the evidence, the limit is an "
+    "given once it costs 10% of the run and 1 s. If `certain` is false in the evidence, the limit is an "
     "estimate.",
     example="run_rollout runs at most 2 at once, while up to 8 want to run. A call waits 10.1 s for its "
     "turn, which shows as time in its parent span, and then takes 6.29 s: 62% is waiting.",
@@ -62,7 +62,7 @@ def blocking_stage(model: TraceModel) -> Iterator[Finding]:
         )
         yield Finding(
             code=STAGE_BLOCKS_LOOP.name,
-            severity="warning" if blocker.seconds >= thresholds.NOTABLE_SHARE * wall_s(model) else "info",
+            severity="warning" if _is_notable(model, blocker.seconds) else "info",
             text=text,
             advice=STAGE_BLOCKS_LOOP.advice,
             seconds=blocker.seconds,
@@ -75,6 +75,11 @@ def blocking_stage(model: TraceModel) -> Iterator[Finding]:
             },
             culprits=[Culprit(stage=blocker.stage)],
         )
+
+
+def _is_notable(model: TraceModel, cost_s: float) -> bool:
+    """Within a second, any busy host makes calls take turns."""
+    return cost_s >= max(thresholds.NOTABLE_SHARE * wall_s(model), thresholds.NOTICEABLE_S)
 
 
 def _seen_blocking_at(model: TraceModel, stage: str) -> Frame | None:
@@ -96,7 +101,7 @@ def concurrency_limit(model: TraceModel) -> Iterator[Finding]:
     # The queue at a worker that is slow or overloaded comes of that.
     uneven = {stage.stage for stage in uneven_stages(model)}
     for stage, pool, cost_s in limits(model):
-        if pool.is_measured or stage in explained or cost_s < thresholds.NOTABLE_SHARE * wall_s(model):
+        if pool.is_measured or stage in explained or not _is_notable(model, cost_s):
             continue
         is_certain = pool.pinned and not pool.inside
         setting = f"a setting of {pool.slots:,}" if is_certain else "a setting that limits it"
