@@ -138,9 +138,18 @@ class _Edges:
         is_drained = strand.wait is not None and not strand.wait.held and bool(strand.wait.slots)
         is_drained = is_drained and not self._has_rollouts_at_work(strand)
         if is_late and (holders.leaked or is_drained):
+            if updates := self._updates_under_way(strand):
+                return standing + updates
             key = "slots", strand.process.writer, repr(strand.wait)
             standing.append(self._graph.node(key, lambda: LostSlots(stood_s=strand.stood_s, strand=strand)))
         return standing
+
+    def _updates_under_way(self, strand: Strand) -> list[Node]:
+        """A trainer may bound staleness by giving slots back only after its update."""
+        own = self._graph.work_by_writer.get(strand.process.writer, [])
+        phases = [work for work in own if work.item.role == "training" and not work.item.rollout]
+        has_waited_since = strand.stood_s - thresholds.NOTICEABLE_S
+        return [work for work in phases if not work.item.overdue and work.item.age_s >= has_waited_since]
 
     def _has_rollouts_at_work(self, strand: Strand) -> bool:
         for work in self._graph.work:
