@@ -9,6 +9,8 @@ from otel_rl_trace.cli.wrapping import wrap
 from support.runs import restarted_run
 from support.scripted import Script, grpo_step
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def hung(folder):

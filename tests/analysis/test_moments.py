@@ -6,6 +6,8 @@ from otel_rl_trace.analysis.diagnoses import ongoing
 from support.learning import Learning
 from support.scripted import Script
 
+pytestmark = pytest.mark.slow
+
 
 def moments(script, code):
     """The start and the end of the finding with this code, in seconds from the run's start."""
