@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from otel_rl_trace.analysis.results import Data
+from otel_rl_trace.analysis.results import Data, as_data
 from otel_rl_trace.analysis.results.finding import Finding
 from otel_rl_trace.cli.importance import chosen, rule_for
 from otel_rl_trace.cli.output import print_json, say
@@ -34,28 +34,23 @@ class Omitted(Struct):
 
 def print_answer(answer: Struct, *, full: bool) -> None:
     """As JSON. Unless `full` is set, a long answer is shortened, and its first key, `omitted`, says how."""
-    data = _as_data(answer) if full else shortened(answer)
+    data = as_data(answer) if full else shortened(answer)
     print_json(data)
     if "omitted" in data:
         say('This long answer is shortened, as its key "omitted" says. --full gives all.', stderr=True)
 
 
 def shortened(answer: Struct) -> Data:
-    data = _as_data(answer)
+    data = as_data(answer)
     if _fits(data, MAX_WHOLE_BYTES):
         return data
     for limit in _ROW_LIMITS:
         cutter = _Cutter(limit, getattr(answer, "diagnoses", ()))
-        data = _as_data(cutter.cut(answer, ""))
+        data = as_data(cutter.cut(answer, ""))
         if cutter.omitted:
-            data = {"omitted": _as_data(list(cutter.omitted.values())), **data}
+            data = {"omitted": list(map(as_data, cutter.omitted.values())), **data}
         if _fits(data, MAX_SHORTENED_BYTES):
             break
-    return data
-
-
-def _as_data(value: object) -> Data:
-    data: Data = msgspec.to_builtins(value, enc_hook=str)
     return data
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import asdict, replace
 
 from otel_rl_trace.analysis.diagnoses import diagnose, ongoing
 from otel_rl_trace.analysis.graph import steps
-from otel_rl_trace.analysis.graph.budget import run_budget, stretches
+from otel_rl_trace.analysis.graph.budget import stretches
 from otel_rl_trace.analysis.ingest.selection import Selection
 from otel_rl_trace.analysis.questions import rollout, timeline
 from otel_rl_trace.analysis.questions.history import history
@@ -123,7 +123,7 @@ def _steps(request: Request) -> results.Steps:
     across = request.across()
     found = _steps_report(request.diagnosed())
     known = _steps_report(across).steps
-    budget = replace(run_budget(across), concurrency=[])
+    budget = replace(_steps_report(across).budget, concurrency=[])
     view = results.Steps(found.findings, found.diagnoses, _columns(across, known), budget, notes=found.notes)
     view.refits = [refit for refit in found.refits if refit.in_flight]
     number = request.one_step()

@@ -23,7 +23,7 @@ class Scan:
         self._owners: dict[str, list[tuple[int, str]]] = defaultdict(list)
         self._unread = _descriptors()
         self._asked: set[str] = set()
-        self._turns = 0
+        self._is_in_first_look = True
         self._has_had_its_turn = False
 
     @property
@@ -32,7 +32,7 @@ class Scan:
 
     def covers(self, link: str) -> bool:
         """A pipe that is younger than the scan may be open in a process that it has passed."""
-        return link in self._asked or self._turns == 0
+        return link in self._asked or self._is_in_first_look
 
     def owners(self, link: str) -> list[tuple[int, str]]:
         """Each process that has it open, as far as is known, with the descriptor's path."""
@@ -45,7 +45,7 @@ class Scan:
     def end_look(self) -> bool:
         """True if the next look should go on with it."""
         was_used, self._has_had_its_turn = self._has_had_its_turn, False
-        self._turns += 1
+        self._is_in_first_look = False
         return was_used and self.goes_on
 
     def _read_on(self) -> None:

@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 from otel_rl_trace.analysis.diagnoses.hangs.crashes import headline
 from otel_rl_trace.analysis.ingest.database import script
-from otel_rl_trace.analysis.results.phrases import process_name
 from otel_rl_trace.analysis.results.timeline import Chart, History, Mark, Series, StepWindow, Unit
 from otel_rl_trace.analysis.tables.calls import grouped
 from otel_rl_trace.analysis.tables.cascades import cascades
 from otel_rl_trace.analysis.tables.locations import processes
 from otel_rl_trace.analysis.tables.trace_model import TraceModel
 
-MAX_SERIES = 6  # in a chart
+_MAX_SERIES = 6  # in a chart
 _SLICES = 400
 _MAX_MARKS = 2000  # of a kind
 
@@ -92,7 +91,7 @@ def _chart(kind: _Kind, points: list[_Point]) -> Chart:
     ]
     members = grouped(points, lambda point: point.member)
     members = {name: its for name, its in members.items() if any(each.value is not None for each in its)}
-    if len(members) <= MAX_SERIES:
+    if len(members) <= _MAX_SERIES:
         chart.series = [Series(name, [(p.at_s, p.value) for p in its]) for name, its in members.items()]
         return chart
     known = sorted((point for point in points if point.value is not None), key=lambda point: point.slice)
@@ -104,17 +103,17 @@ def _chart(kind: _Kind, points: list[_Point]) -> Chart:
 
 
 def _marks(model: TraceModel) -> Iterator[Mark]:
-    for cascade in cascades(model)[-_MAX_MARKS:]:
+    crashes = cascades(model)
+    for cascade in crashes[-_MAX_MARKS:]:
         yield Mark("death", cascade.first.at_s, cascade.first.at_s, headline(model, cascade))
-    told = {writer for cascade in cascades(model) for writer in cascade.writers}
+    told = {writer for cascade in crashes for writer in cascade.writers}
     silent = model.need("open_spans").tuples(
         f"""SELECT DISTINCT writer, heard_s FROM open_spans WHERE lost AND life <> 'closed' AND NOT abandoned
             AND (life = 'earlier launch' OR NOT dismissed) ORDER BY heard_s LIMIT {_MAX_MARKS}"""
     )
     for writer, at_s in silent:
         if writer not in told and (process := processes(model).get(writer)):
-            name = process_name(process.actor, process.host, process.pid, process.rank)
-            yield Mark("death", at_s, at_s, f"Last heard from, with spans open: {name}")
+            yield Mark("death", at_s, at_s, f"Last heard from, with spans open: {process.name}")
     restarts = model.db.column(
         """SELECT min(first_s) AS began_s FROM processes WHERE launch <> 'imported' GROUP BY run, launch
         QUALIFY began_s > max(max(last_s) FILTER (life = 'earlier launch')) OVER (

@@ -85,15 +85,13 @@ def _of_node(model: TraceModel, node: Node, cause: Cause, *, is_last: bool) -> W
         return _of_items(model, node.items)
     link = WaitLink(what=cause.name, stood_s=node.stood_s)
     if isinstance(node, Thread):
-        waiter, process = node.strand.waiter, node.strand.process
-        link.what = waiter.name
-        link.where = process_name(process.actor, process.host, process.pid, process.rank)
-        link.at = Stack(tuple(waiter.frames)).place
+        link.what = node.strand.waiter.name
+        link.where = node.strand.process.name
+        link.at = Stack(tuple(node.strand.waiter.frames)).place
     elif isinstance(node, Outsider) and not is_last:
         link.what = process_name(node.peer.seen.name if node.peer.seen else None, *node.peer.pid)
     elif isinstance(node, Rank) and not is_last:
-        process = processes(model)[node.writer]
-        link.what = process_name(process.actor, process.host, process.pid, process.rank)
+        link.what = processes(model)[node.writer].name
     return link
 
 

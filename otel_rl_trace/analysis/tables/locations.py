@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from otel_rl_trace.analysis.results.phrases import process_name
 from otel_rl_trace.analysis.tables.trace_model import TraceModel, once
 
 FROZEN_LIVES = ("frozen", "stopped")
@@ -25,6 +26,10 @@ class Process(NamedTuple):
     beat_s: float  # it may have lived for so much longer than it was heard
     has_stopped: bool  # it is dead or frozen, and the job went on
     title: str | None  # the name that `multiprocessing` was given for it
+
+    @property
+    def name(self) -> str:
+        return process_name(self.actor, self.host, self.pid, self.rank)
 
     @property
     def is_running(self) -> bool:
